@@ -1,0 +1,19 @@
+"""Exact, safe activation-memory plans for ``torch.compile``.
+
+Importing this package patches nothing, and does not import torch.
+"""
+
+import importlib
+from types import ModuleType
+
+from ._api import applied, apply, revert, status
+from ._errors import UnsupportedTorchError
+
+
+__all__ = ["UnsupportedTorchError", "applied", "apply", "revert", "status"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "solver":
+        return importlib.import_module(".solver", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

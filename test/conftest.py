@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+import torch
+import torch_overlay
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_compile_cache(tmp_path_factory):
+    """A cache from an earlier run would skip the partitioner."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def stock_pytorch():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    yield
+    torch_overlay.revert()

@@ -1,0 +1,75 @@
+"""Models and helpers that several test files use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch_overlay
+from torch._functorch import config
+
+
+ROOT = Path(__file__).parents[1]
+BACKENDS = ["aot_eager", "aot_eager_decomp_partition", "inductor"]
+
+
+def chain(x, *weights):
+    for weight in weights:
+        x = (x @ weight).cos()
+    return x.sum()
+
+
+def chain_inputs(layers=8, rows=256, width=16):
+    shapes = [(rows, width)] + [(width, width)] * layers
+    return [(torch.randn(shape) / 4).requires_grad_() for shape in shapes]
+
+
+def gradients(loss, inputs):
+    wanted = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
+    return torch.autograd.grad(loss, wanted)
+
+
+def compiled_step(function, inputs, budget, backend="aot_eager", **settings):
+    """Compile afresh and run a step. Returns the loss and the gradients."""
+    torch.compiler.reset()
+    with config.patch(activation_memory_budget=budget, **settings):
+        loss = torch.compile(function, backend=backend)(*inputs)
+        return loss, gradients(loss, inputs)
+
+
+def assert_step_matches_eager(
+    function, inputs, budget, backend="aot_eager", **settings
+):
+    _, actual = compiled_step(function, inputs, budget, backend, **settings)
+    expected = gradients(function(*inputs), inputs)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def last_plan():
+    return torch_overlay.status().graphs[-1]
+
+
+def held_bytes(function, inputs):
+    """Return the bytes that autograd holds after a forward, beyond its inputs."""
+    held = {}
+
+    def pack(tensor):
+        held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        function(*inputs)
+    given = {x.untyped_storage().data_ptr() for x in inputs}
+    return sum(size for address, size in held.items() if address not in given)
+
+
+def python(*arguments, cwd=None, **variables):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **variables},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )

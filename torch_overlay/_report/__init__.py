@@ -1,0 +1,1 @@
+"""What the overlay tells its user. Nothing here knows PyTorch."""
