@@ -1,0 +1,1 @@
+"""The parts of tools/make_patch.py."""

@@ -1,0 +1,141 @@
+"""Checking a series on a scratch copy of its target."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from . import lint
+from .published import write_folder
+from .render import DESCRIPTION, render
+from .series import build_series, Patch
+from .tree import PatchError, Tree
+
+
+FOR_THE_SUBMITTER = """\
+Only you can do the rest:
+- sign PyTorch's CLA, and run its full lint and CI;
+- have a maintainer label the issue `actionable`;
+- follow AI_POLICY.md: this code is model-written, so read it, disclose that, and add
+  your own commentary. PyTorch refuses fully autonomous contributions."""
+
+
+def git(repository: Path, *arguments: str | Path) -> str:
+    """Run git with none of the user's config, hooks or repository variables."""
+    variables = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
+    variables |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+    identity = ["-c", "user.name=scratch", "-c", "user.email=scratch@example.invalid"]
+    result = subprocess.run(
+        ["git", *identity, *map(str, arguments)],
+        cwd=repository,
+        env=variables,
+        capture_output=True,
+        encoding="utf-8",
+    )
+    if result.returncode:
+        raise PatchError(f"git {arguments[0]} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def scratch_repository(root: Path, patches: list[Patch], scratch: Path) -> None:
+    """Commit a copy of everything that the series can touch."""
+    shutil.copytree(
+        root / "torch/_functorch",
+        scratch / "torch/_functorch",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    tree = Tree(root)
+    for name in {change.name for patch in patches for change in patch.changes}:
+        if (text := tree.read(name)) is not None:
+            ending = "\r\n" if tree.is_committed_with_crlf(name) else "\n"
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).write_text(text, "utf-8", newline=ending)
+    git(scratch, "init")
+    git(scratch, "add", "--all")
+    git(scratch, "commit", "--message=base")
+
+
+def verify(
+    root: Path, patches: list[Patch], files: dict[str, str], author: str
+) -> None:
+    """Print each check as it passes, and raise ``PatchError`` at the first to fail."""
+    for module in ("ruff", "codespell_lib"):
+        if not importlib.util.find_spec(module):
+            raise PatchError(f'--verify needs {module}: pip install ".[test]"')
+    again = Tree(root)
+    _require(render(again, build_series(again)[0], author) == files, "regenerates")
+    sections = ["## Issue", "## Summary", "## Checklist", "## BC-breaking"]
+    _require(all(s in files[DESCRIPTION] for s in sections), "description's sections")
+    broken = [
+        problem
+        for patch in patches
+        for change in patch.changes
+        for problem in lint.problems(change, again.classifies_tests())
+    ]
+    _require(not broken, "ruff, codespell and PyTorch's own rules", "\n".join(broken))
+
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch, series = Path(temporary, "pytorch"), Path(temporary, "series")
+        write_folder(series, files)
+        mails = sorted(series.glob("*.patch"))
+        scratch_repository(root, patches, scratch)
+        git(scratch, "am", "--keep-cr", *mails)
+        written = Tree(scratch)
+        matches = all(written.read(name) == text for name, text in again.edited.items())
+        _require(matches, "applies with git am")
+        for mail in reversed(mails):
+            git(scratch, "apply", "--reverse", "--index", mail)
+        _require(not git(scratch, "diff", f"HEAD~{len(mails)}"), "reverses")
+        _run_tests(root, scratch, patches, mails)
+
+
+def _require(passed: bool, check: str, detail: str = "") -> None:
+    if not passed:
+        raise PatchError(f"FAILED: {check}\n{detail}".strip())
+    print(f"ok: {check}", flush=True)
+
+
+def _run_tests(
+    root: Path, scratch: Path, patches: list[Patch], mails: list[Path]
+) -> None:
+    # Links to the rest of the target make the scratch copy a whole, importable torch.
+    for entry in (root / "torch").iterdir():
+        if entry.name not in ("_functorch", "__pycache__"):
+            (scratch / "torch" / entry.name).symlink_to(entry)
+    variables = {k: v for k, v in os.environ.items() if "TORCH_OVERLAY" not in k}
+    variables |= {
+        "PYTHONPATH": os.pathsep.join(map(str, (scratch, root))),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        "TORCHINDUCTOR_CACHE_DIR": str(scratch.parent / "cache"),
+    }
+    # In CI, run_tests() would write reports and retry failures.
+    variables.pop("CI", None)
+
+    def python(*arguments: str) -> "subprocess.CompletedProcess[str]":
+        command = [sys.executable, *arguments]
+        return subprocess.run(
+            command, cwd=scratch, env=variables, capture_output=True, text=True
+        )
+
+    probe = python(
+        "-c",
+        "import torch.testing._internal.common_utils as u; print(u.torch.__file__)",
+    )
+    if not probe.stdout.startswith(str(scratch)):
+        cause = (probe.stderr.strip() or "it holds only part of torch").splitlines()[-1]
+        print(
+            f"not run: the tests, since this Python cannot import the target ({cause})"
+        )
+        return
+    for (recipe, _), mail in zip(patches, mails):
+        git(scratch, "apply", f"--include={recipe.test}", mail)
+        before = python(recipe.test, "--failfast")
+        failed = "\nFAILED (" in before.stderr
+        _require(failed, f"{recipe.test} fails before {mail.name}", before.stderr)
+        git(scratch, "apply", f"--exclude={recipe.test}", mail)
+        after = python(recipe.test)
+        _require(not after.returncode, f"{recipe.test} passes after it", after.stderr)
