@@ -1,9 +1,11 @@
 """Turning the overlay on and off."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from . import _autoload
 from ._options import checked_options
 from ._report.status import ledger, Status
 
@@ -19,13 +21,23 @@ def apply(*, replace_dp: bool = True) -> None:
 
     Applying again replaces the options. If this raises, nothing has changed.
     """
-    from ._hooks import install
+    options = checked_options(replace_dp)
+    from ._hooks import compiled_code, install
 
-    install.install(checked_options(replace_dp))
+    _autoload.apply_now()
+    if options != ledger.options and compiled_code.exists():
+        warnings.warn(
+            "torch_overlay was applied after something was compiled. Those functions "
+            "keep their plans until torch.compiler.reset().",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    install.install(options)
 
 
 def revert() -> None:
     """Restore stock PyTorch and clear ``status()``. Compiled code keeps its plans."""
+    _autoload.cancel()
     if ledger.options is not None:
         from ._hooks import install
 
@@ -37,6 +49,7 @@ def applied(**options: Any) -> Iterator[None]:
     """Apply the overlay within a block, then return to the state before it."""
     from ._hooks import install
 
+    _autoload.apply_now()
     before = ledger.options
     apply(**options)
     try:
@@ -50,4 +63,5 @@ def applied(**options: Any) -> Iterator[None]:
 
 def status() -> Status:
     """Return a snapshot of the overlay's state and of each graph it has planned."""
+    _autoload.apply_now()
     return ledger.snapshot()

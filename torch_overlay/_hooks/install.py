@@ -39,7 +39,7 @@ def _replacements(options: Options) -> dict[tuple[Any, str], Any]:
     )
 
     from ..solver import dp_knapsack_sliding_hirschberg
-    from . import cache, dispatch, partition
+    from . import budget_plan, cache, dispatch, partition, valuation
 
     wrappers: dict[tuple[Any, str], Callable[..., Any]] = {
         (partitioners, "_optimize_runtime_with_given_memory"): dispatch.run_solver,
@@ -47,6 +47,9 @@ def _replacements(options: Options) -> dict[tuple[Any, str], Any]:
             partition.choose_saved_values, options
         ),
         (partitioners, "_extract_fwd_bwd_modules"): partition.extract_modules,
+        (partitioners, "solve_min_cut"): budget_plan.solve_min_cut,
+        (partitioners, "get_default_op_list"): valuation.op_list,
+        (partitioners, "estimate_runtime"): valuation.estimate_runtime,
         (AOTAutogradCacheDetails, "__init__"): functools.partial(
             cache.extend_key, options
         ),

@@ -1,18 +1,26 @@
 """What the hooks share about the graph that this thread is partitioning."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import fx
 from torch._guards import CompileContext
+
+from .obligations import Obligations
 
 
 @dataclass
 class Planning:
     graph: fx.Graph
+    node_info: Any
     budget: float
+    obligations: Obligations
+    budget_bytes: int | None = None
     solver_calls: int = 0
     reason: str = ""
+    warnings: list[str] = field(default_factory=list)
+    min_cuts: dict[tuple[bool, ...], Any] = field(default_factory=dict)
 
 
 current: ContextVar[Planning | None] = ContextVar("planning", default=None)

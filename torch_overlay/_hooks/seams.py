@@ -27,6 +27,12 @@ _SEAMS = {
     (_PARTITIONERS, "_extract_fwd_bwd_modules"): (
         "joint_module, saved_values, saved_sym_nodes, ..."
     ),
+    (_PARTITIONERS, "solve_min_cut"): "joint_graph, node_info, min_cut_options, ...",
+    (_PARTITIONERS, "functionalize_rng_ops"): (
+        "joint_module, fw_module, bw_module, num_sym_nodes"
+    ),
+    (_PARTITIONERS, "get_default_op_list"): "",
+    (_PARTITIONERS, "estimate_runtime"): "node",
     (_PARTITIONERS, "_size_of"): "node",
     (_CACHE, "AOTAutogradCacheDetails.__init__"): "self, ...",
     (_CACHE, "AOTAutogradCache._lookup"): "key, ...",

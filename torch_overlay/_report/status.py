@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import warnings
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -18,13 +19,19 @@ class GraphPlan:
 
     name: str
     budget: float
+    budget_bytes: int | None
     saved_bytes: int
     solver_ran: bool
     reason: str
+    warnings: tuple[str, ...] = ()
     from_cache: bool = False
 
     def __str__(self) -> str:
-        facts = [f"budget {self.budget:g}", f"saves {format_bytes(self.saved_bytes)}"]
+        allowed = f" ({format_bytes(self.budget_bytes)})" if self.budget_bytes else ""
+        facts = [
+            f"budget {self.budget:g}{allowed}",
+            f"saves {format_bytes(self.saved_bytes)}",
+        ]
         if self.from_cache:
             facts.append("from the compile cache")
         return f"graph {self.name}: {', '.join(facts)}; {self.reason}"
@@ -61,6 +68,7 @@ class Ledger:
             self.options: Options | None = None
             self._solver_calls = 0
             self._graphs: list[GraphPlan] = []
+            self._warned: set[str] = set()
 
     def count_solver_call(self) -> None:
         with self._lock:
@@ -70,6 +78,15 @@ class Ledger:
         with self._lock:
             self._graphs.append(plan)
         log.info("%s", plan)
+        for message in plan.warnings:
+            self.warn_once(message)
+
+    def warn_once(self, message: str) -> None:
+        with self._lock:
+            is_new = message not in self._warned
+            self._warned.add(message)
+        if is_new:
+            warnings.warn(f"torch_overlay: {message}", RuntimeWarning, stacklevel=1)
 
     def withdraw(self, plans: list[GraphPlan]) -> None:
         with self._lock:

@@ -1,0 +1,96 @@
+"""What the user or PyTorch says must not run twice."""
+
+import functools
+import math
+
+import pytest
+from support import BACKENDS, chain, chain_inputs, compiled_step, gradients, last_plan
+
+import torch
+import torch_overlay
+from torch._higher_order_ops import effects
+from torch.utils.checkpoint import (
+    checkpoint,
+    CheckpointPolicy,
+    create_selective_checkpoint_contexts,
+)
+
+
+def count_calls(name, work):
+    with torch.profiler.profile() as profiler:
+        work()
+    return sum(event.name == name for event in profiler.events())
+
+
+@pytest.mark.parametrize("budget", [0, 0.05])
+@pytest.mark.parametrize("op", ["mm", "native_layer_norm"])
+def test_must_save_is_honoured(op, budget):
+    def policy(context, called, *args, **kwargs):
+        if called is getattr(torch.ops.aten, op).default:
+            return CheckpointPolicy.MUST_SAVE
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    def block(x, weight):
+        return torch.layer_norm(x @ weight, [16]).sin()
+
+    def loss(x, *weights):
+        contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+        for weight in weights:
+            x = checkpoint(block, x, weight, use_reentrant=False, context_fn=contexts)
+        return x.sum()
+
+    torch_overlay.apply()
+    inputs = chain_inputs(3)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        result = torch.compile(loss, backend="aot_eager")(*inputs)
+    in_backward = count_calls(f"aten::{op}", result.backward)
+    assert in_backward == {"mm": 6, "native_layer_norm": 0}[op]
+    assert "correctness needs the forced saves" in last_plan().reason
+
+
+def test_an_effectful_op_runs_once():
+    calls = []
+
+    @torch.library.custom_op("overlay_test::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(1)
+        return x * len(calls)
+
+    counted.register_fake(torch.empty_like)
+    op = torch.ops.overlay_test.counted.default
+    effects._register_effectful_op(op, effects._EffectType.ORDERED)
+
+    torch_overlay.apply()
+    x = torch.randn(8, requires_grad=True)
+    _, (gradient,) = compiled_step(lambda x: (op(x.detach()) * x).sum(), [x], 0)
+    assert len(calls) == 1
+    assert torch.equal(gradient, x)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("budget", [0, 0.5])
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_an_input_updated_in_place(backend, budget, needs_grad):
+    def loss(scale, x, *weights):
+        before = (scale[0] + 1).cos()
+        scale.mul_(2)
+        return chain(x * before * scale, *weights)
+
+    torch_overlay.apply()
+    leaf, inputs = torch.rand(256, 16, requires_grad=needs_grad), chain_inputs(3)
+    scales = leaf.clone(), leaf.clone()
+    expected = gradients(loss(scales[0], *inputs), [leaf, *inputs])
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        result = torch.compile(loss, backend=backend)(scales[1], *inputs)
+    torch.testing.assert_close(gradients(result, [leaf, *inputs]), expected)
+    torch.testing.assert_close(*scales)
+    assert last_plan().budget == budget
+
+
+@pytest.mark.parametrize("solver", ["dp", "greedy"])
+def test_a_nan_budget_is_named(solver):
+    torch_overlay.apply()
+    with pytest.raises(Exception, match="activation_memory_budget must be .* got nan"):
+        compiled_step(
+            chain, chain_inputs(), math.nan, activation_memory_budget_solver=solver
+        )

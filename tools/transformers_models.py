@@ -1,0 +1,67 @@
+"""Small ``transformers`` models with random weights, for tests and benchmarks."""
+
+from typing import Any
+
+import transformers
+
+import torch
+from torch import nn, Tensor
+
+
+ARCHITECTURES = ["gpt2", "bert", "llama", "t5", "vit", "resnet"]
+
+
+class Loss(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        return self.model(inputs, labels=labels).loss
+
+
+def build(
+    architecture: str, layers: int, dropout: float = 0.0, batch: int = 8
+) -> tuple[Loss, tuple[Tensor, Tensor]]:
+    """Return a model in training mode that gives a loss, and a batch for it."""
+    torch.manual_seed(0)
+    model = _model(architecture, layers, dropout).train()
+    if architecture in ("vit", "resnet"):
+        return Loss(model), (torch.randn(batch, 3, 64, 64), torch.randint(10, (batch,)))
+    tokens, labels = torch.randint(1, 128, (2, batch, 64))
+    return Loss(model), (tokens.clone(), labels.clone())
+
+
+def _model(architecture: str, layers: int, dropout: float) -> Any:
+    t = transformers
+    text = {"vocab_size": 128, "use_cache": False, "bos_token_id": 0, "eos_token_id": 0}
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 256,
+        "num_attention_heads": 2,
+        "num_hidden_layers": layers,
+    }
+    dropouts = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+    if architecture == "gpt2":
+        drops = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
+        shape = {"n_embd": 64, "n_head": 2, "n_layer": layers, "n_positions": 64}
+        return t.GPT2LMHeadModel(t.GPT2Config(**shape, **drops, **text))
+    if architecture == "bert":
+        return t.BertForMaskedLM(t.BertConfig(**sizes, **dropouts, **text))
+    if architecture == "llama":
+        return t.LlamaForCausalLM(t.LlamaConfig(num_key_value_heads=1, **sizes, **text))
+    if architecture == "t5":
+        shape = {"d_model": 64, "d_kv": 32, "d_ff": 256, "num_heads": 2}
+        shape |= {"num_layers": layers, "decoder_start_token_id": 0}
+        config = t.T5Config(dropout_rate=dropout, **shape, **text)
+        return t.T5ForConditionalGeneration(config)
+    if architecture == "vit":
+        image = {"image_size": 64, "patch_size": 8, "num_labels": 10}
+        return t.ViTForImageClassification(t.ViTConfig(**image, **sizes, **dropouts))
+    if architecture == "resnet":
+        stages = {"hidden_sizes": [64, 128, 256], "depths": [max(layers // 3, 1)] * 3}
+        config = t.ResNetConfig(embedding_size=16, num_labels=10, **stages)
+        return t.ResNetForImageClassification(config)
+    raise ValueError(
+        f"unknown architecture {architecture!r}: choose from {ARCHITECTURES}"
+    )
