@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source tools/environment.sh test
-python -m pytest --numprocesses 2 "$@"
+python -m pytest --numprocesses 2 --dist loadgroup "$@"

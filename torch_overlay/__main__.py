@@ -1,9 +1,17 @@
 """The command line."""
 
 import argparse
+import os
 import sys
+from dataclasses import asdict, fields
 
+from . import _autoload
 from ._errors import UnsupportedTorchError
+from ._options import checked_options, Options, options_from_environment
+from ._run import run_as_main
+
+
+_OPTIONS = [option.name for option in fields(Options)]
 
 
 def _status() -> None:
@@ -24,6 +32,25 @@ def _demo() -> None:
     _demo.main()
 
 
+def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    is_module = arguments.module is not None
+    command = arguments.module + arguments.script if is_module else arguments.script
+    if command[:1] == ["--"]:
+        command = command[1:]
+    if not command:
+        parser.error("name a script, or a module after -m")
+    try:
+        given = {k: v for k in _OPTIONS if (v := getattr(arguments, k)) is not None}
+        options = checked_options(**{**asdict(options_from_environment()), **given})
+    except ValueError as error:
+        parser.error(str(error))
+    # The variables reach child processes. Applying lazily lets the script set up its
+    # own environment before torch is imported.
+    os.environ.update(options.as_environment(), TORCH_OVERLAY="1")
+    _autoload.apply_lazily(options)
+    run_as_main(command[0], command[1:], is_module)
+
+
 def _main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m torch_overlay",
@@ -32,7 +59,22 @@ def _main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("status", help="say whether this PyTorch is supported")
     commands.add_parser("demo", help="train a small model, stock beside overlay")
+    run = commands.add_parser(
+        "run",
+        help="run a script or module with the overlay applied",
+        usage="%(prog)s [options] (script | -m module) [args ...]",
+        allow_abbrev=False,
+    )
+    run.add_argument(
+        "--replace-dp",
+        action=argparse.BooleanOptionalAction,
+        help="serve the default 'dp' solver too (on unless turned off)",
+    )
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="a script and its args")
     arguments = parser.parse_args()
+    if arguments.command == "run":
+        return _run(arguments, run)
     try:
         {"status": _status, "demo": _demo}[arguments.command]()
     except UnsupportedTorchError as error:

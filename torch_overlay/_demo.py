@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from ._api import applied
+from ._api import applied, revert
 from ._hooks.observe import observed_solves
 from ._probe import Probe
 from ._report.text import format_table
@@ -19,6 +19,7 @@ def main() -> None:
         f"Training a {LAYERS}-layer Llama-style model for {STEPS} steps on aot_eager, "
         f"with activation_memory_budget = {BUDGET}."
     )
+    revert()  # in case TORCH_OVERLAY is set
     rows = [_train("stock", nullcontext()), _train("overlay", applied())]
     header = ["", "budget used", "FLOPs saved", "solver time", "gradient error", "loss"]
     print(f"\n{format_table(header, rows)}")
