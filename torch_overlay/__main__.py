@@ -3,11 +3,11 @@
 import argparse
 import os
 import sys
-from dataclasses import asdict, fields
+from dataclasses import fields
 
 from . import _autoload
 from ._errors import UnsupportedTorchError
-from ._options import checked_options, Options, options_from_environment
+from ._options import checked_options, environment_flag, Options, PLANNERS
 from ._run import run_as_main
 
 
@@ -41,7 +41,10 @@ def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None
         parser.error("name a script, or a module after -m")
     try:
         given = {k: v for k in _OPTIONS if (v := getattr(arguments, k)) is not None}
-        options = checked_options(**{**asdict(options_from_environment()), **given})
+        given.setdefault(
+            "replace_dp", environment_flag("TORCH_OVERLAY_REPLACE_DP", True)
+        )
+        options = checked_options(**given)
     except ValueError as error:
         parser.error(str(error))
     # The variables reach child processes. Applying lazily lets the script set up its
@@ -69,6 +72,14 @@ def _main() -> None:
         "--replace-dp",
         action=argparse.BooleanOptionalAction,
         help="serve the default 'dp' solver too (on unless turned off)",
+    )
+    run.add_argument(
+        "--peak-limit", metavar="SIZE", help="each graph's peak memory, such as 12GiB"
+    )
+    run.add_argument(
+        "--planner",
+        choices=PLANNERS,
+        help="'peak' makes the budget a share of the peak",
     )
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script and its args")

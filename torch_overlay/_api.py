@@ -13,15 +13,28 @@ from ._report.status import ledger, Status
 # The hooks are imported on use: they import the partitioner, which takes seconds.
 
 
-def apply(*, replace_dp: bool = True) -> None:
+def apply(
+    *,
+    replace_dp: bool = True,
+    peak_limit: float | str | None = None,
+    planner: str | None = None,
+) -> None:
     """Patch PyTorch's partitioner, in every thread, until ``revert()``.
 
     ``replace_dp`` makes the overlay's solver serve ``"dp"``, the default, and
     ``"dynamic_memory_budget_dp"`` as well as ``"dp_knapsack_sliding_hirschberg"``.
 
+    ``peak_limit``, in bytes or as text such as ``"12GiB"``, gives each compiled graph
+    the plan with the least recomputation whose peak is within it. The peak counts
+    activations, temporaries and gradients, but not weights.
+
+    ``planner="peak"`` makes ``activation_memory_budget`` run from the lowest peak, at
+    0, to PyTorch's default plan, at 1. If these two are None, they are read from
+    ``TORCH_OVERLAY_PEAK_LIMIT`` and ``TORCH_OVERLAY_PLANNER``.
+
     Applying again replaces the options. If this raises, nothing has changed.
     """
-    options = checked_options(replace_dp)
+    options = checked_options(replace_dp, peak_limit, planner)
     from ._hooks import compiled_code, install
 
     _autoload.apply_now()

@@ -1,9 +1,17 @@
 """The overlay's options, checked, and their form as environment variables."""
 
+import math
+import numbers
 import os
+import re
 from dataclasses import asdict, dataclass
+from fractions import Fraction
+from typing import Any
 
 
+PLANNERS = ("default", "peak")
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b?)|b?)", re.IGNORECASE)
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True}
 _FLAGS |= {"0": False, "false": False, "no": False, "off": False}
 
@@ -11,16 +19,64 @@ _FLAGS |= {"0": False, "false": False, "no": False, "off": False}
 @dataclass(frozen=True)
 class Options:
     replace_dp: bool = True
+    peak_limit: int | None = None
+    planner: str = "default"
+
+    @property
+    def plans_peak(self) -> bool:
+        return self.peak_limit is not None or self.planner == "peak"
 
     def as_environment(self) -> dict[str, str]:
         given = {k: v for k, v in asdict(self).items() if v is not None}
         return {f"TORCH_OVERLAY_{k.upper()}": str(v) for k, v in given.items()}
 
 
-def checked_options(replace_dp: bool = True) -> Options:
+def checked_options(
+    replace_dp: bool = True,
+    peak_limit: float | str | None = None,
+    planner: str | None = None,
+) -> Options:
+    """An option that is None comes from the environment, if it is set there."""
     if not isinstance(replace_dp, bool):
         raise TypeError(f"replace_dp must be True or False, got {replace_dp!r}")
-    return Options(replace_dp)
+    name, planner = _given("planner", planner)
+    if planner not in (None, *PLANNERS):
+        raise ValueError(f"{name} must be one of {PLANNERS}, got {planner!r}")
+    name, peak_limit = _given("peak_limit", peak_limit)
+    limit = None if peak_limit is None else parse_bytes(peak_limit, name)
+    return Options(replace_dp, limit, planner or "default")
+
+
+def _given(name: str, value: Any) -> tuple[str, Any]:
+    """Return where an option's value comes from, and the value."""
+    variable = f"TORCH_OVERLAY_{name.upper()}"
+    if value is None and os.environ.get(variable):
+        return variable, os.environ[variable]
+    return name, value
+
+
+def parse_bytes(size: object, name: str) -> int:
+    """Read a size. GB is 10**9 bytes. GiB is 2**30, and so is G, as in Docker."""
+    count: Any = None
+    if isinstance(size, numbers.Real) and not isinstance(size, bool):
+        count = int(float(size)) if 2**20 <= float(size) < math.inf else size
+    elif isinstance(size, str) and (found := _SIZE.fullmatch(size.strip())):
+        number, prefix, suffix = found.groups("")
+        if size.strip().endswith("b") and prefix.isupper():
+            raise ValueError(
+                f"{name} {size!r} could mean bits: write a capital B for bytes"
+            )
+        count = Fraction(number)
+        if prefix:
+            base = 1000 if suffix.lower() == "b" else 1024
+            count = int(count * base ** ("kmgt".index(prefix.lower()) + 1))
+    # A small fraction is more likely a budget, or a size that lacks its unit.
+    if count is None or not count >= 1 or count % 1 != 0:
+        raise ValueError(
+            f"{name} must be a whole, positive number of bytes, or a size such as "
+            f"'12GiB' or '1.5G', got {size!r}"
+        )
+    return int(count)
 
 
 def environment_flag(name: str, default: bool = False) -> bool:

@@ -9,7 +9,7 @@ from torch import fx
 from .._options import Options
 from .._report.status import GraphPlan, ledger
 from .._report.text import format_bytes
-from . import budget_plan, cache, mutation, planning, randomness, valuation
+from . import budget_plan, cache, mutation, peak_plan, planning, randomness, valuation
 from .joint_graph import backward_nodes
 from .obligations import find_obligations
 from .planning import Planning
@@ -31,10 +31,13 @@ def choose_saved_values(
     if not 0 <= memory_budget <= 1:
         return stock(joint_graph, node_info, memory_budget)  # raises PyTorch's error
     # The default plan already keeps what is forced.
-    obligations = find_obligations(joint_graph, node_info, memory_budget < 1)
+    forced_saves = memory_budget < 1 or options.plans_peak
+    obligations = find_obligations(joint_graph, node_info, forced_saves)
     plan = Planning(joint_graph, node_info, memory_budget, obligations)
     planning.current.set(plan)
     try:
+        if options.plans_peak:
+            return peak_plan.choose(stock, plan, options)
         return budget_plan.choose(stock, plan)
     except BaseException:
         planning.current.set(None)
@@ -56,6 +59,7 @@ def extract_modules(
         return stock(joint_module, saved_values, saved_sym_nodes, *args, **kwargs)
 
     in_backward = backward_nodes(plan.node_info, saved_values + saved_sym_nodes)
+    peak = peak_plan.predicted_peak(plan, saved_values)
     mutation.save_old_values(plan.graph, plan.node_info, saved_values)
     forward, backward = stock(
         joint_module, saved_values, saved_sym_nodes, *args, **kwargs
@@ -64,7 +68,7 @@ def extract_modules(
     saved_bytes += randomness.replay_repeated_draws(
         joint_module, forward, backward, in_backward, len(saved_sym_nodes)
     )
-    record = _record(plan, saved_bytes, in_backward)
+    record = _record(plan, saved_bytes, peak, in_backward)
     cache.remember(record)
     ledger.add(record)
     return forward, backward
@@ -78,7 +82,9 @@ def _saved_bytes(forward: fx.Graph, user_outputs: int) -> int:
     return sum(size for storage, size in saved.items() if storage not in inputs)
 
 
-def _record(plan: Planning, saved_bytes: int, in_backward: set[fx.Node]) -> GraphPlan:
+def _record(
+    plan: Planning, saved_bytes: int, peak: int | None, in_backward: set[fx.Node]
+) -> GraphPlan:
     reason = plan.reason
     if plan.budget_bytes is not None and saved_bytes > plan.budget_bytes:
         excess = format_bytes(saved_bytes - plan.budget_bytes)
@@ -89,9 +95,13 @@ def _record(plan: Planning, saved_bytes: int, in_backward: set[fx.Node]) -> Grap
         budget=plan.budget,
         budget_bytes=plan.budget_bytes,
         saved_bytes=saved_bytes,
+        predicted_peak=peak,
         solver_ran=plan.solver_calls > 0,
         reason=reason,
-        warnings=(*plan.warnings, *valuation.unvalued_op_warnings(recomputed, False)),
+        warnings=(
+            *plan.warnings,
+            *valuation.unvalued_op_warnings(recomputed, plan.reader is not None),
+        ),
     )
 
 

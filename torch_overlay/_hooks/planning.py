@@ -8,6 +8,7 @@ from torch import fx
 from torch._guards import CompileContext
 
 from .obligations import Obligations
+from .step_graph import StepReader
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Planning:
     budget: float
     obligations: Obligations
     budget_bytes: int | None = None
+    reader: StepReader | None = None  # set if the peak planner made the plan
     solver_calls: int = 0
     reason: str = ""
     warnings: list[str] = field(default_factory=list)

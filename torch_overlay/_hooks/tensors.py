@@ -34,10 +34,13 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
 
 def storages_of(nodes: Iterable[fx.Node]) -> dict[StorageWeakRef, int]:
     """Return the bytes of each distinct storage that these nodes' tensors lie in."""
-    storages = (
-        tensor.untyped_storage()
+    return {
+        StorageWeakRef(tensor.untyped_storage()): storage_bytes(tensor)
         for node in nodes
         for tensor in tensors_of(node)
         if tensor.layout == torch.strided
-    )
-    return {StorageWeakRef(each): traced_size(each.nbytes()) for each in storages}
+    }
+
+
+def storage_bytes(tensor: torch.Tensor) -> int:
+    return traced_size(tensor.untyped_storage().nbytes())

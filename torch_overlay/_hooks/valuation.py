@@ -3,11 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
-from torch._functorch import config
+from torch._functorch import config, partitioners
 from torch.utils.flop_counter import flop_registry
 
 from .joint_graph import is_checkpointed, op_name, was_traced_in_backward
@@ -31,6 +31,8 @@ def _grouped_mm_flops(left: Shape, right: Shape) -> int:
 _FORMULAS: dict[str, tuple[int, Callable[..., int]]] = {
     "aten::_scaled_dot_product_flash_attention_for_cpu": (3, _attention_flops),
     "aten::_grouped_mm": (2, _grouped_mm_flops),
+    # As if its mask were full. Only the peak planner makes an item of it.
+    "higher_order::flex_attention": (3, _attention_flops),
 }
 _COSTLY_BUILTINS = (
     "aten::_cdist_forward",
@@ -70,10 +72,15 @@ def op_list(stock: Callable[[], Any]) -> Any:
 def estimate_runtime(stock: Callable[[fx.Node], float], node: fx.Node) -> float:
     counts_flops = config.activation_memory_budget_runtime_estimator == "flops"
     if counts_flops and op_name(node) in _FORMULAS and not _is_registered(node):
-        operands, formula = _FORMULAS[op_name(node)]
-        tensors = (tensors_of(source)[0] for source in node.args[:operands])  # type: ignore[arg-type]
-        return max(formula(*([*map(traced_size, t.shape)] for t in tensors)), 1)
+        return _formula_flops(node)
     return stock(node)
+
+
+def _formula_flops(node: fx.Node) -> int:
+    operands, formula = _FORMULAS[op_name(node)]
+    sources = cast(Iterable[fx.Node], node.args[:operands])
+    shapes = ([*map(traced_size, source.meta["val"].shape)] for source in sources)
+    return max(formula(*shapes), 1)
 
 
 def _is_registered(node: fx.Node) -> bool:
@@ -82,6 +89,27 @@ def _is_registered(node: fx.Node) -> bool:
 
 def has_flop_formula(node: fx.Node) -> bool:
     return op_name(node) in _FORMULAS or _is_registered(node)
+
+
+class RerunCosts:
+    """The configured estimator's value for each costly op, and 0 for a cheap one."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, float] = {}
+
+    def of(self, node: fx.Node) -> float:
+        counts_flops = config.activation_memory_budget_runtime_estimator == "flops"
+        is_custom = op_name(node).partition("::")[0] not in _BUILTIN_NAMESPACES
+        if not has_flop_formula(node) and (counts_flops or not is_custom):
+            return 0
+        if op_name(node) == "higher_order::flex_attention":
+            return _formula_flops(node)
+        # Like layers repeat their ops, and each estimate takes a millisecond.
+        shapes = fx.map_arg(node.args, lambda n: [t.shape for t in tensors_of(n)] or n)
+        key = f"{node.target} {shapes} {node.kwargs}" if counts_flops else node.name
+        if key not in self._known:
+            self._known[key] = estimate_runtime(partitioners.estimate_runtime, node)
+        return self._known[key]
 
 
 def unvalued_op_warnings(

@@ -21,6 +21,7 @@ class GraphPlan:
     budget: float
     budget_bytes: int | None
     saved_bytes: int
+    predicted_peak: int | None
     solver_ran: bool
     reason: str
     warnings: tuple[str, ...] = ()
@@ -32,6 +33,8 @@ class GraphPlan:
             f"budget {self.budget:g}{allowed}",
             f"saves {format_bytes(self.saved_bytes)}",
         ]
+        if self.predicted_peak is not None:
+            facts.append(f"predicted peak {format_bytes(self.predicted_peak)}")
         if self.from_cache:
             facts.append("from the compile cache")
         return f"graph {self.name}: {', '.join(facts)}; {self.reason}"

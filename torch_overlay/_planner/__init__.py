@@ -1,0 +1,1 @@
+"""Planning for peak memory: plain data in, a plan out."""
