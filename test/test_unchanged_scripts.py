@@ -125,7 +125,7 @@ def test_an_unsupported_pytorch_warns_and_still_imports(installed):
     code = """
 import torch
 from torch_overlay._hooks import seams
-seams._SEAMS["torch._functorch.partitioners", "renamed"] = ""
+seams.PARTITIONER["torch._functorch.partitioners", "renamed"] = ""
 import torch._functorch.aot_autograd, torch_overlay
 print(torch_overlay.status())
 """

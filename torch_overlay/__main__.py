@@ -19,7 +19,7 @@ def _status() -> None:
 
     from ._hooks import seams
 
-    seams.check()
+    seams.check(seams.PARTITIONER | seams.INDUCTOR)
     print(f"PyTorch {torch.__version__} is supported: every seam is as expected.")
 
 

@@ -3,13 +3,10 @@
 Its key covers PyTorch's files on disk, so a monkeypatch is invisible to it.
 """
 
-import functools
-import hashlib
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import asdict, astuple, dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from torch._functorch import config
@@ -18,7 +15,9 @@ from torch._guards import TracingContext
 from .._options import Options
 from .._report.status import GraphPlan, ledger
 from .dispatch import solver_in_effect
+from .graph_count import note_graph
 from .planning import graph_name
+from .source import source_digest
 
 
 # Only the source that wrote an entry can read it, since the key holds its digest.
@@ -38,14 +37,6 @@ _last_lookup: ContextVar[_Lookup | None] = ContextVar("lookup", default=None)
 _unsaved_plans: dict[str, list[GraphPlan]] = {}
 
 
-@functools.cache
-def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
 def extend_key(
     options: Options,
     stock: Callable[..., None],
@@ -56,7 +47,7 @@ def extend_key(
     stock(details, *args, **kwargs)
     estimator = config.activation_memory_budget_runtime_estimator
     details.torch_overlay = (
-        _source_digest(),
+        source_digest(),
         astuple(options),
         solver_in_effect(),
         estimator if isinstance(estimator, str) else "custom",
@@ -75,6 +66,7 @@ def look_up(stock: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> A
     ]
     for plan in served:
         ledger.add(plan)
+        note_graph(plan.name)
     _unsaved_plans.pop(key, None)
     context = TracingContext.try_get()
     _last_lookup.set(_Lookup(key, weakref.ref(context), served) if context else None)

@@ -8,10 +8,9 @@ from typing import Any
 from .._options import Options
 from .._report.status import ledger
 from . import seams
-from .rebinding import Rebindings
+from .rebinding import inductor_rebindings, rebindings
 
 
-rebindings = Rebindings()
 lock = threading.RLock()
 
 
@@ -26,6 +25,7 @@ def install(options: Options) -> None:
 def uninstall() -> None:
     with lock:
         rebindings.switch_to({})
+        inductor_rebindings.switch_to({})
         ledger.clear()
 
 
@@ -56,21 +56,9 @@ def _replacements(options: Options) -> dict[tuple[Any, str], Any]:
         (AOTAutogradCache, "_lookup"): cache.look_up,
         (AOTAutogradCache, "save"): cache.save,
     }
-    table = {seam: _wrap(*seam, wrapper) for seam, wrapper in wrappers.items()}
+    table = rebindings.wrapped(wrappers)
     table[knapsack, dispatch.SOLVER_NAME] = dp_knapsack_sliding_hirschberg
     table[partitioners, dispatch.SOLVER_NAME] = dispatch.counted_solver
     if options.replace_dp:
         table[partitioners, "dp_knapsack"] = dispatch.counted_solver
     return table
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
-    """Return a stand-in that calls ``wrapper`` with the stock function first."""
-    stock = rebindings.original(owner, name)
-
-    @functools.wraps(stock)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(stock, *args, **kwargs)
-
-    is_static = isinstance(vars(owner)[name], staticmethod)
-    return staticmethod(stand_in) if is_static else stand_in

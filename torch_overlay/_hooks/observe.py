@@ -33,10 +33,10 @@ def observed_solves(budget: float) -> Iterator[list[Solve]]:
         solves.append(Solve(used, saved, seconds))
         return solution
 
-    rebindings = Rebindings()
-    rebindings.switch_to({(partitioners, name): timed})
+    spy = Rebindings()
+    spy.switch_to({(partitioners, name): timed})
     try:
         with config.patch(activation_memory_budget=budget):
             yield solves
     finally:
-        rebindings.switch_to({})
+        spy.switch_to({})

@@ -9,7 +9,16 @@ from torch import fx
 from .._options import Options
 from .._report.status import GraphPlan, ledger
 from .._report.text import format_bytes
-from . import budget_plan, cache, mutation, peak_plan, planning, randomness, valuation
+from . import (
+    budget_plan,
+    cache,
+    graph_count,
+    mutation,
+    peak_plan,
+    planning,
+    randomness,
+    valuation,
+)
 from .joint_graph import backward_nodes
 from .obligations import find_obligations
 from .planning import Planning
@@ -71,6 +80,7 @@ def extract_modules(
     record = _record(plan, saved_bytes, peak, in_backward)
     cache.remember(record)
     ledger.add(record)
+    graph_count.note_graph(record.name)
     return forward, backward
 
 

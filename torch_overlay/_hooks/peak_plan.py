@@ -1,35 +1,28 @@
 """The peak planner's plan for a joint graph."""
 
-import math
-
 from torch import fx
-from torch._inductor.virtualized import NullHandler, V
 
 from .._options import Options
 from .._planner.liveness import Plan, simulate
 from .._planner.search import Planner
+from .._planner.spending import Solver
 from .._report.text import format_bytes
-from . import budget_plan
+from . import budget_plan, inductor
 from .dispatch import counted_solver
 from .planning import Planning
 from .step_graph import CannotModel, StepReader
 from .valuation import RerunCosts
 
 
-# Inductor fuses and reorders after the partition, so its peak can pass the simulated
-# one. docs/peak-memory.md gives the measurements behind this allowance.
-INDUCTOR_MARGIN = 1.0
-
-
 def make_planner(
-    stock: budget_plan.Chooser, plan: Planning
+    stock: budget_plan.Chooser, plan: Planning, solve: Solver = counted_solver
 ) -> tuple[StepReader, Planner]:
     reader = StepReader(plan.graph, plan.node_info, plan.obligations, RerunCosts().of)
 
     def default_saved() -> frozenset[int]:
         return reader.tensors_in(stock(plan.graph, plan.node_info, 1))
 
-    return reader, Planner(reader.graph, default_saved, counted_solver)
+    return reader, Planner(reader.graph, default_saved, solve)
 
 
 def choose(
@@ -53,30 +46,27 @@ def choose(
         plan.reason += ", which gives PyTorch's default plan"
     else:
         saved = reader.nodes_to_save(chosen.saved)
+        if inductor.is_compiling():
+            inductor.protect(plan.graph)
     return plan.obligations.added_to(saved, plan.node_info)
 
 
 def _best_plan(planner: Planner, plan: Planning, options: Options) -> Plan:
-    limit, margin = options.peak_limit, _margin()
+    limit, margin = options.peak_limit, inductor.margin(planner.graph)
     if options.planner == "peak" or limit is None:
         chosen = planner.for_budget(plan.budget)
-        if limit is None or chosen.peak * margin <= limit:
+        if limit is None or margin.added_to(chosen.peak) <= limit:
             plan.reason = "planned for that share of the range of peaks"
             return chosen
-    chosen = planner.within(int(limit / margin))
+    chosen = planner.within(margin.taken_from(limit))
     plan.reason = f"planned for a peak of at most {format_bytes(limit)}"
-    if (lowest := math.ceil(chosen.peak * margin)) > limit:
+    if (lowest := margin.added_to(chosen.peak)) > limit:
         plan.reason = f"the lowest plan, since {format_bytes(limit)} is out of reach"
         plan.warnings.append(
             f"peak_limit is {format_bytes(limit)} ({limit} bytes), but the lowest peak "
             f"found is {format_bytes(lowest)} ({lowest} bytes). That plan is used."
         )
     return chosen
-
-
-def _margin() -> float:
-    # The partitioner is not told who called it, but only Inductor sets this.
-    return 1 if isinstance(V.fake_mode, NullHandler) else INDUCTOR_MARGIN
 
 
 def predicted_peak(plan: Planning, saved: list[fx.Node]) -> int | None:
@@ -87,4 +77,5 @@ def predicted_peak(plan: Planning, saved: list[fx.Node]) -> int | None:
         )
     except CannotModel:
         return None
-    return math.ceil(simulate(reader.graph, reader.tensors_in(saved)).peak * _margin())
+    peak = simulate(reader.graph, reader.tensors_in(saved)).peak
+    return inductor.margin(reader.graph).added_to(peak)

@@ -1,5 +1,7 @@
 """Replacing attributes so that they can be put back."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 
@@ -15,6 +17,22 @@ class Rebindings:
         value = self._originals.get((owner, name), vars(owner).get(name))
         return value.__func__ if isinstance(value, staticmethod) else value
 
+    def wrapped(
+        self, wrappers: dict[tuple[Any, str], Callable[..., Any]]
+    ) -> dict[tuple[Any, str], Any]:
+        """Return stand-ins that call each wrapper with the stock function first."""
+        return {seam: self._stand_in(*seam, each) for seam, each in wrappers.items()}
+
+    def _stand_in(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
+        stock = self.original(owner, name)
+
+        @functools.wraps(stock)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(stock, *args, **kwargs)
+
+        is_static = isinstance(vars(owner)[name], staticmethod)
+        return staticmethod(stand_in) if is_static else stand_in
+
     def switch_to(self, replacements: dict[tuple[Any, str], Any]) -> None:
         """Put exactly these replacements in place, and undo any others."""
         for (owner, name), replacement in replacements.items():
@@ -26,3 +44,8 @@ class Rebindings:
                 setattr(owner, name, original)
             elif name in vars(owner):
                 delattr(owner, name)
+
+
+rebindings = Rebindings()
+# Inductor is hooked later, when a peak plan first needs it.
+inductor_rebindings = Rebindings()

@@ -16,7 +16,7 @@ _PARTITIONERS = "torch._functorch.partitioners"
 _CACHE = "torch._functorch._aot_autograd.autograd_cache"
 
 # Each function's parameters. "..." stands for further ones, which are passed through.
-_SEAMS = {
+PARTITIONER = {
     (_KNAPSACK, "dp_knapsack"): "...",
     (_PARTITIONERS, "dp_knapsack"): "...",
     (_PARTITIONERS, "_optimize_runtime_with_given_memory"): (
@@ -38,11 +38,16 @@ _SEAMS = {
     (_CACHE, "AOTAutogradCache._lookup"): "key, ...",
     (_CACHE, "AOTAutogradCache.save"): "key, entry, ...",
 }
+INDUCTOR = {
+    ("torch._inductor.scheduler", "Scheduler.can_fuse"): "self, node1, node2, ...",
+    ("torch._inductor.codegen.wrapper", "MemoryPlanningState.push"): "self, ...",
+    ("torch._inductor.codecache", "FxGraphHashDetails.__init__"): "self, gm, ...",
+}
 
 
-def check() -> None:
+def check(seams: dict[tuple[str, str], str] = PARTITIONER) -> None:
     """Raise ``UnsupportedTorchError`` at the first seam that differs."""
-    for (module, name), expected in _SEAMS.items():
+    for (module, name), expected in seams.items():
         difference = _difference(module, name, expected)
         if difference:
             raise UnsupportedTorchError(

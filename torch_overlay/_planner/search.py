@@ -10,6 +10,7 @@ from .liveness import Plan, simulate
 from .spending import costly_ops, each_of, Offers, Solver, spend
 
 
+_FRONTIER_LIMITS = 12
 _BUDGET_HALVINGS = 7
 # Each halving tries only as many skeletons as keeps its work near this many ops.
 _OPS_PER_HALVING = 4000
@@ -97,6 +98,17 @@ class Planner:
                 high = middle
             step /= 2
         return low
+
+    def frontier(self, progress: Callable[[str], None]) -> list[Plan]:
+        """Return plans of rising peak and falling cost, and then the default plan."""
+        low, high = max(self.lowest.peak, 1), self.default.peak
+        plans = [self.lowest]
+        for step in range(1, _FRONTIER_LIMITS):
+            progress(f"plan {step} of {_FRONTIER_LIMITS - 1}")
+            plan = self.within(int(low * (high / low) ** (step / _FRONTIER_LIMITS)))
+            if plan.cost < plans[-1].cost and plan.peak > plans[-1].peak:
+                plans.append(plan)
+        return plans if plans[-1] is self.default else [*plans, self.default]
 
     def _spend(self, plan: Plan, limit: int, offers: Offers) -> Plan:
         return spend(self.graph, plan, limit, offers, self._solve)
