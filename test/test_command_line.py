@@ -12,6 +12,7 @@ def test_status_says_that_this_pytorch_is_supported():
 def test_the_demo_needs_no_compiler():
     result = python("-m", "torch_overlay", "demo", CXX="/no/compiler")
     assert result.returncode == 0, result.stderr
-    used, error = re.search(r"overlay +(\S+)% .* ms +(\S+)", result.stdout).groups()
-    assert float(used) <= 100
-    assert float(error) < 1e-5
+    assert float(re.search(r"overlay +(\S+)% .* ms", result.stdout)[1]) <= 100
+    limited = re.search(r"peak_limit=12MiB +(\S+) MiB +\S+ +(\S+)", result.stdout)
+    assert float(limited[1]) <= 12
+    assert float(limited[2]) < 1e-5

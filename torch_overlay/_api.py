@@ -1,12 +1,15 @@
-"""Turning the overlay on and off."""
+"""The public functions."""
 
+import functools
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from . import _autoload
 from ._options import checked_options
+from ._report.frontier import Frontier
 from ._report.status import ledger, Status
 
 
@@ -78,3 +81,31 @@ def status() -> Status:
     """Return a snapshot of the overlay's state and of each graph it has planned."""
     _autoload.apply_now()
     return ledger.snapshot()
+
+
+def explain(
+    model_or_function: Callable[..., Any],
+    /,
+    *example_inputs: Any,
+    **example_kwargs: Any,
+) -> Frontier:
+    """Return the trade-off between peak memory and recomputation for one training step.
+
+    The step is traced with fake tensors and never run, so the model and its inputs may
+    be on the meta device. The overlay need not be applied. Progress goes to stderr.
+
+    Raises ``ValueError`` if the step has no backward, does not compile as one graph,
+    or has sizes that depend on data.
+    """
+    _autoload.apply_now()
+    from ._hooks import seams
+
+    seams.check()
+    from ._hooks import frontier, tracing
+
+    def progress(text: str) -> None:
+        print(f"explain: {text}", file=sys.stderr, flush=True)
+
+    progress("tracing")
+    analyse = functools.partial(frontier.frontier_of, progress)
+    return tracing.study(model_or_function, example_inputs, example_kwargs, analyse)
