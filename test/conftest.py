@@ -13,6 +13,11 @@ def private_compile_cache(tmp_path_factory):
     torch.set_num_threads(1)
 
 
+@pytest.fixture(params=["default", "peak"])
+def planner(request):
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def stock_pytorch():
     torch.compiler.reset()

@@ -24,7 +24,7 @@ def count_calls(name, work):
 
 @pytest.mark.parametrize("budget", [0, 0.05])
 @pytest.mark.parametrize("op", ["mm", "native_layer_norm"])
-def test_must_save_is_honoured(op, budget):
+def test_must_save_is_honoured(planner, op, budget):
     def policy(context, called, *args, **kwargs):
         if called is getattr(torch.ops.aten, op).default:
             return CheckpointPolicy.MUST_SAVE
@@ -39,16 +39,16 @@ def test_must_save_is_honoured(op, budget):
             x = checkpoint(block, x, weight, use_reentrant=False, context_fn=contexts)
         return x.sum()
 
-    torch_overlay.apply()
+    torch_overlay.apply(planner=planner)
     inputs = chain_inputs(3)
     with torch._functorch.config.patch(activation_memory_budget=budget):
         result = torch.compile(loss, backend="aot_eager")(*inputs)
     in_backward = count_calls(f"aten::{op}", result.backward)
     assert in_backward == {"mm": 6, "native_layer_norm": 0}[op]
-    assert "correctness needs the forced saves" in last_plan().reason
+    assert planner == "peak" or "needs the forced saves" in last_plan().reason
 
 
-def test_an_effectful_op_runs_once():
+def test_an_effectful_op_runs_once(planner):
     calls = []
 
     @torch.library.custom_op("overlay_test::counted", mutates_args=())
@@ -60,7 +60,7 @@ def test_an_effectful_op_runs_once():
     op = torch.ops.overlay_test.counted.default
     effects._register_effectful_op(op, effects._EffectType.ORDERED)
 
-    torch_overlay.apply()
+    torch_overlay.apply(planner=planner)
     x = torch.randn(8, requires_grad=True)
     _, (gradient,) = compiled_step(lambda x: (op(x.detach()) * x).sum(), [x], 0)
     assert len(calls) == 1
@@ -70,13 +70,13 @@ def test_an_effectful_op_runs_once():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("budget", [0, 0.5])
 @pytest.mark.parametrize("needs_grad", [False, True])
-def test_an_input_updated_in_place(backend, budget, needs_grad):
+def test_an_input_updated_in_place(planner, backend, budget, needs_grad):
     def loss(scale, x, *weights):
         before = (scale[0] + 1).cos()
         scale.mul_(2)
         return chain(x * before * scale, *weights)
 
-    torch_overlay.apply()
+    torch_overlay.apply(planner=planner)
     leaf, inputs = torch.rand(256, 16, requires_grad=needs_grad), chain_inputs(3)
     scales = leaf.clone(), leaf.clone()
     expected = gradients(loss(scales[0], *inputs), [leaf, *inputs])

@@ -84,8 +84,8 @@ def test_the_check_catches_stock_pytorch():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("budget", [0, 0.1, 0.5, 0.9, 1])
-def test_dropout_at_every_budget(backend, budget):
-    torch_overlay.apply()
+def test_dropout_at_every_budget(planner, backend, budget):
+    torch_overlay.apply(planner=planner)
     assert_same_draws(noisy_chain(NOISE["dropout"]), budget, backend)
 
 
@@ -93,16 +93,16 @@ def test_dropout_at_every_budget(backend, budget):
     "backend", [*BACKENDS[:2], pytest.param("inductor", marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("kind", NOISE)
-def test_every_kind_of_draw(kind, backend):
-    torch_overlay.apply()
+def test_every_kind_of_draw(planner, kind, backend):
+    torch_overlay.apply(planner=planner)
     for budget, rows in [(0, 256), (0.3, 8)]:
         assert_same_draws(noisy_chain(NOISE[kind]), budget, backend, rows)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("budget", [0, 0.4, 1])
-def test_inside_and_outside_the_users_checkpoint(backend, budget):
-    torch_overlay.apply()
+def test_inside_and_outside_the_users_checkpoint(planner, backend, budget):
+    torch_overlay.apply(planner=planner)
     assert_same_draws(noisy_chain(NOISE["dropout"], {1, 2}), budget, backend)
 
 
@@ -170,5 +170,6 @@ def test_a_graph_with_no_draws_keeps_stocks_plan(budget):
             return held_bytes(torch.compile(chain, backend="aot_eager"), chain_inputs())
 
     stock = held()
+    torch.compiler.reset()
     torch_overlay.apply(replace_dp=False)
     assert held() == stock == last_plan().saved_bytes

@@ -11,7 +11,7 @@ from support import python, ROOT
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
-@pytest.fixture(scope="module", params=[[]], ids=["budget"])
+@pytest.fixture(scope="module", params=[[], ["--planner=peak"]], ids=["budget", "peak"])
 def ranks(request, tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
     with socket.socket() as probe:

@@ -21,14 +21,9 @@ from torch import nn
 from torch._functorch import config
 
 
-@pytest.fixture(params=[{}], ids=["budget"])
-def options(request):
-    return request.param
-
-
 @pytest.fixture
-def overlay(options):
-    torch_overlay.apply(**options)
+def overlay(planner):
+    torch_overlay.apply(planner=planner)
     yield
     assert torch_overlay.status().graphs
 
@@ -56,7 +51,7 @@ def model_cases():
 
 
 @pytest.mark.parametrize("architecture, budget, backend", list(model_cases()))
-def test_transformers_models_with_dropout(options, architecture, budget, backend):
+def test_transformers_models_with_dropout(planner, architecture, budget, backend):
     pytest.importorskip("transformers")
     from transformers_models import build
 
@@ -66,7 +61,7 @@ def test_transformers_models_with_dropout(options, architecture, budget, backend
     reference = torch.compile(model, backend=backend, disable=backend == "aot_eager")
     expected = seeded_gradients(model, reference, batch)
     torch.compiler.reset()
-    torch_overlay.apply(**options)
+    torch_overlay.apply(planner=planner)
     with config.patch(activation_memory_budget=budget):
         actual = seeded_gradients(model, torch.compile(model, backend=backend), batch)
     assert last_plan().budget == budget
@@ -107,6 +102,7 @@ def test_dynamic_shapes_with_dropout(overlay, backend, budget):
     assert len(torch_overlay.status().graphs) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*depends on data")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("budget", [0, 0.3])
 def test_data_dependent_shapes(overlay, backend, budget):

@@ -8,7 +8,7 @@ import torch
 from torch import nn, Tensor
 
 
-ARCHITECTURES = ["gpt2", "bert", "llama", "t5", "vit", "resnet"]
+ARCHITECTURES = ["gpt2", "bert", "llama", "t5", "vit", "resnet", "large"]
 
 
 class Loss(nn.Module):
@@ -26,6 +26,11 @@ def build(
     """Return a model in training mode that gives a loss, and a batch for it."""
     torch.manual_seed(0)
     model = _model(architecture, layers, dropout).train()
+    # Left unset, GPT-2 logs a warning, which breaks the graph.
+    model.loss_type = model.loss_type or "ForCausalLM"
+    if architecture == "large":
+        tokens = torch.randint(1, 32_000, (4, 2048))
+        return Loss(model.to(torch.bfloat16)), (tokens, tokens.clone())
     if architecture in ("vit", "resnet"):
         return Loss(model), (torch.randn(batch, 3, 64, 64), torch.randint(10, (batch,)))
     tokens, labels = torch.randint(1, 128, (2, batch, 64))
@@ -50,6 +55,14 @@ def _model(architecture: str, layers: int, dropout: float) -> Any:
         return t.BertForMaskedLM(t.BertConfig(**sizes, **dropouts, **text))
     if architecture == "llama":
         return t.LlamaForCausalLM(t.LlamaConfig(num_key_value_heads=1, **sizes, **text))
+    if architecture == "large":  # a Llama of 1.1 billion parameters at 22 layers
+        sizes |= {
+            "hidden_size": 2048,
+            "intermediate_size": 5632,
+            "num_attention_heads": 32,
+        }
+        text["vocab_size"] = 32_000
+        return t.LlamaForCausalLM(t.LlamaConfig(num_key_value_heads=4, **sizes, **text))
     if architecture == "t5":
         shape = {"d_model": 64, "d_kv": 32, "d_ff": 256, "num_heads": 2}
         shape |= {"num_layers": layers, "decoder_start_token_id": 0}

@@ -1,0 +1,63 @@
+import math
+
+import pytest
+from support import python
+
+import torch_overlay
+from torch_overlay._options import checked_options
+
+
+@pytest.mark.parametrize(
+    "size, expected",
+    [
+        ("12GiB", 12 * 2**30),
+        ("12 gb", 12 * 10**9),
+        ("12GB", 12 * 10**9),
+        ("1.5G", 3 * 2**29),
+        (" .5 mib\n", 2**19),
+        ("12\N{NO-BREAK SPACE}Gi", 12 * 2**30),
+        ("4096", 4096),
+        ("100 B", 100),
+        (4096, 4096),
+        (12e9, 12 * 10**9),
+        (0.9 * 2**30, 966367641),
+    ],
+)
+def test_sizes(size, expected):
+    assert checked_options(peak_limit=size).peak_limit == expected
+
+
+@pytest.mark.parametrize(
+    "size",
+    ["", "lots", "12Gb", "1,5G", "1.5", "50%", "-1G", "0", "12 GiB 3", "12 XB"]
+    + [0, -5, 0.5, math.nan, math.inf, True, [1]],
+)
+def test_unreadable_or_ambiguous_sizes_change_nothing(size):
+    with pytest.raises(ValueError, match="peak_limit"):
+        torch_overlay.apply(peak_limit=size)
+    assert not torch_overlay.status().active
+
+
+def test_an_unknown_planner():
+    with pytest.raises(ValueError, match="planner must be one of.*'peek'"):
+        torch_overlay.apply(planner="peek")
+
+
+def test_the_environment_fills_in_what_is_not_given(monkeypatch):
+    monkeypatch.setenv("TORCH_OVERLAY_PEAK_LIMIT", "1K")
+    monkeypatch.setenv("TORCH_OVERLAY_PLANNER", "peak")
+    assert checked_options() == checked_options(True, 1024, "peak")
+    assert checked_options(peak_limit=5).peak_limit == 5
+    monkeypatch.setenv("TORCH_OVERLAY_PEAK_LIMIT", "lots")
+    with pytest.raises(ValueError, match="TORCH_OVERLAY_PEAK_LIMIT"):
+        checked_options()
+
+
+def test_flags_of_run(tmp_path):
+    script = tmp_path / "show.py"
+    script.write_text("import torch_overlay; print(torch_overlay.status().options)")
+    run = ["-m", "torch_overlay", "run", "--planner", "peak", "--peak-limit"]
+    assert "'peak_limit': 2048, 'planner': 'peak'" in python(*run, "2K", script).stdout
+    refused = python(*run, "lots", script)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "'lots'" in refused.stderr

@@ -1,0 +1,138 @@
+"""Tables and a plot from the peak benchmark's saved runs."""
+
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from reporting import markdown_table
+
+
+TIMED_BUDGET = 0.05
+
+Row = dict[str, Any]
+Kinds = dict[str, list[Row]]
+
+
+def _by_model(run: dict[str, Any]) -> dict[str, Kinds]:
+    models: dict[str, Kinds] = {}
+    for row in run["rows"]:
+        models.setdefault(row["model"], {}).setdefault(row["kind"], []).append(row)
+    return models
+
+
+def _plan(row: Row) -> str:
+    return f"{row['peak'] / 2**20:.1f} MiB, {row['recomputed']:.0%}"
+
+
+def _lowest(kinds: Kinds) -> list[str]:
+    ours, stock = kinds["lowest"][0], min(kinds["stock"], key=lambda row: row["peak"])
+    by_hand = _plan(kinds["by hand"][0]) if "by hand" in kinds else "-"
+    step = ours["step_seconds"] / kinds["stock"][-1]["step_seconds"]
+    return [
+        _plan(kinds["stock"][-1]),
+        _plan(stock),
+        by_hand,
+        _plan(ours),
+        f"{step:.2f}x",
+    ]
+
+
+def _limits(kinds: Kinds) -> list[str]:
+    limited = kinds["tight"] + kinds["matched"]
+    reachable = [row for row in limited if row["predicted"] <= row["peak_limit"]]
+    ours = [*limited, *kinds["lowest"], *kinds["share"]]
+    errors = [row["peak"] / row["predicted"] for row in ours]
+    pairs = list(zip(kinds["matched"], kinds["stock"]))
+    worse = sum(a["recomputed"] > b["recomputed"] + 1e-9 for a, b in pairs)
+    means = [mean(row["recomputed"] for row in kinds[k]) for k in ("stock", "matched")]
+    step = mean(a["step_seconds"] / b["step_seconds"] for a, b in pairs)
+    gradients = [
+        max(r["gradient_error"] for r in rows) for rows in (kinds["stock"], ours)
+    ]
+    return [
+        f"{max(row['peak'] / row['peak_limit'] for row in reachable):.3f}",
+        f"{min(errors):.3f} to {max(errors):.3f}",
+        f"{means[0]:.0%} / {means[1]:.0%}",
+        f"{worse} of {len(pairs)}",
+        f"{step:.2f}x",
+        f"{gradients[0]:.0e} / {gradients[1]:.0e}",
+    ]
+
+
+def _planning(kinds: Kinds) -> list[str]:
+    stock, matched = (
+        min(kinds[kind], key=lambda row: abs(row["budget"] - TIMED_BUDGET))
+        for kind in ("stock", "matched")
+    )
+    base = stock["planning_seconds"]
+    ours = (row["planning_seconds"] for row in (matched, kinds["share"][0]))
+    return [f"{base:.2f} s", *(f"{each:.2f} s ({each / base:.2f}x)" for each in ours)]
+
+
+_TABLES = [
+    (
+        "Peak and recomputation of the lowest plans",
+        _lowest,
+        "Stock, highest budget|Stock, lowest|Each layer by hand|Ours, lowest"
+        "|Its step time over the first",
+    ),
+    (
+        "With `peak_limit` set to each stock plan's peak, and just above our lowest",
+        _limits,
+        "Most peak over limit|Peak over predicted|Mean recomputed, stock / ours"
+        "|Worse than stock|Step time over stock|Gradient error, stock / ours",
+    ),
+    (
+        f"Planning time at budget {TIMED_BUDGET}",
+        _planning,
+        'Stock|`peak_limit`|`planner="peak"`',
+    ),
+]
+
+
+def page(runs: dict[str, dict[str, Any]]) -> str:
+    parts = [
+        "# Peak benchmark results",
+        "Written by `tools/benchmark_peak.py`; [the method](../benchmarks.md).",
+    ]
+    for name, run in runs.items():
+        budgets = sorted(
+            {row["budget"] for row in run["rows"] if row["kind"] == "stock"}
+        )
+        parts.append(f"## Run `{name}`")
+        parts.append(
+            f"`{run['backend']}` on {run['machine']}. Stock budgets: {budgets}."
+        )
+        for title, cells, header in _TABLES:
+            rows = [[model, *cells(kinds)] for model, kinds in _by_model(run).items()]
+            parts += [f"{title}:", markdown_table(["Model", *header.split("|")], rows)]
+    return "\n\n".join(parts) + "\n"
+
+
+def plot(run: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    model, kinds = next(iter(_by_model(run).items()))
+    ours = [
+        row for kind in ("lowest", "tight", "share", "matched") for row in kinds[kind]
+    ]
+    series = [
+        ("stock, at each budget", kinds["stock"], "o", "tab:red"),
+        ("checkpointing each layer by hand", kinds.get("by hand", []), "s", "black"),
+        ("torch_overlay", sorted(ours, key=lambda row: row["peak"]), "o-", "tab:blue"),
+    ]
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for label, rows, style, colour in series:
+        peaks = [row["peak"] / 2**20 for row in rows]
+        shares = [100 * row["recomputed"] for row in rows]
+        axes.plot(peaks, shares, style, color=colour, label=label, markersize=5)
+    for row in kinds["stock"]:
+        spot = row["peak"] / 2**20, 100 * row["recomputed"]
+        axes.annotate(
+            f"{row['budget']:g}", spot, (5, 3), textcoords="offset points", fontsize=8
+        )
+    axes.set(xlabel="measured peak, MiB", ylabel="forward FLOPs recomputed, %", xlim=0)
+    axes.set_title("{}, {} layers: lower left is better".format(*model.split(":")))
+    axes.legend(loc="center right", fontsize=9)
+    figure.savefig(path, dpi=110)
