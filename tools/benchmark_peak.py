@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import peak_report
 from reporting import describe_machine, RESULTS, save_run
@@ -17,7 +16,7 @@ from reporting import describe_machine, RESULTS, save_run
 import torch
 import torch_overlay
 from torch import nn, Tensor
-from torch._functorch import config, partitioners
+from torch._functorch import config
 from torch_overlay import _small_models
 from torch_overlay._probe import Probe
 
@@ -38,20 +37,6 @@ def build(spec: str, device: str) -> tuple[nn.Module, list[Tensor]]:
     else:
         model, batch = _small_models.build(name, int(layers))  # type: ignore[assignment]
     return model.to(device), [tensor.to(device) for tensor in batch]
-
-
-@contextlib.contextmanager
-def timed_planning() -> Iterator[list[float]]:
-    seconds, choose = [], partitioners.choose_saved_values_set
-
-    def timed(*args: Any, **kwargs: Any) -> Any:
-        start = time.perf_counter()
-        saved = choose(*args, **kwargs)
-        seconds.append(time.perf_counter() - start)
-        return saved
-
-    with mock.patch.object(partitioners, "choose_saved_values_set", timed):
-        yield seconds
 
 
 class Bench:
@@ -78,20 +63,19 @@ class Bench:
         with (
             torch_overlay.applied(**options) if options else contextlib.nullcontext(),
             config.patch(activation_memory_budget=budget, enable_autograd_cache=False),
-            timed_planning() as seconds,
         ):
             loss = torch.compile(self.model, backend=self.backend, fullgraph=True)
             row = self.measured(kind, loss) | {"budget": budget, **options}
             for plan in torch_overlay.status().graphs:
                 row["predicted"] = plan.predicted_peak
-        return row | {"planning_seconds": round(sum(seconds), 3)}
+        return row
 
     def run(self, budgets: list[float]) -> Iterator[Row]:
         if isinstance(self.model, _small_models.LanguageModel):
             yield self.measured("by hand", _small_models.checkpointed(self.model))
         lowest = self.compiled("lowest", 0, planner="peak")
         yield lowest
-        yield self.compiled("share", peak_report.TIMED_BUDGET, planner="peak")
+        yield self.compiled("share", 0.05, planner="peak")
         yield self.compiled("tight", peak_limit=int(lowest["predicted"] * 1.1))
         for budget in budgets:
             stock = self.compiled("stock", budget)

@@ -7,8 +7,6 @@ from typing import Any
 from reporting import markdown_table
 
 
-TIMED_BUDGET = 0.05
-
 Row = dict[str, Any]
 Kinds = dict[str, list[Row]]
 
@@ -59,16 +57,6 @@ def _limits(kinds: Kinds) -> list[str]:
     ]
 
 
-def _planning(kinds: Kinds) -> list[str]:
-    stock, matched = (
-        min(kinds[kind], key=lambda row: abs(row["budget"] - TIMED_BUDGET))
-        for kind in ("stock", "matched")
-    )
-    base = stock["planning_seconds"]
-    ours = (row["planning_seconds"] for row in (matched, kinds["share"][0]))
-    return [f"{base:.2f} s", *(f"{each:.2f} s ({each / base:.2f}x)" for each in ours)]
-
-
 _TABLES = [
     (
         "Peak and recomputation of the lowest plans",
@@ -81,11 +69,6 @@ _TABLES = [
         _limits,
         "Most peak over limit|Peak over predicted|Mean recomputed, stock / ours"
         "|Worse than stock|Step time over stock|Gradient error, stock / ours",
-    ),
-    (
-        f"Planning time at budget {TIMED_BUDGET}",
-        _planning,
-        'Stock|`peak_limit`|`planner="peak"`',
     ),
 ]
 
