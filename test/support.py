@@ -1,9 +1,12 @@
 """Models and helpers that several test files use."""
 
+import importlib.util
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import torch
 import torch_overlay
@@ -12,6 +15,14 @@ from torch._functorch import config
 
 ROOT = Path(__file__).parents[1]
 BACKENDS = ["aot_eager", "aot_eager_decomp_partition", "inductor"]
+
+needs_transformers = pytest.mark.skipif(
+    not importlib.util.find_spec("transformers") or torch.__version__ < "2.7",
+    reason="needs transformers, whose models do not compile on PyTorch 2.6",
+)
+needs_data_dependent_shapes = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="stock 2.6 fails on these below budget 1"
+)
 
 
 def chain(x, *weights):

@@ -127,7 +127,8 @@ def test_the_author_comes_from_git(tree):
 def test_the_description_follows_the_saved_benchmark(tree, monkeypatch):
     run = json.loads(solver_report.SAVED_RUN.read_text())
     for row in run["rows"]:
-        row["seconds"] = 1 if row["peer"] == "ours" else 777
+        if "seconds" in row:
+            row["seconds"] = 1 if row["peer"] == "ours" else 777
     monkeypatch.setattr(solver_report, "SAVED_RUN", tree.parent / "run.json")
     solver_report.SAVED_RUN.write_text(json.dumps(run))
     assert "777x" in published.series_of(tree)["PULL_REQUEST.md"]

@@ -7,6 +7,8 @@ from support import (
     chain_inputs,
     compiled_step,
     last_plan,
+    needs_data_dependent_shapes,
+    needs_transformers,
 )
 
 import torch
@@ -40,8 +42,8 @@ def test_the_lowest_plan_beats_checkpointing_by_hand(architecture):
 
 
 @pytest.mark.parametrize("architecture, layers", [("t5", 2), ("vit", 3), ("resnet", 3)])
+@needs_transformers
 def test_within_stocks_peak_with_no_more_recomputation(architecture, layers):
-    pytest.importorskip("transformers")
     import transformers_models
 
     probe = Probe(*transformers_models.build(architecture, layers))
@@ -86,6 +88,7 @@ def test_an_unreachable_limit_warns_once_with_both_numbers():
     assert last_plan().predicted_peak == lowest
 
 
+@needs_data_dependent_shapes
 def test_a_graph_that_cannot_be_modelled_says_so():
     def loss(x, *weights):
         return chain(x[x[:, 0] > 0], *weights)

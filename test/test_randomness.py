@@ -32,7 +32,7 @@ def attention_with_dropout(x):
 
 NOISE = {
     "dropout": lambda x: F.dropout(x, 0.3),
-    "dropout1d": lambda x: F.dropout1d(x, 0.3),
+    "dropout1d": lambda x: F.dropout1d(x, 0.1),
     "rand_like": lambda x: x * (torch.rand_like(x) > 0.3),
     "randn": lambda x: x * torch.randn(x.shape),
     "randint": lambda x: x * torch.randint(1, 4, x.shape),

@@ -33,7 +33,7 @@ def ranks(request, tmp_path_factory):
 def test_ranks_agree_and_gradients_are_right(ranks, scenario):
     first, second = ranks
     if scenario not in first:
-        pytest.skip("this release has no _sync_decision_cross_ranks")
+        pytest.skip(f"this release cannot run {scenario} on the CPU")
     assert first["hash"] != second["hash"]
     assert first[scenario]["plans"] == second[scenario]["plans"]
     for rank in ranks:

@@ -13,6 +13,8 @@ from support import (
     compiled_step,
     gradients,
     last_plan,
+    needs_data_dependent_shapes,
+    needs_transformers,
 )
 
 import torch
@@ -51,8 +53,8 @@ def model_cases():
 
 
 @pytest.mark.parametrize("architecture, budget, backend", list(model_cases()))
+@needs_transformers
 def test_transformers_models_with_dropout(planner, architecture, budget, backend):
-    pytest.importorskip("transformers")
     from transformers_models import build
 
     model, batch = build(architecture, layers=2, dropout=0.1)
@@ -105,6 +107,7 @@ def test_dynamic_shapes_with_dropout(overlay, backend, budget):
 @pytest.mark.filterwarnings("ignore:.*depends on data")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("budget", [0, 0.3])
+@needs_data_dependent_shapes
 def test_data_dependent_shapes(overlay, backend, budget):
     def loss(x, *weights):
         rows = (x[:, 0] > 0).nonzero()[:, 0]

@@ -90,9 +90,11 @@ def with_collective(backend, rows, budget, **settings):
 
 SCENARIOS = {
     "ddp": lambda backend: data_parallel(ddp, backend),
-    "fsdp": lambda backend: data_parallel(fsdp, backend),
     "collective": lambda backend: with_collective(backend, 512, 0),
 }
+# Before this method, FSDP2 does not run on the CPU.
+if hasattr(torch.cpu.Stream, "record_event"):
+    SCENARIOS["fsdp"] = lambda backend: data_parallel(fsdp, backend)
 if hasattr(config, "_sync_decision_cross_ranks"):
     SCENARIOS["sync"] = lambda backend: with_collective(
         backend, [20, 4096][dist.get_rank()], 0.4, _sync_decision_cross_ranks=True

@@ -81,7 +81,9 @@ def run_suite(install: str, work: Path) -> None:
     elif not python.exists():
         execute(sys.executable, "-m", "venv", prefix)
     execute(python, "-m", "pip", "install", "-q", f"torch=={release}", "-e", ".[test]")
-    execute(python, "-m", "pytest", "-q", "--numprocesses=2", "--dist=loadgroup")
+    # conda-forge's Inductor looks for its headers under CONDA_PREFIX.
+    pytest = [python, "-m", "pytest", "-q", "--numprocesses=2", "--dist=loadgroup"]
+    execute("env", f"CONDA_PREFIX={prefix}", *map(str, pytest))
 
 
 def outcome(work: Callable[[], None]) -> str:

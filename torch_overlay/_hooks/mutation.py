@@ -67,3 +67,15 @@ def save_old_values(graph: fx.Graph, node_info: Any, saved: list[fx.Node]) -> No
         for reader in readers:
             reader.replace_input_with(source, copy)
         saved.append(copy)
+
+
+def drop_repeated_updates(backward: fx.GraphModule) -> None:
+    """Older releases repeat the forward's updates in the backward, if it can."""
+    graph = backward.graph
+    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    repeated = [c for c in copies if not c.users and not was_traced_in_backward(c)]
+    for copy in repeated:
+        graph.erase_node(copy)
+    if repeated:
+        graph.eliminate_dead_code()
+        backward.recompile()

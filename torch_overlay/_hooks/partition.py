@@ -73,6 +73,7 @@ def extract_modules(
     forward, backward = stock(
         joint_module, saved_values, saved_sym_nodes, *args, **kwargs
     )
+    mutation.drop_repeated_updates(backward)
     saved_bytes = _saved_bytes(forward.graph, kwargs["num_fwd_outputs"])
     saved_bytes += randomness.replay_repeated_draws(
         joint_module, forward, backward, in_backward, len(saved_sym_nodes)

@@ -10,7 +10,8 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import fx, nn, Tensor
 from torch._functorch import partitioners
-from torch._subclasses import FakeTensorMode
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -46,6 +47,9 @@ def study(
         stop()
 
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        # Older releases refuse fake tensors from a mode other than their own.
+        adopt = TracingContext.get().fake_mode.from_tensor  # type: ignore[union-attr]
+        inputs = tree_map_only(FakeTensor, adopt, inputs)
         with _choosing_with(choose), contextlib.suppress(_Traced):
             torch._dynamo.lookup_backend("aot_eager")(module, inputs)
         return torch.compiler.disable(stop)
