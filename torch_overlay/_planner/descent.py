@@ -1,5 +1,6 @@
 """Lowering a plan's peak by small changes, which the segments' estimate misses."""
 
+import math
 from collections.abc import Iterator
 
 from .cuts import Cut
@@ -11,7 +12,9 @@ from .liveness import Plan, simulate
 _FEWEST_TRIES, _OPS_TO_SIMULATE = 24, 60_000
 
 
-def descend(graph: StepGraph, plan: Plan, cuts: list[Cut]) -> Plan:
+def descend(
+    graph: StepGraph, plan: Plan, cuts: list[Cut], most_cost: float = math.inf
+) -> Plan:
     tries = max(_FEWEST_TRIES, _OPS_TO_SIMULATE // (len(graph.ops) + 20))
     seen = {plan.saved}
     while True:
@@ -22,7 +25,7 @@ def descend(graph: StepGraph, plan: Plan, cuts: list[Cut]) -> Plan:
                 return plan
             seen.add(saved)
             candidate = simulate(graph, saved)
-            if _height(candidate) < _height(plan):
+            if candidate.cost <= most_cost and _height(candidate) < _height(plan):
                 plan = candidate
                 break
         else:

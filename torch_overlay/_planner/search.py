@@ -1,5 +1,6 @@
 """The best plan for a limit on the peak, or for a budget between two plans."""
 
+import sys
 from collections.abc import Callable, Set
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from .spending import costly_ops, each_of, Offers, Solver, spend
 
 
 _FRONTIER_LIMITS = 12
+_NEARLY_FREE = 0.08  # of the forward's cost
 _BUDGET_HALVINGS = 7
 # Each halving tries only as many skeletons as keeps its work near this many ops.
 _OPS_PER_HALVING = 4000
@@ -51,6 +53,14 @@ class Planner:
             plan = richer
         return min(richer, self.default, key=_peak_then_cost)
 
+    @cached_property
+    def _sparing_all(self) -> Plan:
+        """A low plan that reruns no costly op. It may need other cuts, or none."""
+        starts = simulate(self.graph, frozenset()), self._skeletons[0]
+        plans = (self._spend(start, sys.maxsize, costly_ops) for start in starts)
+        lowered = (descend(self.graph, p, self._segments.cuts, p.cost) for p in plans)
+        return min(lowered, key=_peak_then_cost)
+
     def within(self, limit: int) -> Plan:
         """Return the plan that fits with the least recomputation, or the lowest."""
         starts = self._promising(limit)
@@ -66,7 +76,10 @@ class Planner:
         plans = [self._spend(plan, limit, costly_ops) for plan in starts]
         best = min(plans, key=lambda plan: (plan.cost, plan.peak))
         if costly_ops(self.graph, best):
-            return best
+            is_near = best.cost < _NEARLY_FREE * self.graph.forward_cost
+            if not is_near or self._sparing_all.peak > limit:
+                return best
+            best = self._sparing_all
         # Nothing costly is left to spare, so move towards PyTorch's plan for speed.
         if self.default.peak <= limit and self.default.cost <= best.cost:
             return self.default
