@@ -71,7 +71,8 @@ def test_an_effectful_op_runs_once(planner):
 @pytest.mark.parametrize("budget", [0, 0.5])
 @pytest.mark.parametrize("needs_grad", [False, True])
 def test_an_input_updated_in_place(planner, backend, budget, needs_grad):
-    if "decomp" in backend and not needs_grad and torch.__version__ < "2.9":
+    hidden_on = "inductor" if needs_grad else "aot_eager_decomp_partition"
+    if backend == hidden_on and torch.__version__ < "2.9":
         pytest.skip("the graph does not show this update, and autograd raises")
 
     def loss(scale, x, *weights):

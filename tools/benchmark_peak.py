@@ -103,6 +103,7 @@ def main() -> None:
     name = arguments.name or f"{arguments.device}-{arguments.backend}"
     where = torch.cuda.get_device_name() if arguments.device == "cuda" else "one thread"
     facts = {"machine": f"{describe_machine()}, {where}", "backend": arguments.backend}
+    facts["device"] = arguments.device
     rows: list[Row] = []
     for spec in arguments.models:
         rows += Bench(spec, arguments.backend, arguments.device).run(arguments.budgets)

@@ -25,13 +25,11 @@ def _plan(row: Row) -> str:
 def _lowest(kinds: Kinds) -> list[str]:
     ours, stock = kinds["lowest"][0], min(kinds["stock"], key=lambda row: row["peak"])
     by_hand = _plan(kinds["by hand"][0]) if "by hand" in kinds else "-"
-    step = ours["step_seconds"] / kinds["stock"][-1]["step_seconds"]
     return [
         _plan(kinds["stock"][-1]),
         _plan(stock),
         by_hand,
         _plan(ours),
-        f"{step:.2f}x",
     ]
 
 
@@ -43,7 +41,6 @@ def _limits(kinds: Kinds) -> list[str]:
     pairs = list(zip(kinds["matched"], kinds["stock"]))
     worse = sum(a["recomputed"] > b["recomputed"] + 1e-9 for a, b in pairs)
     means = [mean(row["recomputed"] for row in kinds[k]) for k in ("stock", "matched")]
-    step = mean(a["step_seconds"] / b["step_seconds"] for a, b in pairs)
     gradients = [
         max(r["gradient_error"] for r in rows) for rows in (kinds["stock"], ours)
     ]
@@ -52,23 +49,32 @@ def _limits(kinds: Kinds) -> list[str]:
         f"{min(errors):.3f} to {max(errors):.3f}",
         f"{means[0]:.0%} / {means[1]:.0%}",
         f"{worse} of {len(pairs)}",
-        f"{step:.2f}x",
         f"{gradients[0]:.0e} / {gradients[1]:.0e}",
     ]
 
 
+def _step_times(kinds: Kinds) -> list[str]:
+    lowest = kinds["lowest"][0]["step_seconds"] / kinds["stock"][-1]["step_seconds"]
+    pairs = zip(kinds["matched"], kinds["stock"])
+    matched = mean(a["step_seconds"] / b["step_seconds"] for a, b in pairs)
+    return [f"{lowest:.2f}x", f"{matched:.2f}x"]
+
+
+# A CPU step of these small models is too short and noisy to compare.
+_CUDA_TABLES = [
+    ("Step time", _step_times, "Lowest over stock's highest budget|At stock's peak")
+]
 _TABLES = [
     (
         "Peak and recomputation of the lowest plans",
         _lowest,
-        "Stock, highest budget|Stock, lowest|Each layer by hand|Ours, lowest"
-        "|Its step time over the first",
+        "Stock, highest budget|Stock, lowest|Each layer by hand|Ours, lowest",
     ),
     (
         "With `peak_limit` set to each stock plan's peak, and just above our lowest",
         _limits,
         "Most peak over limit|Peak over predicted|Mean recomputed, stock / ours"
-        "|Worse than stock|Step time over stock|Gradient error, stock / ours",
+        "|Worse than stock|Gradient error, stock / ours",
     ),
 ]
 
@@ -86,7 +92,9 @@ def page(runs: dict[str, dict[str, Any]]) -> str:
         parts.append(
             f"`{run['backend']}` on {run['machine']}. Stock budgets: {budgets}."
         )
-        for title, cells, header in _TABLES:
+        for title, cells, header in _TABLES + _CUDA_TABLES * (
+            run.get("device") == "cuda"
+        ):
             rows = [[model, *cells(kinds)] for model, kinds in _by_model(run).items()]
             parts += [f"{title}:", markdown_table(["Model", *header.split("|")], rows)]
     return "\n\n".join(parts) + "\n"
@@ -117,5 +125,5 @@ def plot(run: dict[str, Any], path: Path) -> None:
         )
     axes.set(xlabel="measured peak, MiB", ylabel="forward FLOPs recomputed, %", xlim=0)
     axes.set_title("{}, {} layers: lower left is better".format(*model.split(":")))
-    axes.legend(loc="center right", fontsize=9)
+    figure.legend(loc="outside lower center", ncols=3, fontsize=9)
     figure.savefig(path, dpi=110)
