@@ -63,16 +63,17 @@ def test_which_names_reach_our_solver(solver, replace_dp, calls):
 
 
 def test_a_custom_solver_still_decides():
-    class KeepFirst(getattr(partitioners, "CustomKnapsackSolver", object)):
-        def __call__(self, memory, *_):
-            return [0], list(range(1, len(memory)))
+    def keep_first(memory, *_):
+        return [0], list(range(1, len(memory)))
 
-        def uuid(self):
-            return None
+    solver = keep_first
+    if base := getattr(partitioners, "CustomKnapsackSolver", None):
+        methods = {"__call__": staticmethod(keep_first), "uuid": lambda self: None}
+        solver = type("KeepFirst", (base,), methods)()
 
     torch_overlay.apply()
     assert_step_matches_eager(
-        chain, chain_inputs(), 0.5, activation_memory_budget_solver=KeepFirst()
+        chain, chain_inputs(), 0.5, activation_memory_budget_solver=solver
     )
     assert "'custom' solver kept 1 of" in last_plan().reason
     assert torch_overlay.status().solver_calls == 0
