@@ -91,6 +91,27 @@ def test_an_input_updated_in_place(planner, backend, budget, needs_grad):
     assert last_plan().budget == budget
 
 
+def test_a_buffer_updated_by_the_backward_is_still_updated(planner):
+    class Counting(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, count):
+            context.save_for_backward(count)
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            context.saved_tensors[0].add_(1)
+            return gradient, None
+
+    def loss(count, x, *weights):
+        return chain(Counting.apply(x, count), *weights)
+
+    torch_overlay.apply(planner=planner)
+    count = torch.zeros(1)
+    compiled_step(loss, [count, *chain_inputs(3)], 0)
+    assert (count.item(), len(torch_overlay.status().graphs)) == (1, 1)
+
+
 @pytest.mark.parametrize("solver", ["dp", "greedy"])
 def test_a_nan_budget_is_named(solver):
     torch_overlay.apply()

@@ -62,7 +62,10 @@ def test_which_names_reach_our_solver(solver, replace_dp, calls):
     assert calls or repr(solver) in last_plan().reason
 
 
-def test_a_custom_solver_still_decides():
+def test_a_custom_solver_still_decides(monkeypatch):
+    # Log capture turns on PyTorch's trace, which in 2.10 cannot print a solver.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+
     def keep_first(memory, *_):
         return [0], list(range(1, len(memory)))
 
