@@ -92,7 +92,7 @@ def dp_knapsack_sliding_hirschberg(
     optimum. ``exact=True`` lifts both limits.
 
     Raises ``ValueError`` for unequal lengths, NaN, a negative or infinite size, an
-    infinite runtime or a negative budget.
+    infinite runtime, or a budget that is negative or no number.
     """
     with no_dispatch():
         sizes, runtimes = _read("memory", memory), _read("runtime", runtime)
@@ -100,9 +100,7 @@ def dp_knapsack_sliding_hirschberg(
             raise ValueError(
                 f"memory has {len(sizes)} items but runtime has {len(runtimes)}"
             )
-        if not max_memory >= 0:
-            raise ValueError(f"max_memory must be 0 or more, got {max_memory}")
-        limit = float(max_memory) * (1 + _FIT_SLACK)
+        limit = _read_budget(max_memory) * (1 + _FIT_SLACK)
         saved, gap = _choose_items(sizes, runtimes, limit, exact)
     if gap:
         # The added 1% keeps the bound true when it is rounded for printing.
@@ -130,6 +128,15 @@ def _read(name: str, numbers: Sequence[float]) -> list[float]:
     except (TypeError, OverflowError) as error:
         raise ValueError(f"{name}[{len(floats)}] is not a float: {error}") from None
     return floats.tolist()
+
+
+def _read_budget(max_memory: float) -> float:
+    try:
+        if max_memory >= 0:
+            return float(max_memory)
+    except (TypeError, OverflowError, RuntimeError) as error:
+        raise ValueError(f"max_memory is not a float: {error}") from None
+    raise ValueError(f"max_memory must be 0 or more, got {max_memory}")
 
 
 def _total(numbers: list[float], indices: list[int]) -> float:

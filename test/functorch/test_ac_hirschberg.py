@@ -67,6 +67,9 @@ class TestHirschbergSolver(TestCase):
             (([1, 1], [1, -math.inf], 1), r"runtime\[1\]"),
             (([1], [1], -1), "max_memory"),
             (([1], [1], math.nan), "max_memory"),
+            (([1], [1], None), "max_memory"),
+            (([1], [1], "1"), "max_memory"),
+            (([1], [1], 10**400), "max_memory"),
             ((torch.ones(2, 2), [1, 1], 1), "memory must have one dimension"),
         ]:
             with self.assertRaisesRegex(ValueError, message):
