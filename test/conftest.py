@@ -6,6 +6,10 @@ import torch
 import torch_overlay
 
 
+# Without this, a bug in reading a graph falls back to PyTorch's plan.
+os.environ["_TORCH_OVERLAY_STRICT"] = "1"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_compile_cache(tmp_path_factory):
     """A cache from an earlier run would skip the partitioner."""

@@ -75,11 +75,12 @@ def held_bytes(function, inputs):
     return sum(size for address, size in held.items() if address not in given)
 
 
-def python(*arguments, cwd=None, **variables):
+def python(*arguments, cwd=None, stdin=None, **variables):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": str(ROOT), **variables},
         cwd=cwd,
+        input=stdin,
         capture_output=True,
         text=True,
         timeout=600,

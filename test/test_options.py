@@ -20,6 +20,10 @@ from torch_overlay._options import checked_options
         ("100 B", 100),
         (4096, 4096),
         (12e9, 12 * 10**9),
+        ("12e9", 12 * 10**9),
+        ("1.2E+10 B", 12 * 10**9),
+        ("12_000_000_000", 12 * 10**9),
+        (str(0.9 * 2**30), 966367641),
         (0.9 * 2**30, 966367641),
     ],
 )
@@ -30,7 +34,7 @@ def test_sizes(size, expected):
 @pytest.mark.parametrize(
     "size",
     ["", "lots", "12Gb", "1,5G", "1.5", "50%", "-1G", "0", "12 GiB 3", "12 XB"]
-    + [0, -5, 0.5, math.nan, math.inf, True, [1]],
+    + [0, -5, 0.5, math.nan, math.inf, True, [1], 10**400, "1e400", "5e-1", "1e"],
 )
 def test_unreadable_or_ambiguous_sizes_change_nothing(size):
     with pytest.raises(ValueError, match="peak_limit"):

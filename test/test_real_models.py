@@ -55,7 +55,7 @@ def model_cases():
 @pytest.mark.parametrize("architecture, budget, backend", list(model_cases()))
 @needs_transformers
 def test_transformers_models_with_dropout(planner, architecture, budget, backend):
-    from transformers_models import build
+    from benchmarks.transformers_models import build
 
     model, batch = build(architecture, layers=2, dropout=0.1)
     # The reference draws the same numbers and repeats none of them: it is eager where

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import peak_report
+from benchmarks import peak_report
 from reporting import describe_machine, RESULTS, save_run
 
 import torch
 import torch_overlay
 from torch import nn, Tensor
 from torch._functorch import config
-from torch_overlay import _small_models
-from torch_overlay._probe import Probe
+from torch_overlay._cli import models
+from torch_overlay._cli.probe import Probe
 
 
 MODELS = ["llama:32", "gpt2:32", "bert:32", "hf-t5:8", "hf-vit:12", "hf-resnet:12"]
@@ -31,11 +31,11 @@ def build(spec: str, device: str) -> tuple[nn.Module, list[Tensor]]:
     name, layers = spec.split(":")
     model: nn.Module
     if name.startswith("hf-"):
-        import transformers_models
+        from benchmarks import transformers_models
 
         model, batch = transformers_models.build(name[3:], int(layers))
     else:
-        model, batch = _small_models.build(name, int(layers))  # type: ignore[assignment]
+        model, batch = models.build(name, int(layers))  # type: ignore[assignment]
     return model.to(device), [tensor.to(device) for tensor in batch]
 
 
@@ -71,8 +71,8 @@ class Bench:
         return row
 
     def run(self, budgets: list[float]) -> Iterator[Row]:
-        if isinstance(self.model, _small_models.LanguageModel):
-            yield self.measured("by hand", _small_models.checkpointed(self.model))
+        if isinstance(self.model, models.LanguageModel):
+            yield self.measured("by hand", models.checkpointed(self.model))
         lowest = self.compiled("lowest", 0, planner="peak")
         yield lowest
         yield self.compiled("share", 0.05, planner="peak")

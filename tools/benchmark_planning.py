@@ -1,38 +1,53 @@
 """Time the peak planner beside PyTorch's choice of saved values, on the same graph."""
 
 import argparse
-import dataclasses
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from reporting import describe_machine, markdown_table, RESULTS
 
 import torch
-from torch_overlay._hooks import peak_plan, tracing
-from torch_overlay._hooks.budget_plan import Chooser
-from torch_overlay._hooks.planning import Planning
-from torch_overlay._options import Options
-from torch_overlay._small_models import build
+from torch import fx, Tensor
+from torch_overlay._cli.models import build
+from torch_overlay._core.budget import StockChoice
+from torch_overlay._core.costs.model import CostModel
+from torch_overlay._core.graph.joint import JointGraph
+from torch_overlay._core.peak import peak_of, PeakPlanning
+from torch_overlay._core.rules.obligations import find_obligations
+from torch_overlay._explain import tracing
+from torch_overlay.solver import dp_knapsack_sliding_hirschberg
 
 
 BUDGET, ROUNDS = 0.05, 3
 
 
-def time_planners(stock: Chooser, plan: Planning) -> list[str]:
-    def ours(options: Options) -> Callable[[], object]:
-        return lambda: peak_plan.choose(
-            stock, dataclasses.replace(plan, budget=BUDGET), options
-        )
+def unrolled_rnn(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Its states are stacked, so ever more tensors cross each point of the forward."""
+    states = [inputs[0]]
+    for step in inputs[1:].unbind():
+        states.append((step + states[-1] @ weight).tanh())
+    return torch.stack(states).square().sum()
 
-    stock_peak = peak_plan.predicted_peak(
-        plan, stock(plan.graph, plan.node_info, BUDGET)
-    )
-    planners = [
-        lambda: stock(plan.graph, plan.node_info, BUDGET),
-        ours(Options(peak_limit=stock_peak)),
-        ours(Options(planner="peak")),
+
+def time_planners(stock: StockChoice, joint: JointGraph) -> list[str]:
+    def stock_choice() -> list[fx.Node]:
+        return stock(joint.graph, joint.node_info, BUDGET)
+
+    def ours(limit: int | None, budget: float | None) -> object:
+        obligations = find_obligations(joint, forced_saves=True)
+        return PeakPlanning(
+            joint, obligations, CostModel(), stock, dp_knapsack_sliding_hirschberg
+        ).choose(limit, budget)
+
+    obligations = find_obligations(joint, forced_saves=True)
+    stock_peak = peak_of(stock_choice(), joint, obligations, CostModel())
+    planners: list[Callable[[], object]] = [
+        stock_choice,
+        lambda: ours(stock_peak, None),
+        lambda: ours(None, BUDGET),
     ]
     best = [float("inf")] * len(planners)
     for _ in range(ROUNDS):
@@ -45,19 +60,26 @@ def time_planners(stock: Chooser, plan: Planning) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", nargs="+", type=int, default=[32, 80])
+    parser.add_argument("--layers", nargs="*", type=int, default=[32, 80])
+    parser.add_argument("--rnn-steps", nargs="*", type=int, default=[125, 250, 500])
     parser.add_argument("--out", type=Path, default=RESULTS)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    cases: dict[str, Any] = {
+        f"Llama-style, {layers} layers": build("llama", layers)
+        for layers in arguments.layers
+    }
+    for steps in arguments.rnn_steps:
+        inputs = torch.randn(steps, 64, 32), torch.randn(32, 32, requires_grad=True)
+        cases[f"Unrolled RNN, {steps} steps"] = unrolled_rnn, inputs
     rows = []
-    for layers in arguments.layers:
-        print(f"llama, {layers} layers", file=sys.stderr)
-        model, batch = build("llama", layers)
-        rows.append([str(layers), *tracing.study(model, batch, {}, time_planners)])
-    header = ["Layers", "Stock", "`peak_limit` at stock's peak", '`planner="peak"`']
+    for name, (model, batch) in cases.items():
+        print(name, file=sys.stderr)
+        rows.append([name, *tracing.study(model, batch, {}, time_planners)])
+    header = ["Model", "Stock", "`peak_limit` at stock's peak", '`planner="peak"`']
     page = (
         "# Planning time\n\nWritten by `tools/benchmark_planning.py`; "
-        f"[the method](../benchmarks.md). The Llama-style model at budget {BUDGET}, on "
+        f"[the method](../benchmarks.md). At budget {BUDGET}, on "
         f"{describe_machine()}.\n\n{markdown_table(header, rows)}\n"
     )
     arguments.out.mkdir(parents=True, exist_ok=True)

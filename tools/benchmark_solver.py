@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import solver_report
+from benchmarks import solver_report
+from benchmarks.solver_cases import Case, SUITES
+from benchmarks.solver_peers import measure, PEERS
 from reporting import describe_machine, ROOT, save_run
-from solver_cases import Case, SUITES
-from solver_peers import measure, PEERS
 
 
 def run_case(case: Case, arguments: argparse.Namespace) -> list[dict[str, Any]]:

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from . import _autoload
+from ._explain.frontier import Frontier
 from ._options import checked_options
-from ._report.frontier import Frontier
-from ._report.status import ledger, Status
+from ._report.status import Status
+from ._state import state
 
 
-# The hooks are imported on use: they import the partitioner, which takes seconds.
+# The patching is imported on use: it imports the partitioner, which takes seconds.
 
 
 def apply(
@@ -38,35 +39,35 @@ def apply(
     Applying again replaces the options. If this raises, nothing has changed.
     """
     options = checked_options(replace_dp, peak_limit, planner)
-    from ._hooks import compiled_code, install
-
     _autoload.apply_now()
-    if options != ledger.options and compiled_code.exists():
+    from ._patching import switch
+
+    if options != state.options and switch.something_is_compiled():
         warnings.warn(
             "torch_overlay was applied after something was compiled. Those functions "
             "keep their plans until torch.compiler.reset().",
             RuntimeWarning,
             stacklevel=2,
         )
-    install.install(options)
+    switch.install(options)
 
 
 def revert() -> None:
     """Restore stock PyTorch and clear ``status()``. Compiled code keeps its plans."""
     _autoload.cancel()
-    if ledger.options is not None:
-        from ._hooks import install
+    if state.options is not None:
+        from ._patching import switch
 
-        install.uninstall()
+        switch.uninstall()
 
 
 @contextmanager
 def applied(**options: Any) -> Iterator[None]:
     """Apply the overlay within a block, then return to the state before it."""
-    from ._hooks import install
-
     _autoload.apply_now()
-    before = ledger.options
+    from ._patching import switch
+
+    before = state.options
     apply(**options)
     try:
         yield
@@ -74,13 +75,13 @@ def applied(**options: Any) -> Iterator[None]:
         if before is None:
             revert()
         else:
-            install.install(before)
+            switch.install(before)
 
 
 def status() -> Status:
     """Return a snapshot of the overlay's state and of each graph it has planned."""
     _autoload.apply_now()
-    return ledger.snapshot()
+    return state.snapshot()
 
 
 def explain(
@@ -98,14 +99,14 @@ def explain(
     or has sizes that depend on data.
     """
     _autoload.apply_now()
-    from ._hooks import seams
+    from ._patching import switch
 
-    seams.check()
-    from ._hooks import frontier, tracing
+    switch.check()
+    from ._explain import points, tracing
 
     def progress(text: str) -> None:
         print(f"explain: {text}", file=sys.stderr, flush=True)
 
     progress("tracing")
-    analyse = functools.partial(frontier.frontier_of, progress)
+    analyse = functools.partial(points.frontier_of, progress)
     return tracing.study(model_or_function, example_inputs, example_kwargs, analyse)

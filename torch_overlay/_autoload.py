@@ -2,22 +2,23 @@
 
 ``import torch`` calls ``on_torch_import`` through the ``torch.backends`` entry point.
 An exception there would break that import, and importing the partitioner takes seconds.
+Installed metadata names this module, so it cannot move.
 """
 
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 from ._options import environment_flag, Options, options_from_environment
 
 
 _KNAPSACK = "torch._functorch._activation_checkpointing.knapsack"
-_PARTITIONERS = "torch._functorch.partitioners"
-_CACHE = "torch._functorch._aot_autograd.autograd_cache"
+_WATCHED_PACKAGES = ("torch.", "torch_overlay.")
 
 
 def on_torch_import() -> None:
@@ -32,7 +33,7 @@ def apply_lazily(options: Options) -> None:
     cancel()
     watcher = _ImportWatcher(options)
     sys.meta_path.insert(0, watcher)
-    if _PARTITIONERS in sys.modules:
+    if _KNAPSACK in sys.modules:
         watcher.apply()
 
 
@@ -54,59 +55,62 @@ def _watchers() -> list["_ImportWatcher"]:
 
 
 class _ImportWatcher:
-    """An import finder that finds nothing itself, and acts after certain imports."""
+    """An import finder that finds nothing itself, and acts after PyTorch's imports."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.loaded: set[str] = set()
+        self.importing: set[str] = set()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in (_KNAPSACK, _PARTITIONERS, _CACHE):
+        if not name.startswith(_WATCHED_PACKAGES):
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         specs = (
             f.find_spec(name, path, target) for f in others if hasattr(f, "find_spec")
         )
         spec = next(filter(None, specs), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _NotifyingLoader(spec.loader, self.after_import)
+        if spec and spec.loader and hasattr(spec.loader, "exec_module"):
+            spec.loader = _WatchedLoader(spec.loader, self)
         return spec
 
-    def after_import(self, name: str) -> None:
-        self.loaded.add(name)
-        # Importing the rest from within PyTorch's own imports could form a cycle.
-        importing = any(
-            other != name
-            and other.startswith(("torch.", "torch_overlay._hooks"))
-            and getattr(vars(module).get("__spec__"), "_initializing", False)
-            for other, module in list(sys.modules.items())
-            if module is not None
-        )
-        if _watchers() and (self.loaded >= {_PARTITIONERS, _CACHE} or not importing):
+    def run_import(self, loader: Loader, module: ModuleType) -> None:
+        name = module.__name__
+        self.importing.add(name)
+        try:
+            loader.exec_module(module)
+        finally:
+            self.importing.discard(name)
+        # Applying imports more of PyTorch, which within an import could form a cycle.
+        if not self.importing and _KNAPSACK in sys.modules and self in sys.meta_path:
             self.apply()
 
     def apply(self) -> None:
         cancel()
         try:
-            from ._hooks import install
+            from ._patching import switch
 
-            install.install(self.options)
+            switch.install(self.options)
         except Exception as error:
             _warn_not_applied(error)
 
 
-class _NotifyingLoader(Loader):
-    def __init__(self, loader: Loader, notify: Callable[[str], None]) -> None:
-        self.loader, self.notify = loader, notify
+class _WatchedLoader(Loader):
+    def __init__(self, loader: Loader, watcher: _ImportWatcher) -> None:
+        self.loader, self.watcher = loader, watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self.loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self.loader
         if module.__spec__:
             module.__spec__.loader = self.loader
-        self.loader.exec_module(module)
-        self.notify(module.__name__)
+        self.watcher.run_import(self.loader, module)
 
 
 def _warn_not_applied(error: Exception) -> None:

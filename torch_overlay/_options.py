@@ -1,6 +1,5 @@
 """The overlay's options, checked, and their form as environment variables."""
 
-import math
 import numbers
 import os
 import re
@@ -11,7 +10,13 @@ from typing import Any
 
 PLANNERS = ("default", "peak")
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b?)|b?)", re.IGNORECASE)
+_SIZE = re.compile(
+    r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*(?:([kmgt])(i?b?)|b?)",
+    re.IGNORECASE,
+)
+# A fraction below this is more likely a budget, or a size that lacks its unit.
+_SMALLEST_ROUNDED_SIZE = 2**20
+_LARGEST_SIZE = 2**63 - 1
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True}
 _FLAGS |= {"0": False, "false": False, "no": False, "off": False}
 
@@ -59,19 +64,21 @@ def parse_bytes(size: object, name: str) -> int:
     """Read a size. GB is 10**9 bytes. GiB is 2**30, and so is G, as in Docker."""
     count: Any = None
     if isinstance(size, numbers.Real) and not isinstance(size, bool):
-        count = int(float(size)) if 2**20 <= float(size) < math.inf else size
+        count = size
     elif isinstance(size, str) and (found := _SIZE.fullmatch(size.strip())):
         number, prefix, suffix = found.groups("")
         if size.strip().endswith("b") and prefix.isupper():
             raise ValueError(
                 f"{name} {size!r} could mean bits: write a capital B for bytes"
             )
-        count = Fraction(number)
+        count = Fraction(number.replace("_", ""))
         if prefix:
             base = 1000 if suffix.lower() == "b" else 1024
             count = int(count * base ** ("kmgt".index(prefix.lower()) + 1))
-    # A small fraction is more likely a budget, or a size that lacks its unit.
-    if count is None or not count >= 1 or count % 1 != 0:
+    if count is not None and count > _LARGEST_SIZE:
+        raise ValueError(f"{name} is too large: it must be below 2**63 bytes")
+    is_rounded = count is not None and count >= _SMALLEST_ROUNDED_SIZE
+    if count is None or not count >= 1 or (count % 1 != 0 and not is_rounded):
         raise ValueError(
             f"{name} must be a whole, positive number of bytes, or a size such as "
             f"'12GiB' or '1.5G', got {size!r}"

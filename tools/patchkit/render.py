@@ -10,7 +10,7 @@ import textwrap
 from email.utils import format_datetime, formataddr, parseaddr
 from typing import Any
 
-import solver_report
+from benchmarks import solver_report
 
 from .series import ADD_SOLVER, Change, FIX_SPLIT, Patch, REPLACE_SOLVER
 from .tree import PatchError, Tree

@@ -1,20 +1,13 @@
-"""The record behind ``status()``."""
+"""What ``status()`` returns."""
 
-import logging
-import threading
-import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from .._options import Options
 from .text import format_bytes
 
 
-log = logging.getLogger("torch_overlay")
-
-
 @dataclass(frozen=True)
-class GraphPlan:
+class GraphRecord:
     """What one compiled graph keeps for its backward, and why."""
 
     name: str
@@ -45,7 +38,7 @@ class Status:
     active: bool
     options: dict[str, Any]
     solver_calls: int
-    graphs: tuple[GraphPlan, ...]
+    graphs: tuple[GraphRecord, ...]
 
     def __str__(self) -> str:
         if not self.active:
@@ -57,49 +50,3 @@ class Status:
             *map(str, self.graphs or ["no training graph has been compiled yet"]),
         ]
         return "\n".join(lines)
-
-
-class Ledger:
-    """What has happened since the overlay was applied, in all threads."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.clear()
-
-    def clear(self) -> None:
-        with self._lock:
-            self.options: Options | None = None
-            self._solver_calls = 0
-            self._graphs: list[GraphPlan] = []
-            self._warned: set[str] = set()
-
-    def count_solver_call(self) -> None:
-        with self._lock:
-            self._solver_calls += 1
-
-    def add(self, plan: GraphPlan) -> None:
-        with self._lock:
-            self._graphs.append(plan)
-        log.info("%s", plan)
-        for message in plan.warnings:
-            self.warn_once(message)
-
-    def warn_once(self, message: str) -> None:
-        with self._lock:
-            is_new = message not in self._warned
-            self._warned.add(message)
-        if is_new:
-            warnings.warn(f"torch_overlay: {message}", RuntimeWarning, stacklevel=1)
-
-    def withdraw(self, plans: list[GraphPlan]) -> None:
-        with self._lock:
-            self._graphs = [g for g in self._graphs if all(g is not p for p in plans)]
-
-    def snapshot(self) -> Status:
-        with self._lock:
-            options = asdict(self.options) if self.options else {}
-            active = self.options is not None
-            return Status(active, options, self._solver_calls, tuple(self._graphs))
-
-
-ledger = Ledger()

@@ -1,0 +1,122 @@
+"""The planner on plain data, against a step that is played out tensor by tensor."""
+
+import itertools
+import random
+
+from hypothesis import given, settings, strategies as st
+
+from torch_overlay._core.planner.liveness import simulate
+from torch_overlay._core.planner.margin import Margin
+from torch_overlay._core.planner.op_graph import Op, OpGraph
+from torch_overlay._core.planner.search import Planner
+from torch_overlay.solver import dp_knapsack_sliding_hirschberg
+
+
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+def random_step(seed, length):
+    """A chain with skips. Op i makes tensor i, and the backward mirrors the forward."""
+    rng = random.Random(seed)
+    ops = []
+    for index in range(length):
+        reads = {index - 1, index - rng.choice([1, 1, 3])} & set(range(index))
+        ops.append(Op(tuple(sorted(reads)), (index,), True, rng.choice([0, 10, 30])))
+    sizes = [rng.choice([4, 4, 16]) for _ in range(length - 1)] + [1]
+    for index in reversed(range(length)):
+        gradient = [len(ops) - 1] if len(ops) > length else []
+        needed = ops[index].reads if ops[index].cost else (index,)
+        ops.append(Op((*gradient, *needed), (len(ops),), False))
+        sizes.append(sizes[max(index - 1, 0)])
+    return OpGraph(
+        sizes=sizes,
+        ops=ops,
+        backward_start=length,
+        outputs=frozenset([length - 1]),
+        gradients=frozenset([len(ops) - 1]),
+        backward_effects=frozenset(),
+        tangent_bytes=0,
+        saveable=frozenset(range(length)),
+        required=frozenset(),
+    )
+
+
+def played_out(graph, saved):
+    """Return the peak and the cost, by asking at each op what is still to be read."""
+    order = [(index, "forward") for index in range(graph.backward_start)]
+
+    def copy_of(tensor, phase):
+        return tensor, "forward" if tensor in saved else phase
+
+    def lacking(index):
+        missing = [
+            t for t in graph.ops[index].reads if copy_of(t, "backward") not in order
+        ]
+        return {index}.union(*map(lacking, missing))
+
+    for root in range(graph.backward_start, len(graph.ops)):
+        order += [(index, "backward") for index in sorted(lacking(root))]
+    peak = 0
+    for now in range(len(order)):
+        wanted = {
+            copy_of(t, phase) for i, phase in order[now:] for t in graph.ops[i].reads
+        }
+        wanted |= {order[now], *((t, "forward") for t in graph.outputs)}
+        peak = max(peak, sum(graph.sizes[t] for t, _ in wanted & {*order[: now + 1]}))
+    return peak, sum(graph.ops[i].cost for i, phase in order if phase == "backward")
+
+
+def planner_for(graph):
+    return Planner(
+        graph, lambda: graph.read_by_backward, dp_knapsack_sliding_hirschberg
+    )
+
+
+@seeded
+@given(st.integers(0, 10**6), st.sets(st.integers(0, 9)))
+def test_the_simulation_matches_a_played_out_step(seed, saved):
+    graph = random_step(seed, 10)
+    plan = simulate(graph, saved)
+    assert (plan.peak, plan.cost) == played_out(graph, saved)
+
+
+@seeded
+@given(st.integers(0, 10**6))
+def test_a_lower_budget_never_gives_a_higher_peak(seed):
+    planner = planner_for(random_step(seed, 30))
+    plans = [planner.for_budget(step / 13) for step in range(14)]
+    peaks = [plan.peak for plan in plans]
+    assert peaks == sorted(peaks)
+    assert (plans[0], plans[-1]) == (planner.lowest, planner.default)
+
+
+@seeded
+@given(st.integers(0, 10**6), st.integers(0, 300))
+def test_a_limit_is_met_or_gives_the_lowest_plan(seed, limit):
+    planner = planner_for(random_step(seed, 30))
+    plan = planner.within(limit)
+    assert plan.peak <= max(limit, planner.lowest.peak)
+    assert limit < planner.default.peak or plan.cost == 0
+
+
+def test_plans_are_close_to_brute_force():
+    peaks, costs = [], []
+    for seed in range(25):
+        graph = random_step(seed, 10)
+        subsets = (itertools.combinations(range(10), n) for n in range(11))
+        plans = [simulate(graph, set(s)) for s in itertools.chain(*subsets)]
+        planner = planner_for(graph)
+        peaks.append(planner.lowest.peak / min(plan.peak for plan in plans))
+        for limit in range(planner.lowest.peak, planner.default.peak, 4):
+            best = min(plan.cost for plan in plans if plan.peak <= limit)
+            costs.append((planner.within(limit).cost - best) / graph.forward_cost)
+    assert sum(peaks) / len(peaks) < 1.03
+    assert sum(costs) / len(costs) < 0.03
+
+
+@seeded
+@given(st.integers(1, 10**12), st.integers(0, 10**9))
+def test_the_margin_is_taken_from_a_limit_exactly(limit, fixed_bytes):
+    margin = Margin(5, fixed_bytes, 30)
+    peak = margin.taken_from(limit)
+    assert margin.added_to(peak) <= limit < margin.added_to(peak + 1)

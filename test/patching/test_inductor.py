@@ -1,0 +1,55 @@
+"""Each hook into Inductor, on a model whose peak passes the limit without it."""
+
+from support import last_plan
+
+import torch
+import torch_overlay
+from torch import nn
+from torch._functorch import config
+from torch_overlay._cli.models import build
+from torch_overlay._cli.probe import Probe
+
+
+class Branches(nn.Module):
+    """Every branch starts from one input, so their recomputation is easy to fuse."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(8))
+        self.gains = nn.Parameter(torch.randn(8, 64))
+
+    def forward(self, x):
+        branches = zip(self.heads, self.gains)
+        return sum(head((x * gain).sin()).square().sum() for head, gain in branches)
+
+
+def lowest_peak(model, batch):
+    torch_overlay.apply(planner="peak")
+    with config.patch(activation_memory_budget=0):
+        step = Probe(model, batch).measure(torch.compile(model))
+    assert step.gradient_error < 1e-5
+    assert "default plan" not in last_plan().reason
+    return step.peak
+
+
+def test_bursts_of_recomputation_are_not_fused():
+    assert lowest_peak(Branches(), [torch.randn(2048, 64)]) <= 5_000_000
+
+
+def test_dead_buffers_are_not_kept_for_reuse():
+    assert lowest_peak(*build("llama", 6)) <= 9_000_000
+
+
+def test_a_marked_graph_has_a_cache_key_of_its_own():
+    from torch._inductor.codecache import compiled_fx_graph_hash
+    from torch_overlay._patching import inductor
+
+    def key(module):
+        return compiled_fx_graph_hash(module, [], {}, [])[0]
+
+    module = torch.fx.symbolic_trace(lambda x: x + 1)
+    stock = key(module)
+    torch_overlay.apply(peak_limit="1G")
+    assert key(module) == stock
+    inductor.protect(module.graph)
+    assert key(module) != stock

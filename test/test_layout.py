@@ -1,0 +1,93 @@
+"""The direction of imports, and the one home of state."""
+
+import ast
+import importlib
+import importlib.util
+import sys
+from collections import Counter
+from contextvars import ContextVar
+
+import pytest
+from support import ROOT
+
+
+PACKAGE = ROOT / "torch_overlay"
+FILES = sorted(PACKAGE.rglob("*.py"))
+# Each may import only itself and those after it.
+LAYERS = [
+    *("__main__", "_cli", "__init__", "_api", "_explain", "_autoload", "_patching"),
+    *("_state", "_report", "_options", "_errors", "_core", "solver"),
+]
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+def imports_of(path):
+    package = module_name(path).rpartition(".")[0]
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            relative = "." * node.level + (node.module or "")
+            base = importlib.util.resolve_name(relative, package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def imported_by(folder):
+    return {name for path in folder.rglob("*.py") for name in imports_of(path)}
+
+
+def outside_the_standard_library(names):
+    return {name for name in names if name.split(".")[0] not in sys.stdlib_module_names}
+
+
+@pytest.mark.parametrize("path", FILES, ids=module_name)
+def test_imports_run_one_way(path):
+    allowed = LAYERS[LAYERS.index(module_name(path).split(".")[1]) :]
+    own = (name for name in imports_of(path) if name.startswith("torch_overlay."))
+    assert [name for name in own if name.split(".")[1] not in allowed] == []
+
+
+def test_the_core_can_be_copied_as_it_is():
+    for name in outside_the_standard_library(imported_by(PACKAGE / "_core")):
+        assert name.startswith(("torch.", "torch_overlay._core.")) or name == "torch"
+    for path in (PACKAGE / "_core").rglob("*.py"):
+        assert "torch_overlay" not in path.read_text("utf-8")
+
+
+def test_the_planner_needs_no_torch():
+    for name in outside_the_standard_library(imported_by(PACKAGE / "_core/planner")):
+        assert name.startswith("torch_overlay._core.planner.")
+
+
+@pytest.mark.parametrize("path", FILES, ids=module_name)
+def test_no_module_but_one_keeps_state(path):
+    tree = ast.parse(path.read_text("utf-8"))
+    assert not any(isinstance(node, ast.Global) for node in ast.walk(tree))
+    assignments = (n for n in tree.body if isinstance(n, (ast.Assign, ast.AnnAssign)))
+    targets = (getattr(n, "target", None) or n.targets[0] for n in assignments)
+    names = {n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)}
+    module = importlib.import_module(module_name(path).removesuffix(".__init__"))
+    for name in names - {"__all__"}:
+        value = getattr(module, name)
+        is_type = name.lstrip("_")[0].isupper() and not name.isupper()
+        is_constant = name.isupper() and value not in ({}, [], set())
+        assert not isinstance(value, ContextVar)
+        assert is_type or is_constant or path.name == "_state.py", name
+
+
+def test_only_a_seam_patches():
+    calls_setattr = [
+        path.name
+        for path in FILES
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Name) and node.id in ("setattr", "delattr")
+    ]
+    assert set(calls_setattr) == {"seam.py"}
+
+
+def test_no_two_files_share_a_name():
+    names = Counter(path.name for path in FILES if path.name != "__init__.py")
+    assert max(names.values()) == 1

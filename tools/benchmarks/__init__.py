@@ -1,0 +1,1 @@
+"""Models, peers and reports for the benchmark commands."""

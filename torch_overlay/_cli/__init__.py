@@ -1,0 +1,1 @@
+"""The command line, and the models and the probe of its demo."""

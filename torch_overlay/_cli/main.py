@@ -1,0 +1,92 @@
+"""The command line."""
+
+import argparse
+import os
+import sys
+from dataclasses import fields
+
+from .. import _autoload
+from .._errors import UnsupportedTorchError
+from .._options import checked_options, environment_flag, Options, PLANNERS
+from .run import run_as_main
+
+
+_OPTIONS = [option.name for option in fields(Options)]
+
+
+def _status() -> None:
+    import torch
+
+    from .._patching import switch
+
+    switch.check()
+    print(f"PyTorch {torch.__version__} is supported: every seam is as expected.")
+
+
+def _demo() -> None:
+    from .._patching import switch
+
+    switch.check()
+    from . import demo
+
+    demo.main()
+
+
+def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    is_module = arguments.module is not None
+    command = arguments.module + arguments.script if is_module else arguments.script
+    if command[:1] == ["--"]:
+        command = command[1:]
+    if not command:
+        parser.error("name a script, or a module after -m")
+    try:
+        given = {k: v for k in _OPTIONS if (v := getattr(arguments, k)) is not None}
+        given.setdefault(
+            "replace_dp", environment_flag("TORCH_OVERLAY_REPLACE_DP", True)
+        )
+        options = checked_options(**given)
+    except ValueError as error:
+        parser.error(str(error))
+    # The variables reach child processes. Applying lazily lets the script set up its
+    # own environment before torch is imported.
+    os.environ.update(options.as_environment(), TORCH_OVERLAY="1")
+    _autoload.apply_lazily(options)
+    run_as_main(command[0], command[1:], is_module)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m torch_overlay",
+        description="Exact, safe activation-memory plans for torch.compile.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("status", help="say whether this PyTorch is supported")
+    commands.add_parser("demo", help="train a small model, stock beside overlay")
+    run = commands.add_parser(
+        "run",
+        help="run a script or module with the overlay applied",
+        usage="%(prog)s [options] (script | -m module) [args ...]",
+        allow_abbrev=False,
+    )
+    run.add_argument(
+        "--replace-dp",
+        action=argparse.BooleanOptionalAction,
+        help="serve the default 'dp' solver too (on unless turned off)",
+    )
+    run.add_argument(
+        "--peak-limit", metavar="SIZE", help="each graph's peak memory, such as 12GiB"
+    )
+    run.add_argument(
+        "--planner",
+        choices=PLANNERS,
+        help="'peak' makes the budget a share of the peak",
+    )
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="a script and its args")
+    arguments = parser.parse_args()
+    if arguments.command == "run":
+        return _run(arguments, run)
+    try:
+        {"status": _status, "demo": _demo}[arguments.command]()
+    except UnsupportedTorchError as error:
+        sys.exit(str(error))

@@ -1,0 +1,1 @@
+"""A joint graph in, a plan out. It keeps no state and imports no other layer."""

@@ -1,0 +1,1 @@
+"""Questions about a joint graph, its nodes and its sizes."""

@@ -1,0 +1,59 @@
+"""Giving numbers to a graph's symbolic sizes, without adding guards on them."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .nodes import tensors_of
+
+
+# What the partitioner assumes for a size that depends on data.
+_UNKNOWN_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The sizes at which to plan: each symbol's value, or none for the traced ones."""
+
+    values: Mapping[Any, int] = field(default_factory=dict)
+
+    def of(self, size: Any) -> int:
+        if not isinstance(size, torch.SymInt):
+            return size
+        if not self.values and size.node.hint is not None:
+            return int(size.node.hint)
+        expression = size.node.expr
+        numbers = {
+            s: self.values.get(s, _UNKNOWN_SIZE) for s in expression.free_symbols
+        }
+        return int(expression.xreplace(numbers))
+
+    def shape(self, tensor: Tensor) -> list[int]:
+        return list(map(self.of, tensor.shape))
+
+    def strides(self, tensor: Tensor) -> list[int]:
+        return list(map(self.of, tensor.stride()))
+
+    def dense_bytes(self, tensor: Tensor) -> int:
+        """Return the size of a contiguous copy."""
+        return math.prod(self.shape(tensor)) * tensor.element_size()
+
+    def storage_bytes(self, tensor: Tensor) -> int:
+        return self.of(tensor.untyped_storage().nbytes())
+
+    def storages(self, nodes: Iterable[fx.Node]) -> dict[StorageWeakRef, int]:
+        """Return the bytes of each distinct storage that the nodes' tensors lie in."""
+        return {
+            StorageWeakRef(tensor.untyped_storage()): self.storage_bytes(tensor)
+            for node in nodes
+            for tensor in tensors_of(node)
+            if tensor.layout == torch.strided
+        }
+
+    def total_bytes(self, nodes: Iterable[fx.Node]) -> int:
+        return sum(self.storages(nodes).values())

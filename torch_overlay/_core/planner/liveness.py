@@ -1,0 +1,135 @@
+"""The memory that a step holds at each moment, for one choice of saved tensors."""
+
+from bisect import bisect_left
+from collections.abc import Set
+from dataclasses import dataclass
+from itertools import accumulate
+
+from .op_graph import OpGraph
+
+
+@dataclass(frozen=True)
+class Plan:
+    saved: frozenset[int]
+    peak: int
+    cost: float
+    # A moment is one op's run. The forward's come first, then those in ``backward``.
+    memory: list[int]
+    backward: list[int]
+    # For each tensor, the last moment at which the forward or the backward holds it.
+    forward_until: dict[int, int]
+    backward_until: dict[int, int]
+
+    @property
+    def backward_begins(self) -> int:
+        return len(self.memory) - len(self.backward)
+
+
+def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
+    """Return the plan that saves those of ``saved`` that the backward would read."""
+    ops, sizes = graph.ops, graph.sizes
+    backward, used = _backward_order(graph, saved | graph.required)
+    forward = _forward_order(graph, used)
+    end = len(forward) + len(backward)
+    changes = [0] * (end + 2)
+
+    def run(order: list[int], start: int, already_held: Set[int]) -> dict[int, int]:
+        until = {}
+        for moment, index in enumerate(order, start):
+            reads, makes, _, _, scratch, _ = ops[index]
+            for tensor in reads:
+                until[tensor] = moment
+            for tensor in makes:
+                if tensor in already_held:
+                    # An op that is run for one result makes all of them again.
+                    scratch += sizes[tensor]
+                else:
+                    until[tensor] = moment
+                    changes[moment] += sizes[tensor]
+            if scratch:
+                changes[moment] += scratch
+                changes[moment + 1] -= scratch
+        return until
+
+    forward_until = run(forward, 0, frozenset())
+    backward_until = run(backward, len(forward), used)
+    forward_until.update(dict.fromkeys(graph.outputs, end))
+    backward_until.update(dict.fromkeys(graph.gradients, end))
+    for tensor, moment in forward_until.items():
+        if tensor not in used:
+            changes[moment + 1] -= sizes[tensor]
+    for tensor, moment in backward_until.items():
+        if tensor not in used or tensor not in graph.outputs:
+            changes[moment + 1] -= sizes[tensor]
+    changes[len(forward)] += graph.tangent_bytes
+
+    cost = 0.0
+    for moment, index in enumerate(backward, len(forward)):
+        op = ops[index]
+        if op.in_forward:
+            cost += op.cost
+            if op.replay_bytes:
+                changes[bisect_left(forward, index)] += op.replay_bytes
+                changes[moment + 1] -= op.replay_bytes
+    memory = list(accumulate(changes[:end]))
+    return Plan(
+        used,
+        max(memory, default=0),
+        cost,
+        memory,
+        backward,
+        forward_until,
+        backward_until,
+    )
+
+
+def _backward_order(
+    graph: OpGraph, saved: Set[int]
+) -> tuple[list[int], frozenset[int]]:
+    """Return the backward's ops in running order, and the saved tensors they read.
+
+    PyTorch keeps the traced order of the backward's own ops, and runs what each one
+    lacks just before it (``reordering_to_mimic_autograd_engine``).
+    """
+    ops, maker = graph.ops, graph.maker
+    waiting = [False] * len(ops)
+    for index in graph.backward_effects:
+        waiting[index] = True
+    used = set(graph.gradients & saved)
+    for tensor in graph.gradients - used:
+        waiting[maker[tensor]] = True
+    for index in range(len(ops) - 1, -1, -1):
+        if waiting[index]:
+            for tensor in ops[index].reads:
+                if tensor in saved:
+                    used.add(tensor)
+                else:
+                    waiting[maker[tensor]] = True
+
+    order: list[int] = []
+    for root in (*range(graph.backward_start, len(ops)), *range(graph.backward_start)):
+        if not waiting[root]:
+            continue
+        waiting[root] = False
+        pulled = [root]
+        for index in pulled:
+            for tensor in ops[index].reads:
+                if waiting[maker[tensor]] and tensor not in used:
+                    waiting[maker[tensor]] = False
+                    pulled.append(maker[tensor])
+        pulled.sort()
+        order += pulled
+    return order, frozenset(used)
+
+
+def _forward_order(graph: OpGraph, saved: Set[int]) -> list[int]:
+    """Saving a tensor that only the backward reads moves its ops into the forward."""
+    ops, maker = graph.ops, graph.maker
+    moved: set[int] = set()
+    pending = list(saved)
+    while pending:
+        index = maker[pending.pop()]
+        if not ops[index].in_forward and index not in moved:
+            moved.add(index)
+            pending += ops[index].reads
+    return sorted([*graph.forward_ops, *moved]) if moved else graph.forward_ops

@@ -1,0 +1,138 @@
+"""The best plan for a limit on the peak, or for a budget between two plans."""
+
+import sys
+from collections.abc import Callable, Set
+from functools import cached_property
+
+from .cuts import Segments
+from .descent import descend
+from .liveness import Plan, simulate
+from .op_graph import OpGraph
+from .spending import costly_ops, each_of, Offers, Solver, spend
+
+
+# Limits tried for a frontier, evenly spaced on a logarithmic scale.
+_FRONTIER_LIMITS = 12
+# Below this share of the forward's cost, a plan that reruns nothing costly may fit.
+_NEARLY_FREE = 0.08
+# A budget is resolved to 1/128 of the range of peaks.
+_BUDGET_HALVINGS = 7
+# Each halving tries only as many skeletons as keeps its work near this many ops.
+_OPS_PER_HALVING = 4000
+# The segments' estimate is rough, so levels a little above its lowest are tried too.
+_LEVEL_PERCENTS = (0, 2, 5, 10)
+# Evenly spaced skeletons take every cut, every second one, and so on.
+_EVEN_SPACINGS = (1, 2, 4, 8, 16)
+
+
+class Planner:
+    def __init__(
+        self, graph: OpGraph, default_saved: Callable[[], Set[int]], solve: Solver
+    ) -> None:
+        """``default_saved`` gives PyTorch's own plan, which is slow to compute."""
+        self.graph, self._default_saved, self._solve = graph, default_saved, solve
+        self._segments = Segments(graph)
+
+    @cached_property
+    def default(self) -> Plan:
+        return simulate(self.graph, self._default_saved())
+
+    def is_default(self, plan: Plan) -> bool:
+        return plan is vars(self).get("default")
+
+    @cached_property
+    def _skeletons(self) -> list[Plan]:
+        """Plans that save cuts alone, the lowest first."""
+        segments = self._segments
+        level = segments.lowest_level()
+        levels = [level + level * percent // 100 for percent in _LEVEL_PERCENTS]
+        choices = [segments.within(each) or frozenset() for each in levels]
+        count = len(segments.cuts)
+        choices += [segments.evenly(max(count // each, 1)) for each in _EVEN_SPACINGS]
+        plans = [simulate(self.graph, saved) for saved in dict.fromkeys(choices)]
+        plans.sort(key=_peak_then_cost)
+        return [descend(self.graph, plans[0], segments.cuts), *plans[1:]]
+
+    @cached_property
+    def lowest(self) -> Plan:
+        plan = self._skeletons[0]
+        while (richer := self._spend(plan, plan.peak, costly_ops)).peak < plan.peak:
+            plan = richer
+        return min(richer, self.default, key=_peak_then_cost)
+
+    @cached_property
+    def _sparing_all(self) -> Plan:
+        """A low plan that reruns no costly op. It may need other cuts, or none."""
+        starts = simulate(self.graph, frozenset()), self._skeletons[0]
+        plans = (self._spend(start, sys.maxsize, costly_ops) for start in starts)
+        lowered = (descend(self.graph, p, self._segments.cuts, p.cost) for p in plans)
+        return min(lowered, key=_peak_then_cost)
+
+    def within(self, limit: int) -> Plan:
+        """Return the plan that fits with the least recomputation, or the lowest."""
+        starts = self._promising(limit)
+        return self._best_from(starts, limit) if starts else self.lowest
+
+    def _promising(self, limit: int) -> list[Plan]:
+        """Return the skeletons that fit, by their likely cost with their room spent."""
+        rate = self.graph.forward_cost / self._segments.activation_bytes
+        fitting = (plan for plan in self._skeletons if plan.peak <= limit)
+        return sorted(fitting, key=lambda plan: plan.cost + rate * plan.peak)
+
+    def _best_from(self, starts: list[Plan], limit: int) -> Plan:
+        plans = [self._spend(plan, limit, costly_ops) for plan in starts]
+        best = min(plans, key=lambda plan: (plan.cost, plan.peak))
+        if costly_ops(self.graph, best):
+            is_near = best.cost < _NEARLY_FREE * self.graph.forward_cost
+            if not is_near or self._sparing_all.peak > limit:
+                return best
+            best = self._sparing_all
+        # Nothing costly is left to spare, so move towards PyTorch's plan for speed.
+        if self.default.peak <= limit and self.default.cost <= best.cost:
+            return self.default
+        return self._spend(best, limit, each_of(self.default.saved))
+
+    def for_budget(self, budget: float) -> Plan:
+        """Return a plan from the lowest, at 0, to the default, at 1.
+
+        The peak never falls as the budget rises. A search for one limit cannot promise
+        that, so the range is halved repeatedly and each plan is kept between its two
+        neighbours.
+        """
+        if budget == 1:
+            return self.default
+        low, high = self.lowest, self.default
+        start, span = low.peak, high.peak - low.peak
+        reached, step, ops = 0.0, 0.5, len(self.graph.ops) + 1
+        for _ in range(_BUDGET_HALVINGS):
+            if reached == budget or low.peak == high.peak:
+                break
+            limit = min(start + int((reached + step) * span), high.peak)
+            starts = self._promising(limit)[: max(_OPS_PER_HALVING // ops, 1)]
+            middle = self._best_from([low, *starts], max(limit, low.peak))
+            if middle.peak < low.peak:
+                middle = low
+            if reached + step <= budget:
+                low, reached = middle, reached + step
+            else:
+                high = middle
+            step /= 2
+        return low
+
+    def frontier(self, progress: Callable[[str], None]) -> list[Plan]:
+        """Return plans of rising peak and falling cost, and then the default plan."""
+        low, high = max(self.lowest.peak, 1), self.default.peak
+        plans = [self.lowest]
+        for step in range(1, _FRONTIER_LIMITS):
+            progress(f"plan {step} of {_FRONTIER_LIMITS - 1}")
+            plan = self.within(int(low * (high / low) ** (step / _FRONTIER_LIMITS)))
+            if plan.cost < plans[-1].cost and plan.peak > plans[-1].peak:
+                plans.append(plan)
+        return plans if plans[-1] is self.default else [*plans, self.default]
+
+    def _spend(self, plan: Plan, limit: int, offers: Offers) -> Plan:
+        return spend(self.graph, plan, limit, offers, self._solve)
+
+
+def _peak_then_cost(plan: Plan) -> tuple[int, float]:
+    return plan.peak, plan.cost

@@ -1,0 +1,131 @@
+"""Spending the bytes that a plan leaves under a limit, with the knapsack solver."""
+
+from collections.abc import Callable, Sequence, Set
+from itertools import accumulate
+from operator import add
+from typing import NamedTuple
+
+from .liveness import Plan, simulate
+from .op_graph import OpGraph
+
+
+Solver = Callable[
+    [Sequence[float], Sequence[float], float], tuple[float, list[int], list[int]]
+]
+# The value of saving each set of tensors, given the plan so far.
+Offers = Callable[[OpGraph, Plan], dict[frozenset[int], float]]
+
+# Each round costs a simulation, and frees less room than the one before.
+_MOST_ROUNDS = 6
+
+
+class _Item(NamedTuple):
+    tensors: frozenset[int]
+    value: float
+    size: int
+    # Saving it adds its size from this moment until the one that would rebuild it.
+    start: int
+    stop: int
+
+
+def costly_ops(graph: OpGraph, plan: Plan) -> dict[frozenset[int], float]:
+    """Offer, for each costly op that is rerun, the fewest bytes that would spare it.
+
+    Those are its results, or tensors made from them by cheap ops: saving the residual
+    sum after a matmul spares the matmul, and cuts the forward as well.
+    """
+    sizes = graph.sizes.__getitem__
+    # What to save so that no reader needs a tensor, or None if nothing else will do.
+    instead: dict[int, frozenset[int] | None] = dict.fromkeys(graph.gradients)
+    offers: dict[frozenset[int], float] = {}
+    for index in reversed(plan.backward):
+        op = graph.ops[index]
+        shield: frozenset[int] | None = frozenset() if op.in_forward else None
+        for tensor in op.makes:
+            if shield is None or tensor in plan.saved or tensor not in instead:
+                continue
+            choice = instead[tensor]
+            if tensor in graph.saveable and (
+                choice is None or sizes(tensor) < sum(map(sizes, choice))
+            ):
+                choice = frozenset([tensor])
+            shield = None if choice is None else shield | choice
+        if op.cost and op.in_forward:
+            if shield:
+                offers[shield] = offers.get(shield, 0) + op.cost
+            shield = None
+        for tensor in op.reads:
+            others = instead.get(tensor, frozenset())
+            instead[tensor] = (
+                None if shield is None or others is None else shield | others
+            )
+    return offers
+
+
+def each_of(tensors: Set[int]) -> Offers:
+    """Offer these tensors one by one, at equal value."""
+
+    def offers(graph: OpGraph, plan: Plan) -> dict[frozenset[int], float]:
+        rebuilt = (t for index in plan.backward for t in graph.ops[index].makes)
+        wanted = (tensors & graph.saveable & plan.forward_until.keys()) - plan.saved
+        return {frozenset([t]): 1 for t in rebuilt if t in wanted}
+
+    return offers
+
+
+def spend(
+    graph: OpGraph, plan: Plan, limit: int, offers: Offers, solve: Solver
+) -> Plan:
+    """Return ``plan`` with the best of the offers that keep it within ``limit``.
+
+    Saving a tensor also shortens what is rebuilt, which frees room for another round.
+    """
+    allowed = limit
+    for _ in range(_MOST_ROUNDS):
+        chosen = _choose(_items(graph, plan, offers), plan.memory, allowed, solve)
+        if not chosen:
+            break
+        richer = simulate(graph, plan.saved.union(*(item.tensors for item in chosen)))
+        if richer.peak <= limit:
+            plan, allowed = richer, limit
+        else:
+            # An op that now runs later keeps its own inputs for longer.
+            allowed -= richer.peak - limit
+    return plan
+
+
+def _items(graph: OpGraph, plan: Plan, offers: Offers) -> list[_Item]:
+    rerun_at = {index: m for m, index in enumerate(plan.backward, plan.backward_begins)}
+    items = [
+        _Item(
+            tensors,
+            value,
+            size=sum(graph.sizes[t] for t in tensors),
+            start=min(plan.forward_until[t] for t in tensors) + 1,
+            stop=max(rerun_at[graph.maker[t]] for t in tensors),
+        )
+        for tensors, value in offers(graph, plan).items()
+    ]
+    # The solver prefers the first of equal items, and the backward frees these soonest.
+    return sorted(items, key=lambda item: (item.stop, -item.start, min(item.tensors)))
+
+
+def _choose(
+    items: list[_Item], memory: list[int], limit: int, solve: Solver
+) -> list[_Item]:
+    """Solve a knapsack at the fullest moment, until no moment is over the limit."""
+    room = [max(limit - held, 0) for held in memory]
+    while True:
+        changes = [0] * (len(memory) + 1)
+        for item in items:
+            if item.start < item.stop:
+                changes[item.start] -= item.size
+                changes[item.stop] += item.size
+        left = list(map(add, room, accumulate(changes)))
+        if min(left, default=0) >= 0:
+            return items
+        moment = left.index(min(left))
+        held = [item for item in items if item.start <= moment < item.stop]
+        sizes, values = [item.size for item in held], [item.value for item in held]
+        dropped = {held[i].tensors for i in solve(sizes, values, room[moment])[2]}
+        items = [item for item in items if item.tensors not in dropped]

@@ -1,0 +1,1 @@
+"""What every plan must do for its gradients to be right."""

@@ -1,0 +1,70 @@
+"""What a plan must keep whatever its budget: random draws and forced saves."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import fx
+from torch._functorch import config
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ..graph.joint import JointGraph
+from ..graph.nodes import (
+    is_checkpointed,
+    is_view,
+    op_name,
+    results_of,
+    was_traced_in_backward,
+)
+from . import mutation, randomness
+
+
+@dataclass
+class Obligations:
+    # The inputs that the forward updates in place.
+    overwritten: list[fx.Node]
+    # Each op that may not run again, and the nodes whose saving cuts it off.
+    records: dict[fx.Node, list[fx.Node]] = field(default_factory=dict)
+    # Each random op, and the bytes of its record or of its generator's state.
+    random_bytes: dict[fx.Node, int] = field(default_factory=dict)
+
+    def added_to(self, saved: Iterable[fx.Node], joint: JointGraph) -> list[fx.Node]:
+        """Return ``saved``, followed by whatever it lacks."""
+        complete = dict.fromkeys(saved)
+        needed = joint.backward_nodes(complete)
+        for op, record in self.records.items():
+            if op in needed:
+                complete.update(dict.fromkeys(record))
+        complete.update(dict.fromkeys(n for n in joint.inputs if n in needed))
+        return list(complete)
+
+
+def find_obligations(joint: JointGraph, forced_saves: bool) -> Obligations:
+    obligations = Obligations(mutation.overwritten_inputs(joint))
+    reachable = joint.backward_nodes(())
+    for node in joint.graph.nodes:
+        if node.op != "call_function" or node not in reachable:
+            continue
+        if not joint.in_forward(node) and (
+            was_traced_in_backward(node) or node in joint.after_tangent
+        ):
+            continue
+        if forced_saves and _is_forced(node):
+            obligations.records[node] = results_of(node)
+        elif randomness.is_random(node):
+            record, size = randomness.cheapest_record(node, joint)
+            obligations.random_bytes[node] = size
+            if record is not None:
+                obligations.records[node] = record
+    return obligations
+
+
+def _is_forced(node: fx.Node) -> bool:
+    if is_checkpointed(node):
+        return False
+    if node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
+        # A view costs nothing to rebuild, and PyTorch ignores the mark on one too.
+        return not op_name(node).startswith("aten::") or not is_view(node)
+    # Older releases do not mark these.
+    if op_name(node).startswith("_c10d_functional::"):
+        return not getattr(config, "unsafe_allow_optimization_of_collectives", False)
+    return op_name(node) == "higher_order::with_effects"

@@ -1,0 +1,116 @@
+"""Tracing a training step with fake tensors, as far as the partitioner."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import fx, nn, Tensor
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._core.budget import StockChoice
+from .._core.graph.joint import JointGraph
+from .._patching import switch
+from .._state import Observer
+
+
+Result = TypeVar("Result")
+
+
+class _Traced(BaseException):
+    """Leaves the compiler, and then the compiled function, before anything runs."""
+
+
+def study(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    analyse: Callable[[StockChoice, JointGraph], Result],
+) -> Result:
+    """Return what ``analyse`` makes of the graph that aot_eager would partition."""
+    results: list[Result] = []
+
+    def stop(*_: Any) -> NoReturn:
+        raise _Traced
+
+    def on_graph(stock: StockChoice, joint: JointGraph) -> NoReturn:
+        results.append(analyse(stock, joint))
+        stop()
+
+    def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        # Older releases refuse fake tensors from a mode other than their own.
+        adopt = TracingContext.get().fake_mode.from_tensor  # type: ignore[union-attr]
+        inputs = tree_map_only(FakeTensor, adopt, inputs)
+        with (
+            switch.observing(Observer(on_graph=on_graph)),
+            contextlib.suppress(_Traced),
+        ):
+            torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+        return torch.compiler.disable(stop)
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # A code object of its own keeps this call out of Dynamo's recompile count.
+    step.__code__ = step.__code__.replace()
+    compiled = torch.compile(step, backend=backend, fullgraph=True, dynamic=False)
+    with _off_the_meta_device(function, (args, kwargs)) as (args, kwargs):
+        try:
+            with torch.enable_grad(), contextlib.suppress(_Traced):
+                compiled(*args, **kwargs)
+        except torch._dynamo.exc.Unsupported as error:
+            raise ValueError(
+                f"explain() needs a step that compiles as one graph: {error}"
+            ) from error
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise error.inner_exception from None
+    if not results:
+        raise ValueError("explain() found no backward: no output requires a gradient")
+    return results[0]
+
+
+@contextlib.contextmanager
+def _off_the_meta_device(function: Callable[..., Any], inputs: Any) -> Iterator[Any]:
+    """Swap meta tensors for fake ones: on meta, attention takes another path."""
+    real = [t for t in tree_leaves(inputs) if isinstance(t, Tensor) and not t.is_meta]
+    device = real[0].device if real else "cuda" if torch.cuda.is_available() else "cpu"
+    mode = FakeTensorMode()
+
+    @functools.cache  # keeps tied weights tied
+    def stand_in(tensor: Tensor) -> Tensor:
+        if not tensor.is_meta:
+            return tensor
+        with mode:
+            fake = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device
+            )
+            if isinstance(tensor, nn.Parameter):
+                return nn.Parameter(fake, tensor.requires_grad)
+            return fake.requires_grad_(tensor.requires_grad)
+
+    with contextlib.ExitStack() as stack:
+        for module in _modules_used_by(function, inputs):
+            tensors = [
+                *module.named_parameters(remove_duplicate=False),
+                *module.named_buffers(remove_duplicate=False),
+            ]
+            fakes = {name: stand_in(t) for name, t in tensors if t.is_meta}
+            stack.enter_context(_reparametrize_module(module, fakes))
+        yield tree_map_only(Tensor, stand_in, inputs)
+
+
+def _modules_used_by(function: Callable[..., Any], inputs: Any) -> list[nn.Module]:
+    candidates = [function, getattr(function, "__self__", None), *tree_leaves(inputs)]
+    if isinstance(function, functools.partial):
+        return _modules_used_by(
+            function.func, (function.args, function.keywords, inputs)
+        )
+    if inspect.isfunction(function):
+        variables = inspect.getclosurevars(function)
+        candidates += [*variables.nonlocals.values(), *variables.globals.values()]
+    return [each for each in candidates if isinstance(each, nn.Module)]

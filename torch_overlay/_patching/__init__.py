@@ -1,0 +1,1 @@
+"""Connecting the core to a stock PyTorch."""

@@ -1,0 +1,89 @@
+"""Putting a graph's partitioning into words, for ``status()``."""
+
+from torch import fx
+
+from .._core.budget import BudgetChoice
+from .._core.peak import PeakChoice
+from .._core.rules.obligations import Obligations
+from .._report.status import GraphRecord
+from .._report.text import format_bytes
+from .._state import Partitioning
+from .compiles import graph_name
+from .valuation import unvalued_op_warnings
+
+
+def describe(
+    current: Partitioning, saved_bytes: int, peak: int | None, in_backward: set[fx.Node]
+) -> GraphRecord:
+    choice = current.choice
+    is_peak_planned = isinstance(choice, PeakChoice)
+    if is_peak_planned:
+        reason, warnings = _peak_reason(choice)
+    else:
+        reason, warnings = _budget_reason(current, choice, saved_bytes)
+    recomputed = filter(current.joint.in_forward, in_backward)
+    return GraphRecord(
+        name=graph_name(),
+        budget=current.budget,
+        budget_bytes=None if is_peak_planned else choice.budget_bytes,
+        saved_bytes=saved_bytes,
+        predicted_peak=peak,
+        solver_ran=current.solver_calls > 0,
+        reason=reason,
+        warnings=(*warnings, *unvalued_op_warnings(recomputed, is_peak_planned)),
+    )
+
+
+def _peak_reason(choice: PeakChoice) -> tuple[str, list[str]]:
+    limit, peak, warnings = choice.limit, choice.peak, []
+    if limit is None:
+        reason = "planned for that share of the range of peaks"
+    elif peak <= limit:
+        reason = f"planned for a peak of at most {format_bytes(limit)}"
+    else:
+        reason = f"the lowest plan, since {format_bytes(limit)} is out of reach"
+        warnings.append(
+            f"peak_limit is {format_bytes(limit)} ({limit} bytes), but the lowest peak "
+            f"found is {format_bytes(peak)} ({peak} bytes). That plan is used."
+        )
+    if choice.is_default:
+        reason += ", which gives PyTorch's default plan"
+    return reason, warnings
+
+
+def _budget_reason(
+    current: Partitioning, choice: BudgetChoice, saved_bytes: int
+) -> tuple[str, list[str]]:
+    reason = current.last_solve or f"no solver ran: {_why_no_solver(current, choice)}"
+    warnings = []
+    if current.unplanned_because:
+        unplanned = f"its peak is not planned, since {current.unplanned_because}"
+        reason += f"; {unplanned}"
+        warnings.append(f"a graph gets the ordinary plan for its budget: {unplanned}.")
+    if choice.budget_bytes is not None and saved_bytes > choice.budget_bytes:
+        excess = format_bytes(saved_bytes - choice.budget_bytes)
+        reason += f"; over the budget by {excess}, {_why_over(current.obligations)}"
+    return reason, warnings
+
+
+def _why_no_solver(current: Partitioning, choice: BudgetChoice) -> str:
+    if current.budget == 1:
+        return "budget 1 is PyTorch's default plan"
+    if current.budget == 0:
+        return "budget 0 recomputes all that it can"
+    if choice.spendable == 0:
+        return "the random draws take the whole budget"
+    if choice.budget_bytes is None:
+        return "PyTorch's default plan saves no more than the inputs' size"
+    return "a min-cut met the budget, or left nothing to choose"
+
+
+def _why_over(obligations: Obligations) -> str:
+    needs = []
+    if obligations.random_bytes:
+        needs.append("the random draws")
+    if obligations.records.keys() - obligations.random_bytes.keys():
+        needs.append("the forced saves")
+    if needs:
+        return f"since correctness needs {' and '.join(needs)}"
+    return "for tensors that are not the solver's items"

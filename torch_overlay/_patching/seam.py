@@ -1,0 +1,91 @@
+"""One place in PyTorch: how to check it, patch it and put it back."""
+
+import enum
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._state import state
+
+
+_ABSENT = object()
+
+
+class Need(enum.Flag):
+    """When a seam is in use."""
+
+    APPLIED = enum.auto()
+    REPLACE_DP = enum.auto()
+    PEAK = enum.auto()
+    OBSERVED = enum.auto()
+
+
+class Seam(NamedTuple):
+    """With neither a wrapper nor a replacement, the overlay only calls the target."""
+
+    target: str  # "module:name" or "module:Class.name"
+    # Its parameters, where "..." stands for further ones. None if it may be absent.
+    signature: str | None
+    wrapper: Callable[..., Any] | None = None  # is given the stock function first
+    replacement: Callable[..., Any] | None = None
+    need: Need = Need.APPLIED
+
+    def difference(self) -> str | None:
+        """Say how the installed PyTorch departs from what is expected, if it does."""
+        try:
+            owner, name = self._place()
+            if self.signature is None:
+                return None
+            found = list(inspect.signature(getattr(owner, name)).parameters)
+        except (ImportError, AttributeError, TypeError, ValueError) as error:
+            return f"is missing ({error})"
+        wanted = self.signature.split(", ") if self.signature else []
+        compared = found
+        if wanted[-1:] == ["..."]:
+            wanted.pop()
+            compared = found[: len(wanted)]
+        if compared != wanted:
+            return f"takes ({', '.join(found)}) and not ({self.signature})"
+        return None
+
+    @property
+    def is_patched(self) -> bool:
+        return self.target in state.originals
+
+    def patch(self) -> None:
+        if self.is_patched or not (self.wrapper or self.replacement):
+            return
+        owner, name = self._place()
+        original = vars(owner).get(name, _ABSENT)
+        stand_in: Any = self.replacement
+        if self.wrapper:
+            stand_in = _wrapped(getattr(owner, name), self.wrapper)
+        if isinstance(original, staticmethod):
+            stand_in = staticmethod(stand_in)
+        state.originals[self.target] = original
+        setattr(owner, name, stand_in)
+
+    def restore(self) -> None:
+        if not self.is_patched:
+            return
+        owner, name = self._place()
+        original = state.originals.pop(self.target)
+        if original is not _ABSENT:
+            setattr(owner, name, original)
+        elif name in vars(owner):
+            delattr(owner, name)
+
+    def _place(self) -> tuple[Any, str]:
+        module, _, path = self.target.partition(":")
+        *classes, name = path.split(".")
+        return functools.reduce(getattr, classes, importlib.import_module(module)), name
+
+
+def _wrapped(stock: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    return stand_in

@@ -1,0 +1,100 @@
+"""Bringing PyTorch into line with the table of seams, and back."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from .._errors import UnsupportedTorchError
+from .._options import Options
+from .._state import Observer, state
+from .seam import Need, Seam
+
+
+SUPPORTED_RELEASES = "2.6 to 2.16"
+
+
+def install(options: Options) -> None:
+    with state.lock:
+        need = _need_of(options)
+        # Inductor compiles a backward at its first use, which may be yet to come.
+        if any(seam.is_patched for seam in _seams() if seam.need == Need.PEAK):
+            need |= Need.PEAK
+        _switch_to(need)
+        state.options = options
+
+
+def uninstall() -> None:
+    with state.lock:
+        _switch_to(Need(0))
+        state.clear()
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Show this thread's partitioning to ``observer``, and change nothing else."""
+
+    def count_observer(change: int) -> None:
+        with state.lock:
+            state.observers_running += change
+            if state.options is None:
+                _switch_to(Need(0))
+
+    token = state.observer.set(observer)
+    try:
+        count_observer(+1)
+        yield
+    finally:
+        count_observer(-1)
+        state.observer.reset(token)
+
+
+def check(need: Need | None = None) -> None:
+    """Raise ``UnsupportedTorchError`` if a needed seam differs; by default, any."""
+    for seam in _seams():
+        is_needed = need is None or seam.need & need
+        if is_needed and not seam.is_patched and (difference := seam.difference()):
+            raise _unsupported(f"{seam.target.replace(':', '.')} {difference}")
+
+
+def something_is_compiled() -> bool:
+    """Say whether Dynamo holds compiled code, which no later patch can change."""
+    convert_frame = sys.modules.get("torch._dynamo.convert_frame")
+    tracker = getattr(convert_frame, "output_codes", None)
+    return any(code() is not None for code in getattr(tracker, "seen", ()))
+
+
+def _need_of(options: Options) -> Need:
+    need = Need.APPLIED
+    if options.replace_dp:
+        need |= Need.REPLACE_DP
+    if options.plans_peak:
+        need |= Need.PEAK
+    return need
+
+
+def _switch_to(need: Need) -> None:
+    if state.observers_running:
+        need |= Need.OBSERVED
+    check(need)
+    for seam in _seams():
+        if seam.need & need:
+            seam.patch()
+        else:
+            seam.restore()
+
+
+def _seams() -> list[Seam]:
+    try:
+        from .table import SEAMS
+    except ImportError as error:
+        raise _unsupported(str(error)) from error
+    return SEAMS
+
+
+def _unsupported(cause: str) -> UnsupportedTorchError:
+    return UnsupportedTorchError(
+        f"torch_overlay cannot patch PyTorch {torch.__version__}: {cause}. Releases "
+        f"{SUPPORTED_RELEASES} are supported. Nothing was changed."
+    )

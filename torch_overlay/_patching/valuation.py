@@ -1,0 +1,86 @@
+"""Giving the partitioner a value for the ops that it cannot value, or saying so."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import config, partitioners
+
+from .._core.costs.flops import flops_of, has_flop_formula, is_custom, OWN_FORMULAS
+from .._core.graph.nodes import is_checkpointed, op_name, was_traced_in_backward
+from .._core.graph.sizes import Sizes
+
+
+_COSTLY_BUILTINS = (
+    "aten::_cdist_forward",
+    "aten::_cudnn_rnn",
+    "aten::_fft_",
+    "aten::_linalg_",
+    "aten::_trilinear",
+    "aten::linalg_cholesky",
+    "aten::linalg_inv",
+    "aten::linalg_matrix_exp",
+    "aten::linalg_qr",
+    "aten::linalg_solve",
+    "aten::mkldnn_rnn_layer",
+    "higher_order::triton_kernel_wrapper_functional",
+)
+
+
+def configured_estimator() -> Callable[[fx.Node], float] | None:
+    """Return the estimator that the user chose, or None for the count of FLOPs."""
+    counts_flops = config.activation_memory_budget_runtime_estimator == "flops"
+    return None if counts_flops else partitioners.estimate_runtime
+
+
+def op_list(stock: Callable[[], Any]) -> Any:
+    """Add the ops that we value to those that become knapsack items."""
+    op_types = stock()
+    costly = op_types.compute_intensive_ops.copy()
+    names = (name.removeprefix("aten::") for name in OWN_FORMULAS)
+    costly.update(
+        getattr(torch.ops.aten, n) for n in names if hasattr(torch.ops.aten, n)
+    )
+    return dataclasses.replace(op_types, compute_intensive_ops=costly)
+
+
+def estimate_runtime(stock: Callable[[fx.Node], float], node: fx.Node) -> float:
+    if configured_estimator() is None and op_name(node) in OWN_FORMULAS:
+        return flops_of(node, Sizes())
+    return stock(node)
+
+
+def unvalued_op_warnings(
+    recomputed: Iterable[fx.Node], peak_planned: bool
+) -> list[str]:
+    """Return a warning for each kind of op that was recomputed as if it were free."""
+    messages = {}
+    for node in recomputed:
+        if not is_checkpointed(node) and not was_traced_in_backward(node):
+            messages[op_name(node)] = _remedy(node, peak_planned)
+    return [
+        f"{name} will be recomputed in the backward as if it cost nothing. If it is "
+        f"costly, {remedy}."
+        for name, remedy in sorted(messages.items())
+        if remedy
+    ]
+
+
+def _remedy(node: fx.Node, peak_planned: bool) -> str | None:
+    name = op_name(node)
+    must_save = "mark it MUST_SAVE with selective activation checkpointing"
+    if name.startswith(_COSTLY_BUILTINS) and not has_flop_formula(node):
+        return must_save
+    if not is_custom(node):
+        return None
+    steps = []
+    own_estimator = configured_estimator() is not None
+    if not has_flop_formula(node) and (peak_planned or not own_estimator):
+        steps.append("give it torch.utils.flop_counter.register_flop_formula")
+    if not peak_planned and not getattr(config, "is_non_builtin_to_include", False):
+        if not hasattr(config, "is_non_builtin_to_include"):
+            return must_save
+        steps.append("set torch._functorch.config.is_non_builtin_to_include = True")
+    return f"{' and '.join(steps)}, or {must_save}" if steps else None

@@ -1,0 +1,112 @@
+"""Everything in the package that changes while it runs. Importing it needs no torch."""
+
+import logging
+import threading
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+from weakref import ReferenceType
+
+from ._options import Options
+from ._report.status import GraphRecord, Status
+
+
+log = logging.getLogger("torch_overlay")
+
+
+class Solve(NamedTuple):
+    """One knapsack, whoever solved it."""
+
+    memory_used: float
+    runtime_saved: float
+    seconds: float
+
+
+class Observer(NamedTuple):
+    """Sees one thread's partitioning, whether or not the overlay is applied."""
+
+    on_graph: Callable[..., None] | None = None
+    on_solve: Callable[[Solve], None] | None = None
+
+
+class CacheLookup(NamedTuple):
+    key: str
+    tracing_context: ReferenceType[Any]
+    served: list[GraphRecord]
+
+
+@dataclass
+class Partitioning:
+    """What the wrappers share about the graph that one thread is partitioning."""
+
+    joint: Any  # a JointGraph
+    obligations: Any
+    budget: float
+    choice: Any = None  # the core's BudgetChoice or PeakChoice
+    unplanned_because: str = ""
+    solver_calls: int = 0
+    last_solve: str = ""
+    min_cuts: dict[tuple[bool, ...], Any] = field(default_factory=dict)
+
+
+class State:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        # What each patched attribute was, by its target in the table of patches.
+        self.originals: dict[str, Any] = {}
+        self.observers_running = 0
+        # An entry is saved once its backward is compiled, perhaps in another thread.
+        self.unsaved_records: dict[str, list[GraphRecord]] = {}
+
+        self.observer: ContextVar[Observer] = ContextVar("observer")
+        self.partitioning: ContextVar[Partitioning | None] = ContextVar(
+            "partitioning", default=None
+        )
+        self.cache_lookup: ContextVar[CacheLookup | None] = ContextVar(
+            "cache_lookup", default=None
+        )
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the options, and all that has happened since they were applied."""
+        with self.lock:
+            self.options: Options | None = None
+            # The tracing context of each compile since Dynamo's last reset, by name.
+            self.compiles: dict[str, ReferenceType[Any]] = {}
+            self._solver_calls = 0
+            self._records: list[GraphRecord] = []
+            self._warned: set[str] = set()
+
+    def count_solver_call(self) -> None:
+        with self.lock:
+            self._solver_calls += 1
+
+    def add(self, record: GraphRecord) -> None:
+        with self.lock:
+            self._records.append(record)
+        log.info("%s", record)
+        for message in record.warnings:
+            self.warn_once(message)
+
+    def withdraw(self, records: list[GraphRecord]) -> None:
+        withdrawn = set(map(id, records))
+        with self.lock:
+            self._records = [r for r in self._records if id(r) not in withdrawn]
+
+    def warn_once(self, message: str) -> None:
+        with self.lock:
+            is_new = message not in self._warned
+            self._warned.add(message)
+        if is_new:
+            warnings.warn(f"torch_overlay: {message}", RuntimeWarning, stacklevel=1)
+
+    def snapshot(self) -> Status:
+        with self.lock:
+            options = asdict(self.options) if self.options else {}
+            active = self.options is not None
+            return Status(active, options, self._solver_calls, tuple(self._records))
+
+
+state = State()
