@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import peak_report
+from benchmarks.named_models import build
 from reporting import describe_machine, RESULTS, save_run
 
 import torch
 import torch_overlay
-from torch import nn, Tensor
+from torch import Tensor
 from torch._functorch import config
 from torch_overlay._cli import models
 from torch_overlay._cli.probe import Probe
@@ -25,18 +26,6 @@ MODELS = ["llama:32", "gpt2:32", "bert:32", "hf-t5:8", "hf-vit:12", "hf-resnet:1
 BUDGETS = [0, 0.05, 0.2, 0.4, 0.7, 1]
 
 Row = dict[str, Any]
-
-
-def build(spec: str, device: str) -> tuple[nn.Module, list[Tensor]]:
-    name, layers = spec.split(":")
-    model: nn.Module
-    if name.startswith("hf-"):
-        from benchmarks import transformers_models
-
-        model, batch = transformers_models.build(name[3:], int(layers))
-    else:
-        model, batch = models.build(name, int(layers))  # type: ignore[assignment]
-    return model.to(device), [tensor.to(device) for tensor in batch]
 
 
 class Bench:

@@ -6,11 +6,19 @@ Importing this package patches nothing, and does not import torch.
 import importlib
 from types import ModuleType
 
-from ._api import applied, apply, explain, revert, status
+from ._api import applied, apply, explain, revert, status, Target
 from ._errors import UnsupportedTorchError
 
 
-__all__ = ["UnsupportedTorchError", "applied", "apply", "explain", "revert", "status"]
+__all__ = [
+    "Target",
+    "UnsupportedTorchError",
+    "applied",
+    "apply",
+    "explain",
+    "revert",
+    "status",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

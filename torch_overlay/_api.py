@@ -5,11 +5,12 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from . import _autoload
 from ._explain.frontier import Frontier
-from ._options import checked_options
+from ._options import checked_options, one_of
 from ._report.status import Status
 from ._state import state
 
@@ -94,19 +95,73 @@ def explain(
 
     The step is traced with fake tensors and never run, so the model and its inputs may
     be on the meta device. The overlay need not be applied. Progress goes to stderr.
+    It models ``aot_eager`` on the tensors' own device; ``Target`` models others.
 
     Raises ``ValueError`` if the step has no backward, does not compile as one graph,
     or has sizes that depend on data.
     """
-    _autoload.apply_now()
-    from ._patching import switch
+    return _explain(None, model_or_function, example_inputs, example_kwargs)
 
-    switch.check()
+
+@dataclass(frozen=True)
+class Target:
+    """A device and a backend to explain a step for. This machine need not have them.
+
+    ``autocast`` is a dtype, such as ``torch.bfloat16``, to run the whole step under.
+    """
+
+    device: Any = "cuda"
+    backend: str = "inductor"
+    autocast: Any = None
+
+    def __post_init__(self) -> None:
+        self._checked()
+
+    def explain(
+        self,
+        model_or_function: Callable[..., Any],
+        /,
+        *example_inputs: Any,
+        **example_kwargs: Any,
+    ) -> Frontier:
+        """As ``torch_overlay.explain``, with all tensors taken to be on this device."""
+        return _explain(self, model_or_function, example_inputs, example_kwargs)
+
+    def _checked(self) -> tuple[str, str, str | None]:
+        device = one_of("device", str(self.device).partition(":")[0], ("cuda", "cpu"))
+        backend = one_of("backend", self.backend, ("inductor", "aot_eager"))
+        if self.autocast is None:
+            return device, backend, None
+        dtype = str(self.autocast).removeprefix("torch.")
+        dtype = {"bf16": "bfloat16", "fp16": "float16"}.get(dtype.lower(), dtype)
+        return device, backend, one_of("autocast", dtype, ("bfloat16", "float16"))
+
+
+def _explain(
+    target: Target | None,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Frontier:
+    _autoload.apply_now()
+    import torch
+
+    from ._patching import switch
+    from ._patching.seam import Need
+
+    switch.check(Need.OBSERVED)
     from ._explain import points, tracing
 
     def progress(text: str) -> None:
         print(f"explain: {text}", file=sys.stderr, flush=True)
 
+    if target is None:
+        traced = tracing.Traced(tracing.default_device(function, (args, kwargs)))
+    else:
+        device, backend, dtype = target._checked()
+        traced = tracing.Traced(
+            device, backend, getattr(torch, dtype) if dtype else None
+        )
     progress("tracing")
-    analyse = functools.partial(points.frontier_of, progress)
-    return tracing.study(model_or_function, example_inputs, example_kwargs, analyse)
+    analyse = functools.partial(points.frontier_of, progress, traced)
+    return tracing.study(function, args, kwargs, analyse, traced)

@@ -33,7 +33,7 @@ def apply_lazily(options: Options) -> None:
     cancel()
     watcher = _ImportWatcher(options)
     sys.meta_path.insert(0, watcher)
-    if _KNAPSACK in sys.modules:
+    if watcher.is_due():
         watcher.apply()
 
 
@@ -75,6 +75,11 @@ class _ImportWatcher:
             spec.loader = _WatchedLoader(spec.loader, self)
         return spec
 
+    def is_due(self) -> bool:
+        # A backend that ignores the limit may never import the partitioner.
+        has_dynamo = self.options.plans_peak and "torch._dynamo" in sys.modules
+        return has_dynamo or _KNAPSACK in sys.modules
+
     def run_import(self, loader: Loader, module: ModuleType) -> None:
         name = module.__name__
         self.importing.add(name)
@@ -83,7 +88,7 @@ class _ImportWatcher:
         finally:
             self.importing.discard(name)
         # Applying imports more of PyTorch, which within an import could form a cycle.
-        if not self.importing and _KNAPSACK in sys.modules and self in sys.meta_path:
+        if not self.importing and self.is_due() and self in sys.meta_path:
             self.apply()
 
     def apply(self) -> None:

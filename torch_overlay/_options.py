@@ -45,11 +45,16 @@ def checked_options(
     if not isinstance(replace_dp, bool):
         raise TypeError(f"replace_dp must be True or False, got {replace_dp!r}")
     name, planner = _given("planner", planner)
-    if planner not in (None, *PLANNERS):
-        raise ValueError(f"{name} must be one of {PLANNERS}, got {planner!r}")
+    planner = None if planner is None else one_of(name, planner, PLANNERS)
     name, peak_limit = _given("peak_limit", peak_limit)
     limit = None if peak_limit is None else parse_bytes(peak_limit, name)
     return Options(replace_dp, limit, planner or "default")
+
+
+def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
+    if (choice := str(value).strip().lower()) not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+    return choice
 
 
 def _given(name: str, value: Any) -> tuple[str, Any]:

@@ -29,6 +29,15 @@ class Observer(NamedTuple):
 
     on_graph: Callable[..., None] | None = None
     on_solve: Callable[[Solve], None] | None = None
+    cpu_stands_for_gpu: bool = False
+
+
+class Lowering(NamedTuple):
+    """A dry run of Inductor that is under way."""
+
+    module: Any
+    donated: list[int] | None
+    on_lowered: Callable[[Any], None]
 
 
 class CacheLookup(NamedTuple):
@@ -44,8 +53,11 @@ class Partitioning:
     joint: Any  # a JointGraph
     obligations: Any
     budget: float
+    is_region: bool  # whether a region of the user's code set the budget
+    region_bytes: int | None = None
     choice: Any = None  # the core's BudgetChoice or PeakChoice
     unplanned_because: str = ""
+    warnings: list[str] = field(default_factory=list)
     solver_calls: int = 0
     last_solve: str = ""
     min_cuts: dict[tuple[bool, ...], Any] = field(default_factory=dict)
@@ -63,6 +75,10 @@ class State:
         self.observer: ContextVar[Observer] = ContextVar("observer")
         self.partitioning: ContextVar[Partitioning | None] = ContextVar(
             "partitioning", default=None
+        )
+        self.output_count: ContextVar[int] = ContextVar("output_count")
+        self.lowering: ContextVar[Lowering | None] = ContextVar(
+            "lowering", default=None
         )
         self.cache_lookup: ContextVar[CacheLookup | None] = ContextVar(
             "cache_lookup", default=None

@@ -70,7 +70,6 @@ def stacked_rnn(steps):
         outputs=frozenset([forward - 1]),
         gradients=frozenset([len(ops) - 1]),
         backward_effects=frozenset(),
-        tangent_bytes=0,
         saveable=frozenset(range(forward)),
         required=frozenset(),
     )

@@ -6,6 +6,7 @@ from support import (
     chain,
     chain_inputs,
     compiled_step,
+    held_bytes,
     last_plan,
     needs_data_dependent_shapes,
     needs_transformers,
@@ -138,3 +139,58 @@ def test_the_options_are_in_the_cache_key(tmp_path, monkeypatch):
         compiled_step(chain, chain_inputs(), 1, "inductor", enable_autograd_cache=True)
         hits.append(counters["aot_autograd"]["autograd_cache_hit"])
     assert hits == [0, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "backend", ["eager", "cudagraphs", "aot_eager_default_partitioner"]
+)
+def test_a_backend_that_ignores_the_limit_is_named(backend):
+    torch_overlay.apply(peak_limit="1MiB")
+    with pytest.warns(RuntimeWarning, match=f"peak_limit is unused.*'{backend}'"):
+        torch.compile(chain, backend=backend)(*chain_inputs(2))
+
+
+def test_a_graph_with_no_backward_does_not_call_the_limit_unused(recwarn):
+    torch_overlay.apply(peak_limit="1MiB")
+    inputs = chain_inputs(2)
+    torch.compile(lambda x: x.T[:2], backend="aot_eager")(inputs[0])
+    with torch.no_grad():
+        torch.compile(chain, backend="aot_eager")(*inputs)
+    compiled_step(chain, inputs, 1)
+    assert not [w for w in recwarn if "is unused" in str(w.message)]
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.autograd.graph, "region_activation_memory_budget"),
+    reason="not in this release",
+)
+@pytest.mark.parametrize("budget, limit", [(0.3, "1GiB"), (0.8, "250KiB"), (0, "1GiB")])
+def test_a_regions_budget_and_the_limit_both_hold(budget, limit):
+    def loss(*inputs):
+        with torch.autograd.graph.region_activation_memory_budget(budget):
+            return chain(*inputs)
+
+    inputs = chain_inputs(12)
+    whole = held_bytes(torch.compile(chain, backend="aot_eager"), inputs)
+    torch.compiler.reset()
+    torch_overlay.apply(peak_limit=limit)
+    assert (
+        held_bytes(torch.compile(loss, backend="aot_eager"), inputs) <= budget * whole
+    )
+    assert last_plan().predicted_peak <= torch_overlay.status().options["peak_limit"]
+    assert not last_plan().warnings
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.autograd.graph, "region_activation_memory_budget"),
+    reason="not in this release",
+)
+def test_a_regions_budget_that_the_limit_rules_out_warns():
+    def loss(*inputs):
+        with torch.autograd.graph.region_activation_memory_budget(0.0):
+            return chain(*inputs)
+
+    torch_overlay.apply(peak_limit="250KiB")
+    with pytest.warns(RuntimeWarning, match="No plan found meets both"):
+        compiled_step(loss, chain_inputs(12), 1)
+    assert last_plan().predicted_peak <= 250 * 1024

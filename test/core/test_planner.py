@@ -1,12 +1,13 @@
 """The planner on plain data, against a step that is played out tensor by tensor."""
 
+import dataclasses
 import itertools
 import random
 
 from hypothesis import given, settings, strategies as st
 
+from torch_overlay._core.planner.checked import checked_within
 from torch_overlay._core.planner.liveness import simulate
-from torch_overlay._core.planner.margin import Margin
 from torch_overlay._core.planner.op_graph import Op, OpGraph
 from torch_overlay._core.planner.search import Planner
 from torch_overlay.solver import dp_knapsack_sliding_hirschberg
@@ -35,7 +36,6 @@ def random_step(seed, length):
         outputs=frozenset([length - 1]),
         gradients=frozenset([len(ops) - 1]),
         backward_effects=frozenset(),
-        tangent_bytes=0,
         saveable=frozenset(range(length)),
         required=frozenset(),
     )
@@ -115,8 +115,36 @@ def test_plans_are_close_to_brute_force():
 
 
 @seeded
-@given(st.integers(1, 10**12), st.integers(0, 10**9))
-def test_the_margin_is_taken_from_a_limit_exactly(limit, fixed_bytes):
-    margin = Margin(5, fixed_bytes, 30)
-    peak = margin.taken_from(limit)
-    assert margin.added_to(peak) <= limit < margin.added_to(peak + 1)
+@given(st.integers(0, 10**6), st.integers(40, 300), st.floats(0.7, 1.4))
+def test_a_checked_plan_fits_whenever_the_lowest_does(seed, limit, error):
+    def true_peak(plan):
+        return int(plan.peak * error) + len(plan.saved) % 3
+
+    planner = planner_for(random_step(seed, 30))
+    plan = checked_within(planner, limit, true_peak)
+    assert true_peak(plan) <= max(limit, true_peak(planner.lowest))
+
+
+def test_a_check_that_finds_room_spends_it():
+    planner = planner_for(random_step(0, 30))
+    limit = planner.lowest.peak
+    plan = checked_within(planner, limit, lambda plan: plan.peak // 2)
+    assert plan.cost < planner.within(limit).cost
+
+
+def test_a_fused_tensor_takes_no_room_but_keeps_its_operand():
+    ops = [
+        Op((), (0,), True),
+        Op((0,), (1,), True),
+        Op((), (2,), True),
+        Op((1, 2), (3,), True),
+    ]
+    graph = dataclasses.replace(
+        random_step(0, 4),
+        sizes=[1, 10, 100, 1000],
+        ops=ops,
+        gradients=frozenset(),
+    )
+    fused = dataclasses.replace(graph, fused_in_forward=frozenset([1]))
+    assert simulate(graph, set()).memory == [1, 11, 110, 1110]
+    assert simulate(fused, set()).memory == [1, 1, 101, 1101]

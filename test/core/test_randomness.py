@@ -182,3 +182,30 @@ def test_a_graph_with_no_draws_keeps_stocks_plan(budget):
     torch.compiler.reset()
     torch_overlay.apply(replace_dp=False)
     assert held() == stock == last_plan().saved_bytes
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_compiled_block_in_an_eager_checkpoint(planner, reentrant):
+    torch_overlay.apply(planner=planner)
+    inputs = chain_inputs(4)
+    block = torch.compile(noisy_chain(NOISE["dropout"]), backend="aot_eager")
+    with config.patch(activation_memory_budget=0):
+        loss = checkpoint(block, *inputs, use_reentrant=reentrant)
+        loss.backward()
+    torch.testing.assert_close((inputs[0] * inputs[0].grad).sum(), loss)
+    assert last_plan().saved_bytes >= torch.get_rng_state().numel()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="hooks are traced from 2.8")
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_traced_hooks_get_the_activations_and_not_the_generators_state(backend):
+    # It would halve and then double the state's bytes, which loses their last bit.
+    pack = torch.fx.symbolic_trace(lambda t: (t / 2).to(t.dtype))
+    unpack = torch.fx.symbolic_trace(lambda t: t * 2)
+    torch_overlay.apply()
+    with (
+        torch.autograd.graph.saved_tensors_hooks(pack, unpack),
+        torch._inductor.config.patch(fallback_random=True),
+    ):
+        assert_same_draws(noisy_chain(NOISE["uniform_"]), 0.25, backend)
+    assert last_plan().saved_bytes % (256 * 16 * 4) > 0

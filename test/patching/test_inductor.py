@@ -8,6 +8,7 @@ from torch import nn
 from torch._functorch import config
 from torch_overlay._cli.models import build
 from torch_overlay._cli.probe import Probe
+from torch_overlay._core.graph.halves import Halves
 
 
 class Branches(nn.Module):
@@ -51,5 +52,5 @@ def test_a_marked_graph_has_a_cache_key_of_its_own():
     stock = key(module)
     torch_overlay.apply(peak_limit="1G")
     assert key(module) == stock
-    inductor.protect(module.graph)
+    inductor.protect(Halves(module, module, 1))
     assert key(module) != stock

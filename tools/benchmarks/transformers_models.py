@@ -9,6 +9,8 @@ from torch import nn, Tensor
 
 
 ARCHITECTURES = ["gpt2", "bert", "llama", "t5", "vit", "resnet", "large"]
+# These have the vocabularies of SmolLM2 and of GPT-2.
+REAL_VOCABULARIES = {"smollm2": ("llama", 49_152), "gpt2lm": ("gpt2", 50_257)}
 
 
 class Loss(nn.Module):
@@ -25,7 +27,8 @@ def build(
 ) -> tuple[Loss, tuple[Tensor, Tensor]]:
     """Return a model in training mode that gives a loss, and a batch for it."""
     torch.manual_seed(0)
-    model = _model(architecture, layers, dropout).train()
+    kind, vocabulary = REAL_VOCABULARIES.get(architecture, (architecture, 128))
+    model = _model(kind, layers, dropout, vocabulary).train()
     # Left unset, GPT-2 logs a warning, which breaks the graph.
     model.loss_type = model.loss_type or "ForCausalLM"
     if architecture == "large":
@@ -33,13 +36,20 @@ def build(
         return Loss(model.to(torch.bfloat16)), (tokens, tokens.clone())
     if architecture in ("vit", "resnet"):
         return Loss(model), (torch.randn(batch, 3, 64, 64), torch.randint(10, (batch,)))
-    tokens, labels = torch.randint(1, 128, (2, batch, 64))
+    if architecture in REAL_VOCABULARIES:
+        batch = 2
+    tokens, labels = torch.randint(1, vocabulary, (2, batch, 64))
     return Loss(model), (tokens.clone(), labels.clone())
 
 
-def _model(architecture: str, layers: int, dropout: float) -> Any:
+def _model(architecture: str, layers: int, dropout: float, vocabulary: int) -> Any:
     t = transformers
-    text = {"vocab_size": 128, "use_cache": False, "bos_token_id": 0, "eos_token_id": 0}
+    text = {
+        "vocab_size": vocabulary,
+        "use_cache": False,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
     sizes = {
         "hidden_size": 64,
         "intermediate_size": 256,
@@ -76,5 +86,6 @@ def _model(architecture: str, layers: int, dropout: float) -> Any:
         config = t.ResNetConfig(embedding_size=16, num_labels=10, **stages)
         return t.ResNetForImageClassification(config)
     raise ValueError(
-        f"unknown architecture {architecture!r}: choose from {ARCHITECTURES}"
+        f"unknown architecture {architecture!r}: choose from "
+        f"{[*ARCHITECTURES, *REAL_VOCABULARIES]}"
     )

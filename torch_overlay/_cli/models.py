@@ -1,6 +1,7 @@
 """Small transformers for the demo, the benchmarks and the tests."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,29 +9,37 @@ from torch import nn, Tensor
 from torch.utils.checkpoint import checkpoint
 
 
-WIDTH, HEADS, VOCAB, BATCH, TOKENS = 64, 2, 128, 8, 128
+class Shape(NamedTuple):
+    width: int = 64
+    heads: int = 2
+    vocabulary: int = 128
+    batch: int = 8
+    tokens: int = 128
+
+
+SMALL = Shape()
 
 
 class Block(nn.Module):
     """Pre-norm with a gated MLP (llama), pre-norm (gpt2) or post-norm (bert)."""
 
-    def __init__(self, arch: str) -> None:
+    def __init__(self, arch: str, shape: Shape) -> None:
         super().__init__()
-        self.arch = arch
+        self.arch, self.heads, width = arch, shape.heads, shape.width
         llama = arch == "llama"
-        hidden = WIDTH * 7 // 2 if llama else WIDTH * 4
+        hidden = width * 7 // 2 if llama else width * 4
         norm = nn.RMSNorm if llama else nn.LayerNorm
-        self.norm1, self.norm2 = norm(WIDTH), norm(WIDTH)
+        self.norm1, self.norm2 = norm(width), norm(width)
         self.q, self.k, self.v, self.out = (
-            nn.Linear(WIDTH, WIDTH, bias=not llama) for _ in range(4)
+            nn.Linear(width, width, bias=not llama) for _ in range(4)
         )
-        self.up = nn.Linear(WIDTH, hidden, bias=not llama)
-        self.down = nn.Linear(hidden, WIDTH, bias=not llama)
-        self.gate = nn.Linear(WIDTH, hidden, bias=False) if llama else None
+        self.up = nn.Linear(width, hidden, bias=not llama)
+        self.down = nn.Linear(hidden, width, bias=not llama)
+        self.gate = nn.Linear(width, hidden, bias=False) if llama else None
 
     def attend(self, x: Tensor) -> Tensor:
         q, k, v = (
-            project(x).unflatten(-1, (HEADS, -1)).transpose(1, 2)
+            project(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for project in (self.q, self.k, self.v)
         )
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.arch != "bert")
@@ -50,12 +59,13 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, arch: str, layers: int) -> None:
+    def __init__(self, arch: str, layers: int, shape: Shape) -> None:
         super().__init__()
         self.checkpoint_each_layer = False
-        self.embed = nn.Embedding(VOCAB, WIDTH)
-        self.blocks = nn.ModuleList(Block(arch) for _ in range(layers))
-        self.head = nn.Linear(WIDTH, VOCAB, bias=False)
+        width = shape.width
+        self.embed = nn.Embedding(shape.vocabulary, width)
+        self.blocks = nn.ModuleList(Block(arch, shape) for _ in range(layers))
+        self.head = nn.Linear(width, shape.vocabulary, bias=False)
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
         x = self.embed(tokens)
@@ -64,13 +74,17 @@ class LanguageModel(nn.Module):
                 x = checkpoint(block, x, use_reentrant=False)
             else:
                 x = block(x)
-        return F.cross_entropy(self.head(x).flatten(0, 1), targets.flatten())
+        return F.cross_entropy(self.head(x).float().flatten(0, 1), targets.flatten())
 
 
-def build(arch: str, layers: int) -> tuple[LanguageModel, tuple[Tensor, ...]]:
+def build(
+    arch: str, layers: int, shape: Shape = SMALL
+) -> tuple[LanguageModel, tuple[Tensor, ...]]:
     torch.manual_seed(0)
-    batch = tuple(torch.randint(VOCAB, (BATCH, TOKENS)) for _ in range(2))
-    return LanguageModel(arch, layers), batch
+    batch = tuple(
+        torch.randint(shape.vocabulary, (shape.batch, shape.tokens)) for _ in range(2)
+    )
+    return LanguageModel(arch, layers, shape), batch
 
 
 def checkpointed(model: LanguageModel) -> Callable[..., Tensor]:

@@ -29,8 +29,6 @@ class Probe:
     """Compares steps with an eager step of ``model``, which returns a loss."""
 
     def __init__(self, model: nn.Module, batch: Sequence[Tensor]) -> None:
-        # Otherwise the profiler prints a line at each start and stop.
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         self.model, self.batch = model, batch
         model.zero_grad()
         _, self.forward_flops = self._observe(lambda: model(*batch))
@@ -52,22 +50,28 @@ class Probe:
         return torch.cat([gradient.flatten().cpu() for gradient in gradients])
 
     def _observe(self, work: Callable[[], object]) -> tuple[int, int]:
-        gc.collect()
-        on_cuda = self.batch[0].is_cuda
-        if on_cuda:
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-        with profile(
-            activities=[ProfilerActivity.CPU], profile_memory=True, record_shapes=True
-        ) as profiler:
-            work()
-        events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
-        events.sort(key=lambda event: event.start_ns())
-        flops = sum(map(_flops, events))
-        if on_cuda:
-            return torch.cuda.max_memory_allocated() - before, flops
-        changes = (event.nbytes() for event in events if event.name() == "[memory]")
-        return max(accumulate(changes, initial=0)), flops
+        return observe(work, self.batch[0].is_cuda)
+
+
+def observe(work: Callable[[], object], on_cuda: bool = False) -> tuple[int, int]:
+    """Return the peak of ``work`` above what was live before, and its FLOPs."""
+    # Otherwise the profiler prints a line at each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    gc.collect()
+    if on_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    with profile(
+        activities=[ProfilerActivity.CPU], profile_memory=True, record_shapes=True
+    ) as profiler:
+        work()
+    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events.sort(key=lambda event: event.start_ns())
+    flops = sum(map(_flops, events))
+    if on_cuda:
+        return torch.cuda.max_memory_allocated() - before, flops
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return max(accumulate(changes, initial=0)), flops
 
 
 _ATTENTION = {

@@ -19,7 +19,9 @@ StockChoice = Callable[..., list[fx.Node]]
 class BudgetChoice(NamedTuple):
     saved: list[fx.Node]
     budget_bytes: int | None  # None where the budget is no limit
-    spendable: float  # the share that is left after the random draws
+    spendable: (
+        float  # the share that is left after the random draws and the copies of inputs
+    )
 
 
 def choose_for_budget(
@@ -35,7 +37,9 @@ def choose_for_budget(
         whole = _size(stock(joint.graph, node_info, 1)) - _size(tensors)
         if whole > 0:
             budget_bytes = int(budget * whole)
-            budget = max(budget - sum(obligations.random_bytes.values()) / whole, 0)
+            reserved = sum(obligations.random_bytes.values())
+            reserved += joint.sizes.total_bytes(obligations.inputs.copied)
+            budget = max(budget - reserved / whole, 0)
     saved = obligations.added_to(stock(joint.graph, node_info, budget), joint)
     return BudgetChoice(saved, budget_bytes, budget)
 

@@ -1,13 +1,17 @@
 """Reading a joint graph into the planner's plain data."""
 
+import dataclasses
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
+from .costs.fusion import fused_nodes
+from .costs.handover import handover_bytes
 from .costs.model import CostModel
 from .graph.joint import JointGraph
 from .graph.nodes import (
@@ -37,26 +41,29 @@ class GraphReader:
         self, joint: JointGraph, obligations: Obligations, costs: CostModel
     ) -> None:
         self._joint, self._obligations, self._costs = joint, obligations, costs
-        self._overwritten = set(obligations.overwritten)
-        self._after_tangent = joint.after_tangent
         self._sizes: list[int] = []
+        self._devices: list[torch.device | None] = []
         self._ops: list[Op] = []
         self._effects: set[int] = set()
         # The tensors that must be live to read each node.
         self._held: dict[fx.Node, tuple[int, ...]] = {}
-        # For a node that returns a tuple, the tensors in each of its entries.
-        self._entries: dict[fx.Node, list[tuple[int, ...]]] = {}
+        # For a node that returns a tuple or a dict, the tensors in each of its entries.
+        self._entries: dict[fx.Node, dict[Any, tuple[int, ...]]] = {}
         self._backward_start: int | None = None
         self.owners: dict[int, fx.Node] = {}
+        self.origins: dict[int, tuple[fx.Node, Tensor]] = {}
         self.sizes_to_save: list[fx.Node] = []
 
-        *nodes, output = joint.graph.nodes
-        for node in nodes:
-            try:
-                self._read(node)
-            except (AttributeError, LookupError, RuntimeError, TypeError) as error:
-                raise ReaderBug(f"{node.name} cannot be read ({error!r})") from error
-        self.graph = self._finish(output)
+        for node in joint.graph.nodes:
+            _check_can_model(node)
+        try:
+            self._read_inputs()
+            for node in joint.graph.nodes:
+                if node not in self._held and node.op != "output":
+                    self._read(node)
+            self.graph = self._on_devices(self._finish())
+        except (AttributeError, LookupError, RuntimeError, TypeError) as error:
+            raise ReaderBug(f"{node.name} cannot be read ({error!r})") from error
 
     def tensors_in(self, nodes: Iterable[fx.Node]) -> frozenset[int]:
         return frozenset(
@@ -66,25 +73,37 @@ class GraphReader:
     def nodes_to_save(self, tensors: Iterable[int]) -> list[fx.Node]:
         return [self.owners[tensor] for tensor in sorted(tensors)] + self.sizes_to_save
 
+    def _read_inputs(self) -> None:
+        sizes = self._joint.sizes
+        for node in self._obligations.inputs.copied:
+            value = node.meta["val"]
+            self._held[node] = (self._new_tensor(sizes.dense_bytes(value), value),)
+            self.origins[self._held[node][0]] = node, value
+            self._ops.append(Op((), self._held[node], False))
+            self._claim(node)
+        # One op makes all the tangents, so they appear when the backward begins.
+        for node in self._joint.tangents:
+            self._held[node] = self._new_tensors(node, node.meta.get("val"))
+        self._tangents = sum((self._held[node] for node in self._joint.tangents), ())
+        self._ops.append(Op((), self._tangents, False))
+
     def _read(self, node: fx.Node) -> None:
-        _check_can_model(node)
-        sources = node.all_input_nodes
-        if self._backward_start is None and sources and node in self._after_tangent:
+        sources, value = node.all_input_nodes, node.meta.get("val")
+        is_after_tangent = node in self._joint.after_tangent
+        if self._backward_start is None and is_after_tangent:
             self._backward_start = len(self._ops)
         reads = tuple(
             dict.fromkeys(t for source in sources for t in self._held[source])
         )
-        value = node.meta.get("val")
-
         if node.op != "call_function":
             self._held[node] = ()
         elif isinstance(value, torch.SymInt):
             self._held[node] = ()
-            if any(map(tensors_of, sources)) and node not in self._after_tangent:
+            if any(map(tensors_of, sources)) and not is_after_tangent:
                 self.sizes_to_save.append(node)
         elif node.target is operator.getitem and sources[0] in self._entries:
-            self._held[node] = self._entries[sources[0]][node.args[1]]  # type: ignore[index]
-            if isinstance(value, torch.Tensor):
+            self._held[node] = self._entries[sources[0]][node.args[1]]
+            if isinstance(value, Tensor):
                 self._claim(node)
         elif node.target is operator.getitem or is_view(node):
             self._read_alias(node, reads)
@@ -101,78 +120,118 @@ class GraphReader:
         elif (
             self._backward_start is not None
             and base
-            and node not in self._after_tangent
+            and node not in self._joint.after_tangent
         ):
             # The backward rebuilds a tensor at its first view, which can be well
             # before its first use. An empty tensor ties the view to its readers.
-            marker = self._new_tensor(0)
+            marker = self._new_tensor(0, None)
             self._ops.append(Op(base, (marker,), in_forward))
             self._held[node] = (*base, marker)
 
     def _read_op(self, node: fx.Node, reads: tuple[int, ...]) -> None:
-        value = node.meta.get("val")
-        is_tuple = isinstance(value, (tuple, list))
-        sizes = self._joint.sizes
-        entries = [
-            tuple(
-                self._new_tensor(sizes.storage_bytes(leaf))
-                for leaf in (
-                    [entry] if isinstance(entry, torch.Tensor) else tree_leaves(entry)
-                )
-                if isinstance(leaf, torch.Tensor)
-            )
-            or (self._new_tensor(0),)
-            for entry in (value if is_tuple else [value])  # type: ignore[union-attr]
-        ]
-        self._held[node] = makes = sum(entries, ())
-        if is_tuple:
-            self._entries[node] = entries
-        elif isinstance(value, torch.Tensor):
-            self._claim(node)
+        value, sizes = node.meta.get("val"), self._joint.sizes
+        if isinstance(value, (tuple, list, dict)):
+            parts = value.items() if isinstance(value, dict) else enumerate(value)
+            self._entries[node] = {
+                key: self._new_tensors(node, part) for key, part in parts
+            }
+            self._held[node] = sum(self._entries[node].values(), ())
+        else:
+            self._held[node] = self._new_tensors(node, value)
+            if isinstance(value, Tensor):
+                self._claim(node)
 
-        in_forward = self._joint.in_forward(node)
-        replay_bytes = sizes.total_bytes(self._overwritten & {*node.all_input_nodes})
+        in_forward, replay_bytes = self._joint.in_forward(node), 0
         if node not in self._obligations.records:
-            replay_bytes += self._obligations.random_bytes.get(node, 0)
+            replay_bytes = self._obligations.random_bytes.get(node, 0)
         cost = self._costs.rerun_cost(node, sizes) if in_forward else 0
         scratch = self._costs.scratch_bytes(node, sizes)
+        makes = self._held[node]
         self._ops.append(Op(reads, makes, in_forward, cost, scratch, replay_bytes))
 
-    def _new_tensor(self, size: int) -> int:
-        self._sizes.append(size)
+    def _new_tensors(self, node: fx.Node, value: Any) -> tuple[int, ...]:
+        made = []
+        for leaf in [value] if isinstance(value, Tensor) else tree_leaves(value):
+            if isinstance(leaf, Tensor):
+                made.append(
+                    self._new_tensor(self._joint.sizes.storage_bytes(leaf), leaf)
+                )
+                self.origins[made[-1]] = node, leaf
+        return tuple(made) or (self._new_tensor(0, None),)
+
+    def _new_tensor(self, size: int, like: Tensor | None) -> int:
+        device = None if like is None else like.device
+        self._sizes.append(self._costs.allocated(size, device) if device else 0)
+        self._devices.append(device)
         return len(self._sizes) - 1
 
     def _claim(self, node: fx.Node) -> None:
-        if node not in self._after_tangent:
+        if node not in self._joint.after_tangent:
             self.owners.setdefault(self._held[node][0], node)
 
-    def _finish(self, output: fx.Node) -> OpGraph:
-        is_forward = self._joint.in_forward
-        results = output.all_input_nodes
-        gradients = [n for n in results if n in self._joint.node_info.required_bw_nodes]
-        required = self.tensors_in(
+    def _finish(self) -> OpGraph:
+        joint = self._joint
+        copies = self.tensors_in(self._obligations.inputs.copied)
+        required = copies | self.tensors_in(
             n for r in self._obligations.records.values() for n in r
         )
         saveable = {
             tensor
             for tensor, node in self.owners.items()
-            if is_forward(node) or not was_traced_in_backward(node)
+            if joint.in_forward(node) or not was_traced_in_backward(node)
             if not is_checkpointed(node)
         }
-        tangents = [n for n in self._after_tangent if n.op == "placeholder"]
+        gradients = self._all_held(filter(None, joint.gradients))
+        if not self._costs.lets_go_of_tangents(joint):
+            gradients |= frozenset(self._tangents)
+        # A last op stands for autograd's taking over of the gradients.
+        for device, size in handover_bytes(joint).items():
+            self._effects.add(len(self._ops))
+            self._sizes.append(size)
+            self._devices.append(device)
+            self._ops.append(Op(tuple(gradients), (len(self._sizes) - 1,), False))
+        fused_in_forward, fused_in_backward = (
+            self._all_held(fused_nodes(joint, runs) if self._costs.inductor else ())
+            for runs in (joint.in_forward, lambda _: True)
+        )
         return OpGraph(
             sizes=self._sizes,
             ops=self._ops,
             backward_start=self._backward_start or 0,
-            outputs=frozenset(
-                t for n in results if is_forward(n) for t in self._held[n]
-            ),
-            gradients=frozenset(t for n in gradients for t in self._held[n]),
+            outputs=self._all_held(filter(joint.in_forward, joint.outputs)) - copies,
+            gradients=gradients,
             backward_effects=frozenset(self._effects),
-            tangent_bytes=self._joint.sizes.total_bytes(tangents),
             saveable=frozenset(saveable) | required,
             required=required,
+            copies=copies,
+            fused_in_forward=fused_in_forward,
+            fused_in_backward=fused_in_backward,
         )
+
+    def _all_held(self, nodes: Iterable[fx.Node]) -> frozenset[int]:
+        return frozenset(tensor for node in nodes for tensor in self._held[node])
+
+    def _on_devices(self, graph: OpGraph) -> OpGraph:
+        """Count each accelerator apart, and the host only if there is no other."""
+        devices = self._joint.limited_devices
+
+        def counting(chosen: list[torch.device]) -> OpGraph:
+            counts = [device in chosen for device in self._devices]
+            on_host = any(device.type == "cpu" for device in chosen)
+            ops = [
+                op._replace(
+                    scratch=op.scratch * any(counts[t] for t in op.makes[:1]),
+                    replay_bytes=op.replay_bytes * on_host,
+                )
+                if op.scratch or op.replay_bytes
+                else op
+                for op in graph.ops
+            ]
+            sizes = list(map(operator.mul, graph.sizes, counts))
+            return dataclasses.replace(graph, sizes=sizes, ops=ops)
+
+        apart = [counting([device]) for device in devices] if len(devices) > 1 else []
+        return dataclasses.replace(counting(devices), on_each_device=tuple(apart))
 
 
 def _check_can_model(node: fx.Node) -> None:

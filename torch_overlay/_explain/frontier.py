@@ -7,18 +7,26 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from .._options import parse_bytes
 from .._report.text import format_bytes, format_table
+from .fit import Fit
 
 
 _MODULES_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class SavedTensor:
+class HeldTensor:
     module: str
     op: str
     shape: tuple[int, ...]
     bytes: int
+
+
+@dataclass(frozen=True)
+class TracedWeight:
+    shape: tuple[int, ...]
+    dtype: str
 
 
 @dataclass(frozen=True)
@@ -27,9 +35,10 @@ class FrontierPoint:
 
     peak: int
     recomputed: float  # as a fraction of the forward's FLOPs
-    saved: tuple[SavedTensor, ...]  # largest first
+    saved: tuple[HeldTensor, ...]  # largest first
     memory: tuple[int, ...]  # held while each op of the step runs
     backward_begins: int  # an index into memory
+    at_peak: tuple[HeldTensor, ...]  # their sizes add up to the peak
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +46,11 @@ class Frontier:
     """Plans from the lowest peak to PyTorch's default plan."""
 
     points: tuple[FrontierPoint, ...]
+    device: str
+    backend: str
+    autocast: str | None
+    weight_bytes: int  # of all that the step reads, its inputs too
+    trained: tuple[TracedWeight, ...]
 
     def __repr__(self) -> str:
         rows = [
@@ -48,12 +62,37 @@ class Frontier:
             for point in self.points
         ]
         rows[-1][-1] += "  (PyTorch's default)"
+        lowest, default = self.points[0], self.points[-1]
+        autocast = f", with autocast to {self.autocast}" if self.autocast else ""
         return "\n\n".join(
             [
+                f"Modelled for {self.device} under {self.backend}{autocast}. Weights "
+                f"and inputs take {format_bytes(self.weight_bytes)} beside the peak.",
                 format_table(["peak", "recomputed", "saved"], rows),
-                _largest_saved("lowest plan saves", self.points[0]),
-                _largest_saved("default plan saves", self.points[-1]),
+                _largest("lowest plan saves", lowest.saved),
+                _largest("live at its peak", lowest.at_peak),
+                _largest("default plan saves", default.saved),
+                _largest("live at its peak", default.at_peak),
             ]
+        )
+
+    def fit(self, size: float | str, optimizer: Any = "AdamW") -> Fit:
+        """Return the best plan for a device of this size, or how much is missing.
+
+        ``optimizer`` is a name in ``torch.optim``, an optimizer, or a function from
+        parameters to one.
+        """
+        from .optimizers import optimizer_bytes
+
+        size = parse_bytes(size, "size")
+        state, update_peak = optimizer_bytes(
+            optimizer, self.trained, self.device != "cpu"
+        )
+        fits = [
+            Fit(size, p, self.weight_bytes, state, update_peak) for p in self.points
+        ]
+        return min(
+            fits, key=lambda fit: (fit.missing, fit.point.recomputed, -fit.point.peak)
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -70,10 +109,10 @@ class Frontier:
         return figure
 
 
-def _largest_saved(title: str, point: FrontierPoint) -> str:
+def _largest(title: str, tensors: tuple[HeldTensor, ...]) -> str:
     sizes: Counter[tuple[str, str]] = Counter()
     counts: Counter[tuple[str, str]] = Counter()
-    for tensor in point.saved:
+    for tensor in tensors:
         # Like layers share a row.
         key = re.sub(r"\b\d+\b", "*", tensor.module), tensor.op
         sizes[key] += tensor.bytes

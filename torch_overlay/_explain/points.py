@@ -1,66 +1,87 @@
 """The frontier of peak against recomputation for one joint graph."""
 
+import dataclasses
 import re
-from collections.abc import Callable
-
-from torch import fx
+from collections.abc import Callable, Iterable
 
 from .._core.budget import StockChoice
-from .._core.costs.model import CostModel
 from .._core.graph.joint import JointGraph
-from .._core.graph.sizes import Sizes
 from .._core.peak import PeakPlanning
-from .._core.planner.liveness import Plan
+from .._core.planner.liveness import live_at_peak, Plan
 from .._core.reader import CannotModel, GraphReader
 from .._core.rules.obligations import find_obligations
-from .._patching.valuation import configured_estimator
+from .._patching import setting
+from .._report.text import dotted_path
 from ..solver import dp_knapsack_sliding_hirschberg
-from .frontier import Frontier, FrontierPoint, SavedTensor
+from .frontier import Frontier, FrontierPoint, HeldTensor, TracedWeight
+from .tracing import Traced
 
 
 def frontier_of(
-    progress: Callable[[str], None], stock: StockChoice, joint: JointGraph
+    progress: Callable[[str], None],
+    traced: Traced,
+    stock: StockChoice,
+    joint: JointGraph,
 ) -> Frontier:
+    costs = dataclasses.replace(
+        setting.cost_model(), cpu_stands_for_gpu=traced.stands_in
+    )
+    obligations = find_obligations(joint, True, setting.replay_devices(joint))
     try:
         planning = PeakPlanning(
-            joint,
-            find_obligations(joint, forced_saves=True),
-            CostModel(estimator=configured_estimator()),
-            stock,
-            dp_knapsack_sliding_hirschberg,
+            joint, obligations, costs, stock, dp_knapsack_sliding_hirschberg
         )
     except CannotModel as cause:
         raise ValueError(f"explain() cannot model this step: {cause}") from None
     progress(f"planning {len(planning.reader.graph.ops)} ops")
     plans = planning.planner.frontier(progress)
-    return Frontier(tuple(_point(planning.reader, plan) for plan in plans))
+    autocast = traced.autocast
+    trained = (n.meta["val"] for n, g in zip(joint.inputs, joint.gradients) if g)
+    return Frontier(
+        points=tuple(_point(planning.reader, plan) for plan in plans),
+        device=traced.device,
+        backend=traced.backend,
+        autocast=_name_of(autocast) if autocast else None,
+        weight_bytes=joint.sizes.total_bytes(joint.inputs),
+        trained=tuple(TracedWeight(tuple(w.shape), _name_of(w.dtype)) for w in trained),
+    )
+
+
+def _name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _point(reader: GraphReader, plan: Plan) -> FrontierPoint:
-    graph = reader.graph
-    largest_first = sorted(
-        plan.saved, key=lambda tensor: (-graph.sizes[tensor], tensor)
-    )
+    at_peak = _describe(reader, live_at_peak(reader.graph, plan))
+    if (scratch := plan.peak - sum(tensor.bytes for tensor in at_peak)) > 0:
+        at_peak += (HeldTensor("(within the op)", "scratch", (), scratch),)
     return FrontierPoint(
         peak=plan.peak,
-        recomputed=plan.cost / (graph.forward_cost or 1),
-        saved=tuple(_describe(reader.owners[t], graph.sizes[t]) for t in largest_first),
+        recomputed=plan.cost / (reader.graph.forward_cost or 1),
+        saved=_describe(reader, plan.saved),
         memory=tuple(plan.memory),
         backward_begins=plan.backward_begins,
+        at_peak=at_peak,
     )
 
 
-def _describe(node: fx.Node, size: int) -> SavedTensor:
-    op = node.all_input_nodes[0] if node.name.startswith("getitem") else node
-    stack = list((op.meta.get("nn_module_stack") or {}).values())
-    # Dynamo's path starts at a variable, as in L['model']._modules['blocks'][0].up,
-    # or at a closure's cell.
-    path = stack[-1][0] if stack else ""
-    words = re.findall(r"\w+", re.sub(r"^.*cell_contents|^\w+\['\w+'\]", "", path))
-    names = [word for word in words if word not in ("_modules", "slice", "None")]
-    return SavedTensor(
-        module=".".join(names) or "(top level)",
-        op=str(getattr(op.target, "_overloadpacket", op.target)).removeprefix("aten."),
-        shape=tuple(Sizes().shape(node.meta["val"])),
-        bytes=size,
+def _describe(reader: GraphReader, tensors: Iterable[int]) -> tuple[HeldTensor, ...]:
+    sizes = reader.graph.sizes
+    known = (t for t in tensors if t in reader.origins)
+    return tuple(_held(reader, t) for t in sorted(known, key=lambda t: (-sizes[t], t)))
+
+
+def _held(reader: GraphReader, tensor: int) -> HeldTensor:
+    node, value = reader.origins[tensor]
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    # Dynamo's path starts at a variable, as in L['model'], or at a closure's cell.
+    path = list(stack.values())[-1][0] if stack else ""
+    module = dotted_path(re.sub(r"^.*cell_contents|^\w+\['\w+'\]", "", path))
+    op = str(getattr(node.target, "_overloadpacket", node.target)).removeprefix("aten.")
+    if node.op == "placeholder":
+        op = "copy of an input" if tensor in reader.graph.copies else "tangent"
+    elif tensor in reader.graph.gradients:
+        module, op = "(weights)", "gradient"
+    return HeldTensor(
+        module or "(top level)", op, tuple(value.shape), reader.graph.sizes[tensor]
     )

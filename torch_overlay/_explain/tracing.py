@@ -4,10 +4,11 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import fx, nn, Tensor
+from torch._functorch import config
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.nn.utils.stateless import _reparametrize_module
@@ -17,13 +18,36 @@ from .._core.budget import StockChoice
 from .._core.graph.joint import JointGraph
 from .._patching import switch
 from .._state import Observer
+from .gpu_stand_in import cpu_as_gpu
 
 
 Result = TypeVar("Result")
 
 
-class _Traced(BaseException):
+class _Stop(BaseException):
     """Leaves the compiler, and then the compiled function, before anything runs."""
+
+
+class Traced(NamedTuple):
+    """What a step is traced for."""
+
+    device: str = "cpu"
+    backend: str = "aot_eager"
+    autocast: torch.dtype | None = None
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether CPU tensors stand in for those of a GPU that is not there."""
+        return self.device == "cuda" and not torch.cuda.is_available()
+
+
+def default_device(function: Callable[..., Any], inputs: Any) -> str:
+    """Return the device of the real tensors, or else the best that this machine has."""
+    weights = (w for m in _modules_used_by(function, inputs) for w in m.parameters())
+    tensors = (t for t in (*tree_leaves(inputs), *weights) if isinstance(t, Tensor))
+    if real := {t.device.type for t in tensors if not t.is_meta}:
+        return min(real, key=lambda kind: kind == "cpu")
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def study(
@@ -31,12 +55,13 @@ def study(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     analyse: Callable[[StockChoice, JointGraph], Result],
+    traced: Traced = Traced(),  # noqa: B008
 ) -> Result:
-    """Return what ``analyse`` makes of the graph that aot_eager would partition."""
+    """Return what ``analyse`` makes of the graph that the backend would partition."""
     results: list[Result] = []
 
     def stop(*_: Any) -> NoReturn:
-        raise _Traced
+        raise _Stop
 
     def on_graph(stock: StockChoice, joint: JointGraph) -> NoReturn:
         results.append(analyse(stock, joint))
@@ -46,11 +71,9 @@ def study(
         # Older releases refuse fake tensors from a mode other than their own.
         adopt = TracingContext.get().fake_mode.from_tensor  # type: ignore[union-attr]
         inputs = tree_map_only(FakeTensor, adopt, inputs)
-        with (
-            switch.observing(Observer(on_graph=on_graph)),
-            contextlib.suppress(_Traced),
-        ):
-            torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+        # A cache hit would skip the partitioner.
+        with config.patch(enable_autograd_cache=False), contextlib.suppress(_Stop):
+            torch._dynamo.lookup_backend(traced.backend)(module, inputs)
         return torch.compiler.disable(stop)
 
     def step(*args: Any, **kwargs: Any) -> Any:
@@ -59,9 +82,17 @@ def study(
     # A code object of its own keeps this call out of Dynamo's recompile count.
     step.__code__ = step.__code__.replace()
     compiled = torch.compile(step, backend=backend, fullgraph=True, dynamic=False)
-    with _off_the_meta_device(function, (args, kwargs)) as (args, kwargs):
+    device = "cpu" if traced.stands_in else traced.device
+    with (
+        switch.observing(Observer(on_graph, cpu_stands_for_gpu=traced.stands_in)),
+        cpu_as_gpu() if traced.stands_in else contextlib.nullcontext(),
+        torch.autocast(device, traced.autocast)
+        if traced.autocast
+        else contextlib.nullcontext(),
+        _moved_to(device, function, (args, kwargs)) as (args, kwargs),
+    ):
         try:
-            with torch.enable_grad(), contextlib.suppress(_Traced):
+            with torch.enable_grad(), contextlib.suppress(_Stop):
                 compiled(*args, **kwargs)
         except torch._dynamo.exc.Unsupported as error:
             raise ValueError(
@@ -75,15 +106,13 @@ def study(
 
 
 @contextlib.contextmanager
-def _off_the_meta_device(function: Callable[..., Any], inputs: Any) -> Iterator[Any]:
-    """Swap meta tensors for fake ones: on meta, attention takes another path."""
-    real = [t for t in tree_leaves(inputs) if isinstance(t, Tensor) and not t.is_meta]
-    device = real[0].device if real else "cuda" if torch.cuda.is_available() else "cpu"
+def _moved_to(device: str, function: Callable[..., Any], inputs: Any) -> Iterator[Any]:
+    """Swap tensors on other devices, such as meta, for fake ones on this one."""
     mode = FakeTensorMode()
 
     @functools.cache  # keeps tied weights tied
     def stand_in(tensor: Tensor) -> Tensor:
-        if not tensor.is_meta:
+        if tensor.device.type == device:
             return tensor
         with mode:
             fake = torch.empty_strided(
@@ -99,7 +128,9 @@ def _off_the_meta_device(function: Callable[..., Any], inputs: Any) -> Iterator[
                 *module.named_parameters(remove_duplicate=False),
                 *module.named_buffers(remove_duplicate=False),
             ]
-            fakes = {name: stand_in(t) for name, t in tensors if t.is_meta}
+            fakes = {
+                name: stand_in(t) for name, t in tensors if t.device.type != device
+            }
             stack.enter_context(_reparametrize_module(module, fakes))
         yield tree_map_only(Tensor, stand_in, inputs)
 

@@ -3,33 +3,24 @@
 Its key covers PyTorch's files on disk, so a monkeypatch is invisible to it.
 """
 
-import functools
-import hashlib
 import weakref
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
+import torch
 from torch._functorch import config
 from torch._guards import TracingContext
 
 from .._report.status import GraphRecord
 from .._state import CacheLookup, state
-from . import compiles
+from . import compiles, setting
 from .dispatch import solver_in_effect
+from .source import source_digest
 
 
 # Only the source that wrote an entry can read it, since the key holds its digest.
 _RECORDS_ATTRIBUTE = "torch_overlay_records"
-
-
-@functools.cache
-def source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def extend_key(
@@ -45,6 +36,8 @@ def extend_key(
         repr(state.options),
         solver_in_effect(),
         estimator if isinstance(estimator, str) else "custom",
+        str(setting.current_accelerators()),
+        torch.get_num_threads() if state.options and state.options.plans_peak else 0,
     )
 
 

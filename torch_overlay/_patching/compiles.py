@@ -1,12 +1,14 @@
-"""Naming Dynamo's compiles, and noticing when one graph's limit serves several."""
+"""Naming Dynamo's compiles, and noticing when a limit does not cover them."""
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
+from torch import fx, Tensor
 from torch._guards import CompileContext, TracingContext
 
 from .._report.status import GraphRecord
-from .._state import state
+from .._state import Observer, state
 
 
 def graph_name() -> str:
@@ -20,10 +22,49 @@ def forget_on_reset(stock: Callable[[], None]) -> None:
     stock()
 
 
+def call_backend(
+    stock: Callable[..., Any],
+    output: Any,
+    module: fx.GraphModule,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Warn of a training graph that the backend compiled without the partitioner."""
+    is_training = _has_backward(module.graph)
+    compiled = stock(output, module, *args, **kwargs)
+    seen, options = state.compiles.get(graph_name()), state.options
+    was_planned = seen is not None and seen() is TracingContext.try_get()
+    is_explained = state.observer.get(Observer()).on_graph is not None
+    if (
+        is_training
+        and options
+        and options.plans_peak
+        and not (was_planned or is_explained)
+    ):
+        backend = getattr(output.compiler_fn, "__name__", "this backend")
+        unused = "peak_limit" if options.peak_limit else "planner='peak'"
+        state.warn_once(
+            f"{unused} is unused, since the backend {backend!r} does not call "
+            "PyTorch's min-cut partitioner. Use 'inductor', the default, or "
+            "'aot_eager'; for CUDA graphs, add mode='reduce-overhead' to the first."
+        )
+    return compiled
+
+
+def _has_backward(graph: fx.Graph) -> bool:
+    def bases(nodes: list[fx.Node]) -> set[int]:
+        values = (node.meta.get("example_value") for node in nodes)
+        tensors = (t for t in values if isinstance(t, Tensor) and t.requires_grad)
+        return {id(t if t._base is None else t._base) for t in tensors}
+
+    outputs = graph.find_nodes(op="output")[0].all_input_nodes
+    return bool(bases(outputs) - bases(graph.find_nodes(op="placeholder")))
+
+
 def report(record: GraphRecord) -> None:
     state.add(record)
     context, options = TracingContext.try_get(), state.options
-    if context is None or options is None or options.peak_limit is None:
+    if context is None or options is None:
         return
     with state.lock:
         earlier = state.compiles.get(record.name)
@@ -31,7 +72,7 @@ def report(record: GraphRecord) -> None:
         frames = {name.rpartition("/")[0] for name in state.compiles}
     # DDP splits one compile into several graphs.
     is_split = earlier is not None and earlier() is context
-    if is_split or len(frames) > 1:
+    if options.peak_limit is not None and (is_split or len(frames) > 1):
         state.warn_once(
             "peak_limit applies to each compiled graph alone, and several have been "
             "compiled. A step that runs more than one can pass the limit. "

@@ -9,11 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx
+from torch._inductor import config
 from torch._inductor.virtualized import NullHandler, V
 
 from .._core.costs.flops import has_flop_formula
+from .._core.graph.halves import Halves
 from .._core.graph.nodes import tangent_dependents
-from .cache import source_digest
+from .._core.rules.inputs import users_snapshots
+from .source import source_digest
 
 
 _MARK = "torch_overlay_peak_planned"
@@ -24,10 +27,29 @@ def is_compiling() -> bool:
     return not isinstance(V.fake_mode, NullHandler)
 
 
-def protect(joint: fx.Graph) -> None:
-    """Mark a graph's inputs, whose metadata reaches Inductor."""
-    for node in joint.find_nodes(op="placeholder"):
-        node.meta[_MARK] = True
+def uses_cuda_graphs() -> bool:
+    return is_compiling() and config.triton.cudagraphs
+
+
+def keep_snapshots(stock: Callable[[fx.Graph], None], graph: fx.Graph) -> None:
+    """Hide the user's clones from the pass that would read their sources instead."""
+    inputs = graph.find_nodes(op="placeholder")
+    is_joint = any("tangents" in node.name for node in inputs)
+    targets = {node: node.target for node in users_snapshots(graph)} if is_joint else {}
+    try:
+        for node in targets:
+            node.target = keep_snapshots  # anything that the pass does not know
+        stock(graph)
+    finally:
+        for node, target in targets.items():
+            node.target = target
+
+
+def protect(halves: Halves) -> None:
+    """Mark the inputs of both halves, since their metadata reaches Inductor."""
+    for module in (halves.forward, halves.backward):
+        for node in module.graph.find_nodes(op="placeholder"):
+            node.meta[_MARK] = True
 
 
 def _is_marked(graph: fx.Graph) -> bool:

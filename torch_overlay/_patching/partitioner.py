@@ -1,82 +1,65 @@
-"""Wrappers around the partitioner's two steps: choose what to save, then cut."""
+"""Wrappers around the partitioner's two steps: choose what to save, then split."""
 
 import dataclasses
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
 from .._core.budget import choose_for_budget, StockChoice
-from .._core.costs.model import CostModel
+from .._core.graph.halves import Halves
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
-from .._core.peak import peak_of, PeakChoice, PeakPlanning
-from .._core.reader import CannotModel, ReaderBug
-from .._core.rules import mutation, randomness
+from .._core.peak import PeakChoice
+from .._core.rules import randomness
 from .._core.rules.obligations import find_obligations
-from .._options import Options
+from .._core.split import split
 from .._state import Observer, Partitioning, state
-from . import cache, compiles, inductor, records
-from .dispatch import counted_solver
-from .valuation import configured_estimator
+from . import cache, compiles, inductor, peak_choice, records, setting
 
 
 Modules = tuple[fx.GraphModule, fx.GraphModule]
 
 
+def count_outputs(
+    stock: Callable[..., Any], joint_module: fx.GraphModule, *, num_fwd_outputs: int
+) -> Any:
+    """The function that chooses is not told where the forward's outputs end."""
+    state.output_count.set(num_fwd_outputs)
+    return stock(joint_module, num_fwd_outputs=num_fwd_outputs)
+
+
 def choose_saved_values(
     stock: StockChoice, joint_graph: fx.Graph, node_info: Any, memory_budget: float = 1
 ) -> list[fx.Node]:
-    joint, options = JointGraph(joint_graph, node_info), state.options
+    joint = JointGraph(joint_graph, node_info, state.output_count.get())
     if on_graph := state.observer.get(Observer()).on_graph:
         on_graph(stock, joint)
-    if options is None or memory_budget < 0 or memory_budget > 1:
+    if (options := state.options) is None or memory_budget < 0 or memory_budget > 1:
         return stock(joint_graph, node_info, memory_budget)
     if math.isnan(memory_budget):
         raise ValueError("activation_memory_budget must be from 0 to 1, got nan")
     # The default plan already keeps what is forced.
     forced_saves = memory_budget < 1 or options.plans_peak
-    obligations = find_obligations(joint, forced_saves)
-    current = Partitioning(joint, obligations, memory_budget)
+    obligations = find_obligations(joint, forced_saves, setting.replay_devices(joint))
+    current = Partitioning(joint, obligations, memory_budget, _is_region(joint_graph))
     state.partitioning.set(current)
     try:
-        choice = _choose_for_peak(stock, current, options)
-        current.choice = choice or choose_for_budget(
-            joint, obligations, memory_budget, stock
-        )
+        if options.plans_peak:
+            current.choice = peak_choice.choose_for_peak(stock, current, options)
+        if current.choice is None:
+            current.choice = choose_for_budget(joint, obligations, memory_budget, stock)
     except BaseException:
         state.partitioning.set(None)
         raise
     return list(current.choice.saved)
 
 
-def _choose_for_peak(
-    stock: StockChoice, current: Partitioning, options: Options
-) -> PeakChoice | None:
-    if not options.plans_peak:
-        return None
-    costs = CostModel(inductor.is_compiling(), configured_estimator())
-    try:
-        planning = PeakPlanning(
-            current.joint, current.obligations, costs, stock, counted_solver
-        )
-    except CannotModel as cause:
-        _raise_if_strict(cause)
-        current.unplanned_because = str(cause)
-        return None
-    budget = current.budget if options.planner == "peak" else None
-    choice = planning.choose(options.peak_limit, budget)
-    if costs.inductor and not choice.is_default:
-        inductor.protect(current.joint.graph)
-    return choice
-
-
-def _raise_if_strict(cause: CannotModel) -> None:
-    """A bug of ours must not stop a user's compile, but it must fail the tests."""
-    if isinstance(cause, ReaderBug) and os.environ.get("_TORCH_OVERLAY_STRICT"):
-        raise cause
+def _is_region(graph: fx.Graph) -> bool:
+    """Say whether the budget is one that the user's code set for this graph."""
+    marks = (key for n in graph.nodes for key in (*n.meta, *n.meta.get("custom", ())))
+    return any(str(key).endswith("memory_budget") for key in marks)
 
 
 def solve_min_cut(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -102,45 +85,24 @@ def extract_modules(
 ) -> Modules:
     """Edit the graphs only here, after the ranks may have exchanged their choices."""
     current = state.partitioning.get()
-    state.partitioning.set(None)
     if current is None or current.joint.graph is not joint_module.graph:
         return stock(joint_module, saved_values, saved_sym_nodes, *args, **kwargs)
+    state.partitioning.set(None)
 
-    joint = current.joint
+    def extract(tensors: list[fx.Node]) -> Halves:
+        saved_values[:] = tensors  # PyTorch's caller reads both lists afterwards
+        modules = stock(joint_module, saved_values, saved_sym_nodes, *args, **kwargs)
+        return Halves(*modules, joint.output_count)
+
+    joint, choice = current.joint, current.choice
     in_backward = joint.backward_nodes(saved_values + saved_sym_nodes)
-    peak = _predicted_peak(current, saved_values)
-    mutation.save_old_values(joint, current.obligations.overwritten, saved_values)
-    forward, backward = stock(
-        joint_module, saved_values, saved_sym_nodes, *args, **kwargs
-    )
-    mutation.drop_repeated_updates(backward)
-    saved_bytes = _saved_bytes(joint, forward.graph, kwargs["num_fwd_outputs"])
-    saved_bytes += randomness.replay_repeated_draws(
-        joint_module, forward, backward, in_backward, len(saved_sym_nodes)
-    )
-    record = records.describe(current, saved_bytes, peak, in_backward)
+    peak = peak_choice.predicted_peak(current, saved_values)
+    halves = split(joint, current.obligations, saved_values, extract)
+    randomness.clear_checkpoint_marks(joint.graph)
+    is_planned = isinstance(choice, PeakChoice) and inductor.is_compiling()
+    if is_planned and peak_choice.needs_protection(joint, choice.is_default):
+        inductor.protect(halves)
+    record = records.describe(current, halves, peak, in_backward)
     cache.remember(record)
     compiles.report(record)
-    return forward, backward
-
-
-def _predicted_peak(current: Partitioning, saved: list[fx.Node]) -> int | None:
-    choice = current.choice
-    if isinstance(choice, PeakChoice):
-        is_own = set(filter(tensors_of, choice.saved)) == set(filter(tensors_of, saved))
-        if is_own:
-            return choice.peak
-    costs = CostModel(inductor.is_compiling())
-    try:
-        return peak_of(saved, current.joint, current.obligations, costs)
-    except CannotModel as cause:
-        _raise_if_strict(cause)
-        return None
-
-
-def _saved_bytes(joint: JointGraph, forward: fx.Graph, user_outputs: int) -> int:
-    """Return the bytes that the forward keeps for the backward, beyond its inputs."""
-    outputs = forward.find_nodes(op="output")[0].args[0]
-    inputs = joint.sizes.storages(forward.find_nodes(op="placeholder"))
-    saved = joint.sizes.storages(outputs[user_outputs:])
-    return sum(size for storage, size in saved.items() if storage not in inputs)
+    return halves.forward, halves.backward

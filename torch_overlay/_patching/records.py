@@ -3,35 +3,56 @@
 from torch import fx
 
 from .._core.budget import BudgetChoice
+from .._core.graph.halves import Halves
+from .._core.graph.joint import JointGraph
+from .._core.graph.nodes import base_of
 from .._core.peak import PeakChoice
 from .._core.rules.obligations import Obligations
 from .._report.status import GraphRecord
 from .._report.text import format_bytes
 from .._state import Partitioning
 from .compiles import graph_name
+from .input_names import names_of
 from .valuation import unvalued_op_warnings
 
 
 def describe(
-    current: Partitioning, saved_bytes: int, peak: int | None, in_backward: set[fx.Node]
+    current: Partitioning, halves: Halves, peak: int | None, in_backward: set[fx.Node]
 ) -> GraphRecord:
-    choice = current.choice
+    choice, saved_bytes = current.choice, _saved_bytes(current.joint, halves)
     is_peak_planned = isinstance(choice, PeakChoice)
     if is_peak_planned:
         reason, warnings = _peak_reason(choice)
+        if current.region_bytes is not None and saved_bytes > current.region_bytes:
+            warnings.append(
+                f"a region's budget of {current.budget:g} allows saving "
+                f"{format_bytes(current.region_bytes)}, but the plan for peak_limit "
+                f"saves {format_bytes(saved_bytes)}. No plan found meets both."
+            )
     else:
         reason, warnings = _budget_reason(current, choice, saved_bytes)
+    warnings += dict.fromkeys(current.warnings)
+    in_halves = {base_of(node).name for node in halves.saved()}
+    rereads = [n for n in current.obligations.inputs.exposed if n.name in in_halves]
     recomputed = filter(current.joint.in_forward, in_backward)
     return GraphRecord(
         name=graph_name(),
         budget=current.budget,
-        budget_bytes=None if is_peak_planned else choice.budget_bytes,
+        budget_bytes=current.region_bytes if is_peak_planned else choice.budget_bytes,
         saved_bytes=saved_bytes,
         predicted_peak=peak,
         solver_ran=current.solver_calls > 0,
         reason=reason,
         warnings=(*warnings, *unvalued_op_warnings(recomputed, is_peak_planned)),
+        rereads=names_of(rereads),
     )
+
+
+def _saved_bytes(joint: JointGraph, halves: Halves) -> int:
+    """Return the bytes that the forward keeps for the backward, beyond its inputs."""
+    inputs = joint.sizes.storages(halves.forward.graph.find_nodes(op="placeholder"))
+    saved = joint.sizes.storages(halves.saved())
+    return sum(size for storage, size in saved.items() if storage not in inputs)
 
 
 def _peak_reason(choice: PeakChoice) -> tuple[str, list[str]]:
@@ -72,7 +93,7 @@ def _why_no_solver(current: Partitioning, choice: BudgetChoice) -> str:
     if current.budget == 0:
         return "budget 0 recomputes all that it can"
     if choice.spendable == 0:
-        return "the random draws take the whole budget"
+        return "what correctness needs takes the whole budget"
     if choice.budget_bytes is None:
         return "PyTorch's default plan saves no more than the inputs' size"
     return "a min-cut met the budget, or left nothing to choose"
@@ -84,6 +105,8 @@ def _why_over(obligations: Obligations) -> str:
         needs.append("the random draws")
     if obligations.records.keys() - obligations.random_bytes.keys():
         needs.append("the forced saves")
+    if obligations.inputs.copied:
+        needs.append("copies of inputs")
     if needs:
         return f"since correctness needs {' and '.join(needs)}"
     return "for tensors that are not the solver's items"

@@ -7,10 +7,17 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from .._state import state
 
 
 _ABSENT = object()
+
+
+def torch_release() -> tuple[int, int]:
+    major, minor = torch.__version__.split(".")[:2]
+    return int(major), int(minor)
 
 
 class Need(enum.Flag):
@@ -31,6 +38,8 @@ class Seam(NamedTuple):
     wrapper: Callable[..., Any] | None = None  # is given the stock function first
     replacement: Callable[..., Any] | None = None
     need: Need = Need.APPLIED
+    # The first release that has it, and the first that no longer does.
+    releases: tuple[tuple[int, int], tuple[int, int]] = (0, 0), (99, 0)
 
     def difference(self) -> str | None:
         """Say how the installed PyTorch departs from what is expected, if it does."""

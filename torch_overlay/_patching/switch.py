@@ -9,7 +9,7 @@ import torch
 from .._errors import UnsupportedTorchError
 from .._options import Options
 from .._state import Observer, state
-from .seam import Need, Seam
+from .seam import Need, Seam, torch_release
 
 
 SUPPORTED_RELEASES = "2.6 to 2.16"
@@ -17,11 +17,7 @@ SUPPORTED_RELEASES = "2.6 to 2.16"
 
 def install(options: Options) -> None:
     with state.lock:
-        need = _need_of(options)
-        # Inductor compiles a backward at its first use, which may be yet to come.
-        if any(seam.is_patched for seam in _seams() if seam.need == Need.PEAK):
-            need |= Need.PEAK
-        _switch_to(need)
+        _switch_to(_need_of(options))
         state.options = options
 
 
@@ -38,8 +34,7 @@ def observing(observer: Observer) -> Iterator[None]:
     def count_observer(change: int) -> None:
         with state.lock:
             state.observers_running += change
-            if state.options is None:
-                _switch_to(Need(0))
+            _switch_to(_need_of(state.options))
 
     token = state.observer.set(observer)
     try:
@@ -65,11 +60,15 @@ def something_is_compiled() -> bool:
     return any(code() is not None for code in getattr(tracker, "seen", ()))
 
 
-def _need_of(options: Options) -> Need:
+def _need_of(options: Options | None) -> Need:
+    if options is None:
+        return Need(0)
     need = Need.APPLIED
     if options.replace_dp:
         need |= Need.REPLACE_DP
-    if options.plans_peak:
+    # Inductor compiles a backward at its first use, which may be yet to come.
+    was_peak = any(seam.is_patched for seam in _seams() if seam.need == Need.PEAK)
+    if options.plans_peak or was_peak:
         need |= Need.PEAK
     return need
 
@@ -90,7 +89,7 @@ def _seams() -> list[Seam]:
         from .table import SEAMS
     except ImportError as error:
         raise _unsupported(str(error)) from error
-    return SEAMS
+    return [s for s in SEAMS if s.releases[0] <= torch_release() < s.releases[1]]
 
 
 def _unsupported(cause: str) -> UnsupportedTorchError:

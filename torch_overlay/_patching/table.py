@@ -1,13 +1,24 @@
 """Every place in PyTorch that the overlay patches or relies on."""
 
 from ..solver import dp_knapsack_sliding_hirschberg
-from . import cache, compiles, dispatch, inductor, partitioner, valuation
+from . import (
+    autocast,
+    cache,
+    compiles,
+    dispatch,
+    inductor,
+    lowering,
+    partitioner,
+    saved_hooks,
+    valuation,
+)
 from .seam import Need, Seam
 
 
 _KNAPSACK = "torch._functorch._activation_checkpointing.knapsack"
 _PARTITIONERS = "torch._functorch.partitioners"
-_CACHE = "torch._functorch._aot_autograd.autograd_cache"
+_AOT = "torch._functorch._aot_autograd"
+_CACHE = f"{_AOT}.autograd_cache"
 
 SEAMS = [
     Seam(f"{_KNAPSACK}:dp_knapsack", "..."),
@@ -54,13 +65,62 @@ SEAMS = [
     Seam(f"{_PARTITIONERS}:estimate_runtime", "node", valuation.estimate_runtime),
     Seam(f"{_PARTITIONERS}:_size_of", "node"),
     Seam(
-        f"{_PARTITIONERS}:functionalize_rng_ops",
-        "joint_module, fw_module, bw_module, num_sym_nodes",
+        f"{_PARTITIONERS}:_extract_fwd_bwd_outputs",
+        "joint_module, num_fwd_outputs",
+        partitioner.count_outputs,
+        need=Need.APPLIED | Need.OBSERVED,
+    ),
+    *(
+        Seam(
+            f"{_AOT}.{module}:maybe_inline_graph_saved_tensors_hooks",
+            "fw_module, bw_module, num_inner_fwd_outputs, ...",
+            saved_hooks.inline_hooks,
+            releases=releases,
+        )
+        for module, releases in [
+            ("jit_compile_runtime_wrappers", ((2, 8), (2, 9))),
+            ("graph_compile", ((2, 9), (99, 0))),
+        ]
     ),
     Seam(f"{_CACHE}:AOTAutogradCacheDetails.__init__", "self, ...", cache.extend_key),
     Seam(f"{_CACHE}:AOTAutogradCache._lookup", "key, ...", cache.look_up),
     Seam(f"{_CACHE}:AOTAutogradCache.save", "key, entry, ...", cache.save),
+    Seam(
+        "torch.amp.autocast_mode:autocast.__init__",
+        "self, device_type, dtype, ...",
+        autocast.start,
+        need=Need.OBSERVED,
+    ),
     Seam("torch._dynamo:reset_code_caches", "", compiles.forget_on_reset),
+    Seam(
+        "torch._inductor.fx_passes.post_grad:remove_noop_ops",
+        "graph",
+        inductor.keep_snapshots,
+    ),
+    Seam(
+        "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+        "self, gm, ...",
+        compiles.call_backend,
+        need=Need.PEAK,
+    ),
+    Seam(f"{_PARTITIONERS}:reordering_to_mimic_autograd_engine", "gm", need=Need.PEAK),
+    Seam(
+        "torch._inductor.compile_fx:fx_codegen_and_compile",
+        "gm, example_inputs, inputs_to_check, ...",
+        need=Need.PEAK,
+    ),
+    Seam(
+        "torch._inductor.graph:GraphLowering.run",
+        "self, args",
+        lowering.run,
+        need=Need.PEAK,
+    ),
+    Seam(
+        "torch._inductor.graph:get_donated_idxs",
+        "",
+        lowering.donated_inputs,
+        need=Need.PEAK,
+    ),
     Seam(
         "torch._inductor.scheduler:Scheduler.can_fuse",
         "self, node1, node2, ...",

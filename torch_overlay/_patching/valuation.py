@@ -39,10 +39,9 @@ def op_list(stock: Callable[[], Any]) -> Any:
     """Add the ops that we value to those that become knapsack items."""
     op_types = stock()
     costly = op_types.compute_intensive_ops.copy()
-    names = (name.removeprefix("aten::") for name in OWN_FORMULAS)
-    costly.update(
-        getattr(torch.ops.aten, n) for n in names if hasattr(torch.ops.aten, n)
-    )
+    for namespace, name in (each.split("::") for each in OWN_FORMULAS):
+        if op := getattr(getattr(torch.ops, namespace), name, None):
+            costly.add(op)
     return dataclasses.replace(op_types, compute_intensive_ops=costly)
 
 

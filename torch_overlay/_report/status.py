@@ -6,6 +6,9 @@ from typing import Any
 from .text import format_bytes
 
 
+_REREADS_SHOWN = 3
+
+
 @dataclass(frozen=True)
 class GraphRecord:
     """What one compiled graph keeps for its backward, and why."""
@@ -19,6 +22,7 @@ class GraphRecord:
     reason: str
     warnings: tuple[str, ...] = ()
     from_cache: bool = False
+    rereads: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         allowed = f" ({format_bytes(self.budget_bytes)})" if self.budget_bytes else ""
@@ -30,7 +34,12 @@ class GraphRecord:
             facts.append(f"predicted peak {format_bytes(self.predicted_peak)}")
         if self.from_cache:
             facts.append("from the compile cache")
-        return f"graph {self.name}: {', '.join(facts)}; {self.reason}"
+        text = f"graph {self.name}: {', '.join(facts)}; {self.reason}"
+        if self.rereads:
+            hidden = len(self.rereads) - _REREADS_SHOWN
+            text += f"; the backward rereads {', '.join(self.rereads[:_REREADS_SHOWN])}"
+            text += f" and {hidden} more" if hidden > 0 else ""
+        return text
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,10 @@
 """Sizes and tables as text."""
 
+import re
 from collections.abc import Sequence
+
+
+_DYNAMO_WORDS = ("_buffers", "_modules", "_parameters", "slice", "None")
 
 
 def format_bytes(count: float) -> str:
@@ -16,3 +20,9 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)
     )
+
+
+def dotted_path(source: str) -> str:
+    """Turn ``L['self']._modules['blocks'][0].up`` into ``self.blocks.0.up``."""
+    words = re.findall(r"\w+", re.sub(r"^[LG](?=\[)", "", source))
+    return ".".join(word for word in words if word not in _DYNAMO_WORDS)

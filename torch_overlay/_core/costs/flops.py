@@ -27,12 +27,23 @@ def _grouped_mm_flops(left: Shape, right: Shape) -> int:
     return 2 * groups * left[-2] * left[-1] * right[-1]
 
 
+_ATTENTION = (
+    "cudnn_attention",
+    "efficient_attention",
+    "flash_attention",
+    "flash_attention_for_cpu",
+    "fused_attention_overrideable",
+)
 # Each op's formula, and how many of its first operands that takes. They are kept apart
 # from flop_registry, which the user's own FlopCounterMode reads.
 OWN_FORMULAS: dict[str, tuple[int, Callable[..., int]]] = {
-    "aten::_scaled_dot_product_flash_attention_for_cpu": (3, _attention_flops),
+    # Before 2.12, PyTorch's formula for these refuses grouped heads.
+    **{
+        f"aten::_scaled_dot_product_{kind}": (3, _attention_flops)
+        for kind in _ATTENTION
+    },
     "aten::_grouped_mm": (2, _grouped_mm_flops),
-    # As if its mask were full. Only the peak planner makes an item of it.
+    # As if its mask were full.
     "higher_order::flex_attention": (3, _attention_flops),
 }
 _BUILTIN_NAMESPACES = (
@@ -41,6 +52,7 @@ _BUILTIN_NAMESPACES = (
     "higher_order",
     "inductor",
     "_c10d_functional",
+    "_dtensor",
     "",
 )
 
@@ -55,6 +67,10 @@ def has_flop_formula(node: fx.Node) -> bool:
 
 def flops_of(node: fx.Node, sizes: Sizes) -> int:
     """Return at least 1 for an op with a formula, and 0 for any other."""
+    if op_name(node) in OWN_FORMULAS:
+        operands, own = OWN_FORMULAS[op_name(node)]
+        sources = cast(Iterable[fx.Node], node.args[:operands])
+        return max(own(*(sizes.shape(each.meta["val"]) for each in sources)), 1)
     if formula := _registered_formula(node):
 
         def concrete(value: Any) -> Any:
@@ -66,10 +82,6 @@ def flops_of(node: fx.Node, sizes: Sizes) -> int:
         with no_dispatch():  # under the fake mode, each tensor is slow to make
             args, kwargs, result = tree_map(concrete, traced)
         return max(formula(*args, **kwargs, out_val=result), 1)
-    if op_name(node) in OWN_FORMULAS:
-        operands, formula = OWN_FORMULAS[op_name(node)]
-        sources = cast(Iterable[fx.Node], node.args[:operands])
-        return max(formula(*(sizes.shape(each.meta["val"]) for each in sources)), 1)
     return 0
 
 

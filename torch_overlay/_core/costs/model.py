@@ -1,21 +1,23 @@
-"""The cost model: all that the core is told about the compiler and the estimator."""
+"""The cost model: all that the core is told about the device and the compiler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
-from ..graph.nodes import op_name
+from ..graph.joint import JointGraph
+from ..graph.nodes import op_name, tensors_of
 from ..graph.sizes import Sizes
-from ..planner.margin import Margin
-from ..planner.op_graph import OpGraph
+from .call import Call, call_of
+from .cpu_scratch import cpu_scratch
 from .flops import flops_of, has_flop_formula, is_custom
-from .scratch import scratch_bytes
+from .fusion import is_generated
+from .gpu_scratch import gpu_scratch
 
 
-# A fused kernel holds its operands and results at once, which costs a few tensors.
-# docs/results/peak.md has the measurements behind these numbers.
-_MARGIN_PERCENT, _MARGIN_TENSORS, _MOST_MARGIN_PERCENT = 5, 4, 30
+# The caching allocator rounds each request up to a multiple of this.
+_GPU_BLOCK_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class CostModel:
     inductor: bool = False
     # The user's own value for running an op again. Without one, FLOPs are counted.
     estimator: Callable[[fx.Node], float] | None = None
+    threads: int = 1  # each has buffers of its own in some CPU kernels
+    cpu_stands_for_gpu: bool = False
+    # Whether autograd lets go of a tangent when the backward has read it.
+    frees_tangents: bool = False
 
     def rerun_cost(self, node: fx.Node, sizes: Sizes) -> float:
         """Return the cost of a costly op, and 0 for a cheap one."""
@@ -31,11 +37,27 @@ class CostModel:
         return self.estimator(node) if has_flop_formula(node) or is_custom(node) else 0
 
     def scratch_bytes(self, node: fx.Node, sizes: Sizes) -> int:
-        return scratch_bytes(node, sizes)
+        """Return what an op holds while it runs, beyond its operands and results."""
+        results = tensors_of(node)
+        if not results or (self.inductor and is_generated(node)):
+            return 0
+        return self.kernel_scratch(call_of(node, sizes), results[0].device)
 
-    def margin(self, graph: OpGraph) -> Margin:
-        if not self.inductor:
-            return Margin()
-        sizes = (s for t, s in enumerate(graph.sizes) if t not in graph.gradients)
-        fixed_bytes = _MARGIN_TENSORS * max(sizes, default=0)
-        return Margin(_MARGIN_PERCENT, fixed_bytes, _MOST_MARGIN_PERCENT)
+    def kernel_scratch(self, call: Call, device: torch.device) -> int:
+        return (
+            gpu_scratch(call)
+            if self._is_gpu(device)
+            else cpu_scratch(call, self.threads)
+        )
+
+    def allocated(self, size: int, device: torch.device) -> int:
+        """Return the bytes that the allocator counts for a request."""
+        return size + -size % _GPU_BLOCK_BYTES if self._is_gpu(device) else size
+
+    def lets_go_of_tangents(self, joint: JointGraph) -> bool:
+        """A caller may hold the gradient that it passed in, but not for a loss."""
+        has_loss = any(t.dim() == 0 for n in joint.tangents for t in tensors_of(n))
+        return self.frees_tangents and has_loss
+
+    def _is_gpu(self, device: torch.device) -> bool:
+        return self.cpu_stands_for_gpu or device.type != "cpu"

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
-from .nodes import tangent_dependents
+from .nodes import tangent_dependents, tensors_of
 from .sizes import Sizes
 
 
@@ -15,6 +17,7 @@ from .sizes import Sizes
 class JointGraph:
     graph: fx.Graph
     node_info: Any  # the partitioner's NodeInfo
+    output_count: int  # of the forward; the gradients follow them
     sizes: Sizes = field(default_factory=Sizes)
 
     @property
@@ -24,6 +27,36 @@ class JointGraph:
     @cached_property
     def after_tangent(self) -> set[fx.Node]:
         return tangent_dependents(self.graph)
+
+    @cached_property
+    def tangents(self) -> list[fx.Node]:
+        return [
+            n
+            for n in self.graph.find_nodes(op="placeholder")
+            if n in self.after_tangent
+        ]
+
+    @property
+    def outputs(self) -> list[fx.Node]:
+        """The nodes that the forward returns."""
+        return list(filter(None, self._returned[: self.output_count]))
+
+    @property
+    def gradients(self) -> list[fx.Node | None]:
+        """One for each input, and then the tokens of any effects."""
+        return self._returned[self.output_count :]
+
+    @cached_property
+    def _returned(self) -> list[Any]:
+        returned = tree_leaves(self.graph.find_nodes(op="output")[0].args)
+        return [each if isinstance(each, fx.Node) else None for each in returned]
+
+    @cached_property
+    def limited_devices(self) -> list[torch.device]:
+        """The accelerators that the graph uses, or else the CPU."""
+        devices = {t.device: None for n in self.graph.nodes for t in tensors_of(n)}
+        accelerators = [d for d in devices if d.type not in ("cpu", "meta")]
+        return accelerators or list(devices)
 
     def in_forward(self, node: fx.Node) -> bool:
         return self.node_info.is_required_fw(node)

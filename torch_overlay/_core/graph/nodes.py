@@ -46,8 +46,8 @@ def subgraphs_of(node: fx.Node) -> list[fx.Graph]:
 
 
 def results_of(node: fx.Node) -> list[fx.Node]:
-    """Return the nodes that hold an op's results, since a tuple cannot be saved."""
-    if not isinstance(node.meta.get("val"), (tuple, list)):
+    """Return the nodes that hold an op's results, since no tuple can be saved."""
+    if not isinstance(node.meta.get("val"), (tuple, list, dict)):
         return [node] if node.meta.get("val") is not None else []
     parts = (user for user in node.users if user.target is operator.getitem)
     return [result for part in parts for result in results_of(part)]

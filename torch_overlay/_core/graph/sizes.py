@@ -1,7 +1,7 @@
 """Giving numbers to a graph's symbolic sizes, without adding guards on them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,9 +27,21 @@ class Sizes:
             return size
         if not self.values and size.node.hint is not None:
             return int(size.node.hint)
-        expression = size.node.expr
+        return self.evaluate(size.node.expr, size.node.shape_env)
+
+    def evaluate(self, expression: Any, shape_env: Any) -> int:
+        if isinstance(expression, int):
+            return expression
+        # Later releases renamed this.
+        name = (
+            "backed_var_to_val"
+            if hasattr(shape_env, "backed_var_to_val")
+            else "var_to_val"
+        )
+        traced = getattr(shape_env, name)
         numbers = {
-            s: self.values.get(s, _UNKNOWN_SIZE) for s in expression.free_symbols
+            symbol: self.values.get(symbol, traced.get(symbol, _UNKNOWN_SIZE))
+            for symbol in expression.free_symbols
         }
         return int(expression.xreplace(numbers))
 
@@ -57,3 +69,13 @@ class Sizes:
 
     def total_bytes(self, nodes: Iterable[fx.Node]) -> int:
         return sum(self.storages(nodes).values())
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Say whether the elements fill a block of memory, each once, in any order."""
+    expected = 1
+    for stride, size in sorted(zip(strides, shape)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True

@@ -31,6 +31,7 @@ class Cuts:
     def __init__(self, graph: OpGraph) -> None:
         self._sizes = graph.sizes
         last_read = {t: i for i in graph.forward_ops for t in graph.ops[i].reads}
+        last_read = {t: i for t, i in last_read.items() if t not in graph.copies}
         # The op after which each cut lies.
         self.positions = [-1, *_narrow_positions(graph, last_read), len(graph.ops)]
         # For each tensor, the range of the cuts that it crosses.
@@ -72,7 +73,7 @@ def _narrow_positions(graph: OpGraph, last_read: dict[int, int]) -> list[int]:
     for index in graph.forward_ops:
         op = graph.ops[index]
         made = {tensor for tensor in op.makes if tensor in last_read}
-        ended = {tensor for tensor in op.reads if last_read[tensor] == index}
+        ended = {tensor for tensor in op.reads if last_read.get(tensor) == index}
         change = sum(graph.sizes[t] for t in made) - sum(graph.sizes[t] for t in ended)
         unsaveable += len(made - graph.saveable) - len(ended - graph.saveable)
         if change > 0 and best is not None:

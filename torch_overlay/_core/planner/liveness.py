@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from .op_graph import OpGraph
@@ -27,20 +27,28 @@ class Plan:
 
 def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
     """Return the plan that saves those of ``saved`` that the backward would read."""
+    if graph.on_each_device:
+        plans = [simulate(each, saved) for each in graph.on_each_device]
+        fullest = [max(held) for held in zip(*(plan.memory for plan in plans))]
+        return replace(plans[0], peak=max(fullest), memory=fullest)
     ops, sizes = graph.ops, graph.sizes
     backward, used = _backward_order(graph, saved | graph.required)
     forward = _forward_order(graph, used)
     end = len(forward) + len(backward)
     changes = [0] * (end + 2)
 
-    def run(order: list[int], start: int, already_held: Set[int]) -> dict[int, int]:
+    def run(
+        order: list[int], start: int, already_held: Set[int], absent: Set[int]
+    ) -> dict[int, int]:
         until = {}
         for moment, index in enumerate(order, start):
             reads, makes, _, _, scratch, _ = ops[index]
             for tensor in reads:
                 until[tensor] = moment
             for tensor in makes:
-                if tensor in already_held:
+                if tensor in absent:
+                    until[tensor] = moment
+                elif tensor in already_held:
                     # An op that is run for one result makes all of them again.
                     scratch += sizes[tensor]
                 else:
@@ -49,19 +57,27 @@ def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
             if scratch:
                 changes[moment] += scratch
                 changes[moment + 1] -= scratch
+        if fused := absent - graph.copies:
+            for index in reversed(order):
+                reads, makes = ops[index][:2]
+                if makes and makes[0] in fused:
+                    for tensor in reads:
+                        until[tensor] = max(until[tensor], until[makes[0]])
         return until
 
-    forward_until = run(forward, 0, frozenset())
-    backward_until = run(backward, len(forward), used)
+    not_in_forward = (graph.fused_in_forward | graph.copies) - used
+    not_in_backward = graph.fused_in_backward - used
+    forward_until = run(forward, 0, frozenset(), not_in_forward)
+    backward_until = run(backward, len(forward), used, not_in_backward)
     forward_until.update(dict.fromkeys(graph.outputs, end))
     backward_until.update(dict.fromkeys(graph.gradients, end))
     for tensor, moment in forward_until.items():
-        if tensor not in used:
+        if tensor not in used and tensor not in not_in_forward:
             changes[moment + 1] -= sizes[tensor]
     for tensor, moment in backward_until.items():
-        if tensor not in used or tensor not in graph.outputs:
+        is_output = tensor in used and tensor in graph.outputs
+        if not is_output and tensor not in not_in_backward:
             changes[moment + 1] -= sizes[tensor]
-    changes[len(forward)] += graph.tangent_bytes
 
     cost = 0.0
     for moment, index in enumerate(backward, len(forward)):
@@ -81,6 +97,27 @@ def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
         forward_until,
         backward_until,
     )
+
+
+def live_at_peak(graph: OpGraph, plan: Plan) -> list[int]:
+    """Return the tensors held at the plan's fullest moment."""
+    now = plan.memory.index(plan.peak)
+    forward = _forward_order(graph, plan.saved)
+    not_rebuilt = graph.fused_in_backward | plan.saved
+    live = []
+    for moment, index in enumerate((forward + plan.backward)[: now + 1]):
+        for tensor in graph.ops[index].makes:
+            if moment >= len(forward):
+                is_held = tensor not in not_rebuilt
+                until = plan.backward_until[tensor]
+            elif tensor in plan.saved and tensor not in graph.outputs:
+                is_held, until = True, plan.backward_until[tensor]
+            else:
+                is_held = tensor not in graph.fused_in_forward
+                until = plan.forward_until[tensor]
+            if is_held and until >= now:
+                live.append(tensor)
+    return live
 
 
 def _backward_order(

@@ -1,7 +1,7 @@
 """A joint graph as the planner sees it.
 
 A tensor here is a storage, named by its index: views share their base's. The graph's
-inputs are live before it starts, so they do not appear.
+inputs are live before it starts, so only their copies appear.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Op(NamedTuple):
     in_forward: bool
     cost: float = 0  # of running it again, in FLOPs; 0 if it is cheap
     scratch: int = 0  # bytes held only while it runs
-    replay_bytes: int = 0  # bytes kept from the forward if it runs again
+    replay_bytes: int = 0  # of the generator's state, kept if it runs again
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,17 @@ class OpGraph:
     ops: list[Op]  # in traced order
     backward_start: int  # the first op that reads an output's gradient
     outputs: frozenset[int]  # held by the caller until the step ends
-    gradients: frozenset[int]
+    gradients: frozenset[int]  # and all else that the backward holds to its end
     backward_effects: frozenset[int]  # ops that the backward runs for their side effect
-    tangent_bytes: int
     saveable: frozenset[int]
     required: frozenset[int]  # saved in every plan that reads them
+    # Copies of inputs. The forward makes one only if the backward reads it.
+    copies: frozenset[int] = frozenset()
+    # Unless saved, these take no room: their readers compute them from their operands.
+    fused_in_forward: frozenset[int] = frozenset()
+    fused_in_backward: frozenset[int] = frozenset()
+    # With several devices, the same graph for each, counting only its own bytes.
+    on_each_device: tuple["OpGraph", ...] = ()
 
     @cached_property
     def maker(self) -> dict[int, int]:

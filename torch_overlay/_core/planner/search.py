@@ -41,7 +41,7 @@ class Planner:
         return plan is vars(self).get("default")
 
     @cached_property
-    def _skeletons(self) -> list[Plan]:
+    def skeletons(self) -> list[Plan]:
         """Plans that save cuts alone, the lowest first."""
         segments = self._segments
         level = segments.lowest_level()
@@ -55,7 +55,7 @@ class Planner:
 
     @cached_property
     def lowest(self) -> Plan:
-        plan = self._skeletons[0]
+        plan = self.skeletons[0]
         while (richer := self._spend(plan, plan.peak, costly_ops)).peak < plan.peak:
             plan = richer
         return min(richer, self.default, key=_peak_then_cost)
@@ -63,7 +63,7 @@ class Planner:
     @cached_property
     def _sparing_all(self) -> Plan:
         """A low plan that reruns no costly op. It may need other cuts, or none."""
-        starts = simulate(self.graph, frozenset()), self._skeletons[0]
+        starts = simulate(self.graph, frozenset()), self.skeletons[0]
         plans = (self._spend(start, sys.maxsize, costly_ops) for start in starts)
         lowered = (descend(self.graph, p, self._segments.cuts, p.cost) for p in plans)
         return min(lowered, key=_peak_then_cost)
@@ -76,7 +76,7 @@ class Planner:
     def _promising(self, limit: int) -> list[Plan]:
         """Return the skeletons that fit, by their likely cost with their room spent."""
         rate = self.graph.forward_cost / self._segments.activation_bytes
-        fitting = (plan for plan in self._skeletons if plan.peak <= limit)
+        fitting = (plan for plan in self.skeletons if plan.peak <= limit)
         return sorted(fitting, key=lambda plan: plan.cost + rate * plan.peak)
 
     def _best_from(self, starts: list[Plan], limit: int) -> Plan:

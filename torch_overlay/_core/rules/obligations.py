@@ -1,27 +1,33 @@
 """What a plan must keep whatever its budget: random draws and forced saves."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 from torch._functorch import config
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graph.joint import JointGraph
 from ..graph.nodes import (
+    argument,
     is_checkpointed,
     is_view,
     op_name,
     results_of,
     was_traced_in_backward,
 )
-from . import mutation, randomness
+from . import randomness
+from .inputs import guarded_inputs, GuardedInputs, users_snapshots
+
+
+_COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d")
+_GROUP_PARAMETERS = ("group_name", "process_group")
 
 
 @dataclass
 class Obligations:
-    # The inputs that the forward updates in place.
-    overwritten: list[fx.Node]
+    inputs: GuardedInputs
     # Each op that may not run again, and the nodes whose saving cuts it off.
     records: dict[fx.Node, list[fx.Node]] = field(default_factory=dict)
     # Each random op, and the bytes of its record or of its generator's state.
@@ -38,8 +44,14 @@ class Obligations:
         return list(complete)
 
 
-def find_obligations(joint: JointGraph, forced_saves: bool) -> Obligations:
-    obligations = Obligations(mutation.overwritten_inputs(joint))
+def find_obligations(
+    joint: JointGraph,
+    forced_saves: bool,
+    replay_devices: Set[torch.device] = frozenset([torch.device("cpu")]),
+) -> Obligations:
+    """A draw is replayed only on ``replay_devices``. Elsewhere its result is saved."""
+    obligations = Obligations(guarded_inputs(joint))
+    snapshots = set(users_snapshots(joint.graph))
     reachable = joint.backward_nodes(())
     for node in joint.graph.nodes:
         if node.op != "call_function" or node not in reachable:
@@ -48,10 +60,10 @@ def find_obligations(joint: JointGraph, forced_saves: bool) -> Obligations:
             was_traced_in_backward(node) or node in joint.after_tangent
         ):
             continue
-        if forced_saves and _is_forced(node):
+        if node in snapshots or (forced_saves and _is_forced(node)):
             obligations.records[node] = results_of(node)
         elif randomness.is_random(node):
-            record, size = randomness.cheapest_record(node, joint)
+            record, size = randomness.cheapest_record(node, joint, replay_devices)
             obligations.random_bytes[node] = size
             if record is not None:
                 obligations.records[node] = record
@@ -64,7 +76,12 @@ def _is_forced(node: fx.Node) -> bool:
     if node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
         # A view costs nothing to rebuild, and PyTorch ignores the mark on one too.
         return not op_name(node).startswith("aten::") or not is_view(node)
-    # Older releases do not mark these.
-    if op_name(node).startswith("_c10d_functional::"):
+    if _is_collective(node):
         return not getattr(config, "unsafe_allow_optimization_of_collectives", False)
     return op_name(node) == "higher_order::with_effects"
+
+
+def _is_collective(node: fx.Node) -> bool:
+    """PyTorch marks only those of one namespace, and older releases none."""
+    names_a_group = any(argument(node, name) is not None for name in _GROUP_PARAMETERS)
+    return names_a_group or op_name(node).startswith(_COLLECTIVE_NAMESPACES)

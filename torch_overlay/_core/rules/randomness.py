@@ -4,11 +4,15 @@ A random op that the backward needs is either cut off by saving a result, or run
 from the generator's saved state, whichever keeps fewer bytes.
 """
 
+import operator
+from collections.abc import Set
+from typing import Any
+
 import torch
 from torch import fx
-from torch._functorch import partitioners
-from torch.utils.checkpoint import CheckpointPolicy
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
+from ..graph.halves import Halves
 from ..graph.joint import JointGraph
 from ..graph.nodes import (
     argument,
@@ -21,7 +25,8 @@ from ..graph.nodes import (
 
 
 # The bytes of the default generator's state, where PyTorch can save and restore it.
-_STATE_BYTES = {"cpu": 5056, "cuda": 16, "xpu": 16}
+STATE_BYTES = {"cpu": 5056, "cuda": 16, "xpu": 16}
+_STATE_MARK = "is_generator_state"
 
 
 def _is_tagged(node: fx.Node) -> bool:
@@ -29,10 +34,13 @@ def _is_tagged(node: fx.Node) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
+    # Attention carries the tag even with no dropout, and flash-attn's op lacks it.
+    probability = argument(node, "dropout_p") or node.kwargs.get("dropout_p")
     if _is_tagged(node):
-        # Attention carries the tag even when it has no dropout.
         is_builtin = op_name(node).startswith("aten::")
         return not (is_builtin and argument(node, "dropout_p") == 0)
+    if probability:
+        return True
     if not isinstance(node.target, torch._ops.HigherOrderOperator):
         return False
     wrapped = (getattr(each, "tags", ()) for each in node.args)
@@ -41,15 +49,14 @@ def is_random(node: fx.Node) -> bool:
     )
 
 
-def state_bytes(node: fx.Node) -> int | None:
-    """Return the size of the state that repeats this op's draws, if there is one."""
+def _can_replay(node: fx.Node) -> bool:
     # A custom op may have a generator of its own, and Inductor's seeds are prims.
-    if (
-        not op_name(node).startswith("aten::")
-        or argument(node, "generator") is not None
-    ):
-        return None
-    return _STATE_BYTES.get(tensors_of(node)[0].device.type)
+    is_builtin = op_name(node).startswith("aten::") and _is_tagged(node)
+    return is_builtin and argument(node, "generator") is None
+
+
+def _device_of(node: fx.Node) -> torch.device:
+    return tensors_of(node)[0].device
 
 
 def _smallest_record(node: fx.Node, joint: JointGraph) -> list[fx.Node]:
@@ -69,45 +76,71 @@ def _smallest_record(node: fx.Node, joint: JointGraph) -> list[fx.Node]:
 
 
 def cheapest_record(
-    node: fx.Node, joint: JointGraph
+    node: fx.Node, joint: JointGraph, replay_devices: Set[torch.device]
 ) -> tuple[list[fx.Node] | None, int]:
     """Return what to save for a random op, or None to replay it, and the bytes kept."""
     record = _smallest_record(node, joint)
-    state, size = state_bytes(node), joint.sizes.total_bytes(record)
+    size = joint.sizes.total_bytes(record)
     # An op that only the backward reads has no forward run to take a state from.
-    can_replay = state is not None and joint.in_forward(node)
-    if state and can_replay and (is_checkpointed(node) or state < size):
-        return None, state
+    if (
+        _can_replay(node)
+        and joint.in_forward(node)
+        and _device_of(node) in replay_devices
+    ):
+        state = STATE_BYTES[_device_of(node).type]
+        if is_checkpointed(node) or state < size:
+            return None, state
     return record, size
 
 
-def replay_repeated_draws(
-    joint: fx.GraphModule,
-    forward: fx.GraphModule,
-    backward: fx.GraphModule,
-    in_backward: set[fx.Node],
-    symbols: int,
-) -> int:
-    """Give each random op that is in both graphs the forward's generator state.
+def replay_repeated_draws(halves: Halves) -> None:
+    """Give each random op that is in both halves the forward's generator state.
 
-    Returns the bytes of those states.
+    The state is the default generator's, at the moment of the draw. PyTorch's own
+    replay gives CUDA private generators, which an eager checkpoint around the graph
+    cannot restore, and which ``manual_seed`` does not reach.
     """
-    tagged = [node for node in joint.graph.nodes if _is_tagged(node)]
-    if not any(map(is_random, tagged)):
-        return 0
-    # Under fallback_random, a graph also holds random ops that nothing reads.
-    names = {node.name for node in forward.graph.nodes if _is_tagged(node)}
-    repeated = [
-        n for n in tagged if n in in_backward and n.name in names and is_random(n)
-    ]
-    # PyTorch replays the ops that carry a checkpoint's mark. Ours and the user's go
-    # in one call, and the marks are cleared so that its own later call does nothing.
-    for node in tagged:
+    forward, backward = halves.forward.graph, halves.backward.graph
+    draws = {n.name: n for n in forward.nodes if _is_tagged(n) and is_random(n)}
+    for repeat in [node for node in backward.nodes if _is_tagged(node)]:
+        if (draw := draws.get(repeat.name)) is None:
+            continue
+        state = _record_state(forward, draw)
+        operands: Any = halves.save(state), repeat.target, *repeat.args
+        with backward.inserting_before(repeat):
+            replay = backward.call_function(run_with_rng_state, operands, repeat.kwargs)
+        _replace(repeat, replay)
+
+
+def _record_state(graph: fx.Graph, draw: fx.Node) -> fx.Node:
+    with tensors_of(draw)[0].fake_mode:  # type: ignore[attr-defined]
+        size = STATE_BYTES[_device_of(draw).type]
+        value = torch.empty(size, dtype=torch.uint8, device="cpu")
+    with graph.inserting_before(draw):
+        operands: Any = draw.target, *draw.args
+        both = graph.call_function(run_and_save_rng_state, operands, draw.kwargs)
+        name = f"{draw.name}_state"
+        state = graph.create_node(
+            "call_function", operator.getitem, (both, 0), name=name
+        )
+        result = graph.call_function(operator.getitem, (both, 1))
+    both.meta["val"] = value, draw.meta["val"]
+    state.meta.update({"val": value, _STATE_MARK: True})
+    _replace(draw, result)
+    return state
+
+
+def _replace(old: fx.Node, new: fx.Node) -> None:
+    new.meta = dict(old.meta)
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def saved_states(halves: Halves) -> list[fx.Node]:
+    return [node for node in halves.saved() if _STATE_MARK in node.meta]
+
+
+def clear_checkpoint_marks(graph: fx.Graph) -> None:
+    """PyTorch goes on to replay the ops that carry such a mark, and must find none."""
+    for node in filter(_is_tagged, graph.nodes):
         node.meta.pop("recompute", None)
-    for node in repeated:
-        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-    if repeated:
-        partitioners.functionalize_rng_ops(joint, forward, backward, symbols)
-    for node in repeated:
-        del node.meta["recompute"]
-    return sum(state_bytes(node) or 0 for node in repeated)

@@ -1,0 +1,71 @@
+"""Random programs: values against eager, and peaks against the allocator."""
+
+import copy
+import random
+
+import pytest
+from random_programs import Program
+from support import last_plan
+
+import torch
+import torch_overlay
+from torch._functorch import config
+from torch_overlay._cli.probe import Probe
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch_overlay.*lowest peak")
+
+
+def seeds(quick, slow):
+    marked = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, slow))
+    return [*range(quick), *marked]
+
+
+@pytest.fixture
+def threads(seed):
+    torch.set_num_threads(1 + seed // 2 % 2)
+    yield
+    torch.set_num_threads(1)
+
+
+def outcome(program, step, x):
+    """Return the loss, the gradients and the buffers after a step from one seed."""
+    torch.manual_seed(1)
+    loss = step(x)
+    loss.backward()
+    gradients = [w.grad.flatten() for w in program.parameters() if w.grad is not None]
+    buffers = [buffer.flatten() for buffer in program.buffers()]
+    return loss.detach(), torch.cat(gradients), torch.cat(buffers)
+
+
+def check(seed, backend, most_under):
+    # Only aot_eager draws the numbers that eager does.
+    program = Program(seed, draws=backend == "aot_eager")
+    x, reference = torch.randn(program.shape), copy.deepcopy(program)
+    expected = outcome(reference, reference, x)
+    eager_peak = Probe(reference, [x]).measure(reference).peak
+    limit = int(eager_peak * random.Random(seed).uniform(0.3, 1))
+
+    torch_overlay.apply(peak_limit=limit)
+    with config.patch(enable_autograd_cache=False):
+        compiled = torch.compile(program, backend=backend, fullgraph=True)
+        actual = outcome(program, compiled, x)
+    # Other backends keep more precision than eager does between bf16 ops.
+    tolerance = 0.1 if program.autocast and backend != "aot_eager" else 2e-3
+    for ours, eagers in zip(actual, expected):
+        error = (ours - eagers).norm()
+        assert error <= tolerance * (eagers.norm() + 1e-2), str(program)
+
+    peak, record = Probe(program, [x]).measure(compiled).peak, last_plan()
+    assert record.predicted_peak >= peak * (1 - most_under), str(program)
+    assert peak * (1 - most_under) <= limit or record.warnings, str(program)
+
+
+@pytest.mark.parametrize("seed", seeds(12, 400))
+def test_on_both_aot_eager_backends(seed, threads):
+    check(seed, ["aot_eager", "aot_eager_decomp_partition"][seed % 2], most_under=0.01)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 60))
+def test_on_inductor(seed, threads):
+    check(seed, "inductor", most_under=0.01)

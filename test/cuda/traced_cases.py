@@ -1,0 +1,279 @@
+"""Run by test_traced.py. Writes each check's traceback, or None, to a JSON file."""
+
+import fake_cuda  # isort: skip
+
+import json
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import transformers
+from fake_cuda import empty, partition
+
+import torch
+import torch.distributed as dist
+import torch.distributed.tensor._collective_utils
+import torch.nn.functional as F
+import torch_overlay
+from torch._functorch import config
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
+from torch.nn.attention.flex_attention import flex_attention
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils import flop_counter
+from torch.utils.checkpoint import checkpoint
+
+
+MIB = 2**20
+
+
+def calls(module, word):
+    nodes = (n for n in module.graph.nodes if n.op == "call_function")
+    texts = (f"{n.target} {[a for a in n.args[:2] if callable(a)]}" for n in nodes)
+    return [text for text in texts if word in text and "backward" not in text]
+
+
+def last_record():
+    return torch_overlay.status().graphs[-1]
+
+
+def layers_around(mix, budget, inductor=False, device="cuda:0", **options):
+    def step(x, layers):
+        for into, out in zip(layers[::2], layers[1::2]):
+            heads = (x @ into).chunk(3, -1)
+            q, k, v = (t.unflatten(-1, (8, 64)).transpose(1, 2) for t in heads)
+            x = x + mix(q, k, v).transpose(1, 2).flatten(2) @ out
+        return x.float().sum()
+
+    layers = [empty(512, width, device=device) for width in (1536, 512) * 4]
+    torch_overlay.apply(**options)
+    with config.patch(activation_memory_budget=budget):
+        x = empty(2, 8192, 512, device=device)
+        return partition(step, x, layers, inductor=inductor)
+
+
+def with_dropout(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=0.1)
+
+
+def check_draws_are_replayed_from_the_default_generator():
+    def checkpointed(*heads):
+        return checkpoint(with_dropout, *heads, use_reentrant=False)
+
+    for mix, budget in [(with_dropout, 0), (checkpointed, 1)]:
+        for inductor in (False, True):
+            forward, backward = layers_around(mix, budget, inductor)
+            assert len(calls(forward, "run_and_save_rng_state")) == 4
+            assert len(calls(backward, "flash_attention")) == 4
+            assert len(calls(backward, "run_with_rng_state")) == 4
+            assert "graphsafe" not in f"{forward.graph}{backward.graph}"
+
+
+def check_a_dry_run_follows_replayed_draws():
+    _, backward = layers_around(with_dropout, 0, inductor=True, planner="peak")
+    assert calls(backward, "run_with_rng_state")
+    assert 100 * MIB < last_record().predicted_peak < 400 * MIB
+    assert not last_record().warnings
+
+
+def check_cuda_graphs_save_draws_and_hold_no_barred_op():
+    with torch._inductor.config.patch({"triton.cudagraphs": True}):
+        forward, backward = layers_around(with_dropout, 0, inductor=True)
+    assert len(calls(forward, "flash_attention")) == 4
+    assert not calls(backward, "flash_attention")
+    assert not calls(forward, "rng_state")
+
+
+def check_a_second_device_saves_its_draws():
+    forward, backward = layers_around(with_dropout, 0, device="cuda:1")
+    assert not calls(backward, "flash_attention")
+    assert not calls(forward, "rng_state")
+
+
+def check_every_attention_kernel_is_valued_alike():
+    counts = {}
+    for kernel in ("flash", "efficient", "cudnn"):
+        fake_cuda.use_attention(kernel)
+        forward, backward = layers_around(F.scaled_dot_product_attention, 0.7)
+        assert len(calls(forward, f"{kernel}_attention")) == 4
+        counts[kernel] = len(calls(backward, f"{kernel}_attention"))
+    forward, backward = layers_around(flex_attention, 0.7)
+    assert len(calls(forward, "flex_attention")) == 4
+    counts["flex"] = len(calls(backward, "flex_attention"))
+    assert set(counts.values()) == {0}, counts
+
+
+def check_grouped_heads_do_not_need_pytorchs_formula():
+    def grouped(q, k, v):
+        return F.scaled_dot_product_attention(q, k[:, :2], v[:, :2], enable_gqa=True)
+
+    # As it is before 2.12.
+    with mock.patch.object(flop_counter, "sdpa_flop_count", side_effect=AssertionError):
+        for budget, options in [(0.5, {}), (1, {"peak_limit": "300MiB"})]:
+            _, backward = layers_around(grouped, budget, **options)
+            assert last_record().solver_ran
+            assert not calls(backward, "flash_attention")
+
+
+def check_attentions_backward_holds_an_fp32_gradient():
+    q = empty(2, 8, 8192, 64)
+    torch_overlay.apply(peak_limit="1T")
+    partition(F.scaled_dot_product_attention, q, empty(*q.shape), empty(*q.shape))
+    # The result, its tangent and three gradients, then twice q for fp32.
+    assert 7 <= last_record().predicted_peak / q.nbytes < 7.2
+
+
+def check_untagged_dropout_is_not_drawn_again():
+    @torch.library.custom_op("case::attend", mutates_args=())
+    def attend(q: torch.Tensor, dropout_p: float) -> torch.Tensor: ...
+
+    attend.register_fake(lambda q, dropout_p: torch.empty_like(q))
+    attend.register_autograd(
+        lambda context, gradient: (gradient * context.saved_tensors[0], None),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
+    )
+    for probability, reruns in [(0.1, 0), (0.0, 4)]:
+        _, backward = layers_around(
+            lambda q, k, v, p=probability: attend(q + k + v, p), 0
+        )
+        assert len(calls(backward, "case.attend")) == reruns
+
+
+def check_resharding_runs_once():
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    group = dist.group.WORLD.group_name
+
+    class Reshard(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return torch.ops._dtensor.shard_dim_alltoall(x, 0, 1, group)
+
+        @staticmethod
+        def backward(context, gradient):
+            return torch.ops._dtensor.shard_dim_alltoall(gradient, 1, 0, group)
+
+    def step(x, layers):
+        for weight in layers:
+            x = Reshard.apply(x).sin() @ weight
+        return x.sum()
+
+    for planner in ("default", "peak"):
+        torch_overlay.apply(planner=planner)
+        with config.patch(activation_memory_budget=0):
+            _, backward = partition(step, empty(16, 512, 512), [empty(512, 512)] * 4)
+        assert len(calls(backward, "alltoall")) == 4  # those of the gradients
+    dist.destroy_process_group()
+
+
+def check_a_triton_kernels_result_can_be_saved():
+    @torch.compiler.allow_in_graph
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            result = triton_kernel_wrapper_functional(
+                kernel_idx=0,
+                constant_args_idx=0,
+                grid=[(1,)],
+                tma_descriptor_metadata={},
+                kwargs={"x": x, "out": torch.empty_like(x)},
+                tensors_to_clone=["out"],
+            )["out"]
+            context.save_for_backward(result)
+            return result
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * context.saved_tensors[0]
+
+    def mix(q, k, v):
+        return Kernel.apply(q + k + v)
+
+    forward, backward = layers_around(mix, 1, peak_limit="1T")
+    assert len(calls(forward, "triton_kernel")) == 4
+    assert not calls(backward, "triton_kernel")
+    assert "default plan" in last_record().reason
+
+
+def check_devices_are_counted_apart():
+    def chain(x, weights):
+        for weight in weights:
+            x = (x.to(weight.device) @ weight).tanh()
+        return x.sum()
+
+    def peak(*devices):
+        weights = [empty(512, 512, device=each) for each in devices for _ in range(8)]
+        partition(chain, empty(8192, 512, grad=False), weights)
+        return last_record().predicted_peak / (8 * MIB)
+
+    torch_overlay.apply(peak_limit="1T")
+    assert peak("cuda:0", "cuda:0") > 16
+    assert 8 < peak("cuda:0", "cuda:1") < 12
+    assert 8 < peak("cpu", "cpu", "cuda:0") < 12
+
+
+def llama(vocabulary):
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_key_value_heads": 4}
+    with torch.device("meta"):
+        shape = transformers.LlamaConfig(
+            vocab_size=vocabulary, num_hidden_layers=2, use_cache=False, **sizes
+        )
+        return transformers.LlamaForCausalLM(shape).bfloat16()
+
+
+def check_the_prediction_follows_inductors_estimate():
+    for vocabulary, limit in [(32_000, 80 * 1024 * MIB), (1000, 1000 * MIB)]:
+        model = fake_cuda.move(llama(vocabulary))
+        tokens = empty(4, 2048, dtype=torch.long, grad=False)
+        torch_overlay.apply(peak_limit=limit)
+        graphs = partition(
+            lambda t, m=model: m(t, labels=t).loss, tokens, inductor=True
+        )
+        predicted = last_record().predicted_peak
+        assert 1 <= predicted / max(map(fake_cuda.scheduled_peak, graphs)) <= 1.15
+        assert predicted <= limit
+
+
+def check_explain_without_a_gpu_models_the_same_graph():
+    with torch.device("meta"):
+        gpt2 = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(n_layer=2, vocab_size=1000, use_cache=False)
+        )
+        gpt2.loss_type = "ForCausalLM"
+
+    def step(model, tokens):
+        with torch.autocast("cuda", torch.bfloat16):
+            return model(tokens, labels=tokens).loss
+
+    for model in (gpt2.train(), llama(1000)):
+        tokens = torch.zeros(8, 1024, dtype=torch.long)
+        frontiers = {
+            backend: torch_overlay.Target(backend=backend).explain(step, model, tokens)
+            for backend in ("aot_eager", "inductor")
+        }
+        model, tokens = (
+            fake_cuda.move(model),
+            empty(8, 1024, dtype=torch.long, grad=False),
+        )
+        for backend, frontier in frontiers.items():
+            torch_overlay.apply(peak_limit="1T")
+            with (
+                mock.patch("torch.cuda.amp.common.amp_definitely_not_available", bool),
+                mock.patch("torch.cuda.is_bf16_supported", lambda *_, **__: True),
+            ):
+                partition(step, model, tokens, inductor=backend == "inductor")
+            ratio = frontier.points[-1].peak / last_record().predicted_peak
+            assert 0.95 <= ratio <= 1.1, (backend, ratio)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    outcomes = {}
+    for name in sys.argv[2:] or [name for name in dir() if name.startswith("check_")]:
+        try:
+            outcomes[name] = globals()[name]()
+        except Exception:
+            outcomes[name] = traceback.format_exc()
+        torch_overlay.revert()
+        fake_cuda.use_attention("auto")
+    Path(sys.argv[1]).write_text(json.dumps(outcomes))

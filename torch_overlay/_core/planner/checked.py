@@ -1,0 +1,45 @@
+"""Meeting a limit on the true peak, which is slow to learn and near the simulated."""
+
+from collections.abc import Callable
+
+from .liveness import Plan
+from .search import Planner
+
+
+# Each check costs about as much as lowering the graph.
+_MOST_CHECKS = 4
+# A plan that leaves less than this share of the limit unused is not improved on.
+_NEGLIGIBLE_ROOM = 0.04
+# After a miss, aim this share of the limit lower than the miss alone would say.
+_EXTRA_ROOM = 0.005
+
+
+def checked_within(
+    planner: Planner, limit: int, true_peak: Callable[[Plan], int]
+) -> Plan:
+    """Return the cheapest plan found whose true peak fits, or else the lowest found.
+
+    Each check moves the planner's aim by the error that it showed.
+    """
+    checked: list[Plan] = []
+    aim, known_too_high = limit, None
+    while len(checked) < _MOST_CHECKS:
+        plan = planner.within(aim)
+        if any(plan.saved == earlier.saved for earlier in checked):
+            break
+        checked.append(plan)
+        room = limit - true_peak(plan)
+        if room < 0:
+            known_too_high = plan.peak
+            aim = plan.peak + room - int(_EXTRA_ROOM * limit * len(checked))
+        elif (
+            plan.cost == 0 or room < _NEGLIGIBLE_ROOM * limit or plan.peak + room <= aim
+        ):
+            break
+        elif known_too_high is None or plan.peak + room < known_too_high:
+            aim = plan.peak + room
+        else:
+            aim = (plan.peak + known_too_high) // 2
+    if fitting := [plan for plan in checked if true_peak(plan) <= limit]:
+        return min(fitting, key=lambda plan: plan.cost)
+    return min([planner.lowest, *checked], key=true_peak)

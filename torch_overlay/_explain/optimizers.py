@@ -1,0 +1,92 @@
+"""The memory that an optimizer takes, from running it on the meta device."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class OptimizerBytes(NamedTuple):
+    state: int
+    update_peak: int  # the gradients, and the temporaries of its step
+
+
+def optimizer_bytes(
+    optimizer: Any, weights: Sequence[Any], on_gpu: bool
+) -> OptimizerBytes:
+    make = _factory(optimizer)
+    parameters = [
+        torch.empty(
+            w.shape, dtype=getattr(torch, w.dtype), device="meta"
+        ).requires_grad_()
+        for w in weights
+    ]
+    for parameter in parameters:
+        parameter.grad = torch.empty_like(parameter)
+    stepper, is_fused = make(parameters), False
+    for group in stepper.param_groups:
+        # The meta device has no fused kernels, which need no temporaries anyway.
+        if group.get("fused"):
+            is_fused, group["fused"] = True, False
+        elif on_gpu and group.get("foreach", False) is None:
+            group["foreach"] = True
+    stepper.step()
+    with _Allocations() as allocations:
+        stepper.step()
+    held = (
+        t for t in tree_leaves(list(stepper.state.values())) if isinstance(t, Tensor)
+    )
+    gradients = sum(parameter.nbytes for parameter in parameters)
+    temporaries = 0 if is_fused else allocations.peak
+    return OptimizerBytes(sum(t.nbytes for t in held), gradients + temporaries)
+
+
+def _factory(optimizer: Any) -> Callable[[list[Tensor]], torch.optim.Optimizer]:
+    if isinstance(optimizer, torch.optim.Optimizer):
+        accepted = inspect.signature(type(optimizer)).parameters
+        settings = {k: v for k, v in optimizer.defaults.items() if k in accepted}
+        return lambda parameters: type(optimizer)(parameters, **settings)
+    if callable(optimizer):
+        return optimizer
+    names = (
+        name
+        for name in torch.optim.__all__
+        if name[0].isupper() and name != "Optimizer"
+    )
+    known = {name.lower(): getattr(torch.optim, name) for name in names}
+    if not isinstance(optimizer, str) or optimizer.strip().lower() not in known:
+        raise ValueError(
+            "optimizer must be an optimizer, a function from parameters to one, or one "
+            f"of {', '.join(sorted(known))}; got {optimizer!r}"
+        )
+    return known[optimizer.strip().lower()]
+
+
+class _Allocations(TorchDispatchMode):
+    """Counts the most bytes that the ops' new results hold at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        results = op(*args, **kwargs or {})
+        if not any(each.alias_info for each in op._schema.returns):
+            for result in tree_leaves(results):
+                if isinstance(result, Tensor):
+                    self._count(result.nbytes)
+                    weakref.finalize(
+                        result.untyped_storage(), self._count, -result.nbytes
+                    )
+        return results
+
+    def _count(self, change: int) -> None:
+        self.live += change
+        self.peak = max(self.peak, self.live)

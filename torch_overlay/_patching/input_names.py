@@ -1,0 +1,39 @@
+"""What the user calls a graph's inputs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx, Tensor
+from torch._guards import TracingContext
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from .._core.graph.sizes import Sizes
+from .._report.text import dotted_path
+
+
+def names_of(inputs: list[fx.Node]) -> tuple[str, ...]:
+    """Return a path in the user's code for each, or else its name in the graph."""
+    known = dict(_traced_storages()) if inputs else {}
+    return tuple(
+        next((known[s] for s in Sizes().storages([node]) if s in known), node.name)
+        for node in inputs
+    )
+
+
+def _traced_storages() -> Iterator[tuple[StorageWeakRef, str]]:
+    context: Any = TracingContext.try_get()
+    for real, origin in getattr(context, "tensor_to_context", {}).items():
+        fake = context.fake_mode.fake_tensor_converter._get_memo(real)
+        if fake is not None and (source := getattr(origin, "tensor_source", None)):
+            text = source.name() if callable(source.name) else source.name
+            yield from _storages_in(fake, dotted_path(text))
+
+
+def _storages_in(tensor: Tensor, name: str) -> Iterator[tuple[StorageWeakRef, str]]:
+    if is_traceable_wrapper_subclass(tensor):
+        for part in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, part), Tensor):
+                yield from _storages_in(inner, f"{name}.{part}")
+    elif not tensor.is_sparse:
+        yield StorageWeakRef(tensor.untyped_storage()), name

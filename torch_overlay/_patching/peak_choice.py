@@ -1,0 +1,115 @@
+"""Asking the core for a peak plan, with Inductor's dry run where it is the backend."""
+
+import functools
+import os
+
+import torch
+from torch import fx
+from torch._functorch import partitioners
+
+from .._core.budget import choose_for_budget, StockChoice
+from .._core.dry_run import lowered_peak
+from .._core.graph.halves import Halves
+from .._core.graph.joint import JointGraph
+from .._core.graph.nodes import tensors_of
+from .._core.peak import peak_of, PeakChoice, PeakPlanning
+from .._core.reader import CannotModel, ReaderBug
+from .._core.split import split
+from .._options import Options
+from .._state import Partitioning, state
+from . import inductor, lowering, setting
+from .dispatch import counted_solver
+
+
+# Added to the simulated peak if Inductor cannot be asked.
+_UNCHECKED_MARGIN = 1.3
+
+
+def choose_for_peak(
+    stock: StockChoice, current: Partitioning, options: Options
+) -> PeakChoice | None:
+    """Return None for a graph that cannot be modelled."""
+    joint, costs, limit = current.joint, setting.cost_model(), options.peak_limit
+    dry_run = functools.partial(_dry_run, current) if costs.inductor else None
+    try:
+        planning = PeakPlanning(
+            joint, current.obligations, costs, stock, counted_solver, dry_run
+        )
+    except CannotModel as cause:
+        if isinstance(cause, ReaderBug):
+            _raise_if_strict(cause)
+        current.unplanned_because = str(cause)
+        return None
+    if options.planner == "peak" or limit is None:
+        return planning.choose(limit, current.budget)
+    if current.is_region:
+        own = choose_for_budget(joint, current.obligations, current.budget, stock)
+        current.region_bytes = own.budget_bytes
+        if own.budget_bytes is not None:
+            return planning.choose_saving_at_most(limit, own.budget_bytes)
+    return planning.choose(limit, None)
+
+
+def predicted_peak(current: Partitioning, saved: list[fx.Node]) -> int | None:
+    """Return the peak for these saved tensors, which may be another rank's choice."""
+    choice = current.choice
+    is_own = set(filter(tensors_of, choice.saved)) == set(filter(tensors_of, saved))
+    if is_own and isinstance(choice, PeakChoice):
+        return choice.peak
+    try:
+        return peak_of(saved, current.joint, current.obligations, setting.cost_model())
+    except CannotModel as cause:
+        if isinstance(cause, ReaderBug):
+            _raise_if_strict(cause)
+        return None
+
+
+def needs_protection(joint: JointGraph, is_default: bool) -> bool:
+    """Only on the CPU does a dry run see the buffers that Inductor keeps for reuse."""
+    return not is_default or joint.limited_devices != [torch.device("cpu")]
+
+
+def _dry_run(current: Partitioning, saved: list[fx.Node], is_default: bool) -> int:
+    joint, costs = current.joint, setting.cost_model()
+    # Inductor partitions small graphs of its own, for its patterns.
+    token = state.partitioning.set(None)
+    try:
+        halves = _split_aside(current, saved)
+        if needs_protection(joint, is_default):
+            inductor.protect(halves)
+        return lowered_peak(joint, halves, costs, lowering.lower)
+    except Exception as error:
+        _raise_if_strict(error)
+        current.warnings.append(
+            f"Inductor could not be asked for a graph's peak ({error!r:.200}), so it "
+            f"is taken to be {_UNCHECKED_MARGIN} times the simulated one."
+        )
+        return int(
+            _UNCHECKED_MARGIN * peak_of(saved, joint, current.obligations, costs)
+        )
+    finally:
+        state.partitioning.reset(token)
+
+
+def _split_aside(current: Partitioning, saved: list[fx.Node]) -> Halves:
+    joint = current.joint
+    tensors = [n for n in saved if isinstance(n.meta.get("val"), torch.Tensor)]
+    sizes = [n for n in saved if partitioners.is_sym_node(n)]
+    opaque = [n for n in saved if n not in {*tensors, *sizes}]
+
+    def extract(tensors: list[fx.Node]) -> Halves:
+        modules = partitioners._extract_fwd_bwd_modules(
+            joint.graph.owning_module,
+            tensors + opaque,
+            sizes,
+            num_fwd_outputs=joint.output_count,
+        )
+        return Halves(*modules, joint.output_count)
+
+    return split(joint, current.obligations, tensors, extract)
+
+
+def _raise_if_strict(bug: Exception) -> None:
+    """A bug of ours must not stop a user's compile, but it must fail the tests."""
+    if os.environ.get("_TORCH_OVERLAY_STRICT"):
+        raise bug
