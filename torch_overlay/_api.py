@@ -159,9 +159,8 @@ def _explain(
         traced = tracing.Traced(tracing.default_device(function, (args, kwargs)))
     else:
         device, backend, dtype = target._checked()
-        traced = tracing.Traced(
-            device, backend, getattr(torch, dtype) if dtype else None
-        )
+        autocast = getattr(torch, dtype) if dtype else None
+        traced = tracing.Traced(device, backend, autocast, moves_real_tensors=True)
     progress("tracing")
     analyse = functools.partial(points.frontier_of, progress, traced)
     return tracing.study(function, args, kwargs, analyse, traced)

@@ -34,6 +34,7 @@ class Traced(NamedTuple):
     device: str = "cpu"
     backend: str = "aot_eager"
     autocast: torch.dtype | None = None
+    moves_real_tensors: bool = False  # to the device, as meta ones always are
 
     @property
     def stands_in(self) -> bool:
@@ -89,7 +90,10 @@ def study(
         torch.autocast(device, traced.autocast)
         if traced.autocast
         else contextlib.nullcontext(),
-        _moved_to(device, function, (args, kwargs)) as (args, kwargs),
+        _moved_to(device, traced.moves_real_tensors, function, (args, kwargs)) as (
+            args,
+            kwargs,
+        ),
     ):
         try:
             with torch.enable_grad(), contextlib.suppress(_Stop):
@@ -106,13 +110,19 @@ def study(
 
 
 @contextlib.contextmanager
-def _moved_to(device: str, function: Callable[..., Any], inputs: Any) -> Iterator[Any]:
-    """Swap tensors on other devices, such as meta, for fake ones on this one."""
+def _moved_to(
+    device: str, real_too: bool, function: Callable[..., Any], inputs: Any
+) -> Iterator[Any]:
+    """Swap meta tensors, and perhaps those of other devices, for fake ones here."""
+
+    def moves(tensor: Tensor) -> bool:
+        return tensor.is_meta or (real_too and tensor.device.type != device)
+
     mode = FakeTensorMode()
 
     @functools.cache  # keeps tied weights tied
     def stand_in(tensor: Tensor) -> Tensor:
-        if tensor.device.type == device:
+        if not moves(tensor):
             return tensor
         with mode:
             fake = torch.empty_strided(
@@ -128,9 +138,7 @@ def _moved_to(device: str, function: Callable[..., Any], inputs: Any) -> Iterato
                 *module.named_parameters(remove_duplicate=False),
                 *module.named_buffers(remove_duplicate=False),
             ]
-            fakes = {
-                name: stand_in(t) for name, t in tensors if t.device.type != device
-            }
+            fakes = {name: stand_in(t) for name, t in tensors if moves(t)}
             stack.enter_context(_reparametrize_module(module, fakes))
         yield tree_map_only(Tensor, stand_in, inputs)
 
