@@ -55,6 +55,9 @@ class Partitioning:
     budget: float
     is_region: bool  # whether a region of the user's code set the budget
     region_bytes: int | None = None
+    largest_sizes: dict[str, int] = field(
+        default_factory=dict
+    )  # that it is planned for
     choice: Any = None  # the core's BudgetChoice or PeakChoice
     unplanned_because: str = ""
     warnings: list[str] = field(default_factory=list)

@@ -148,3 +148,15 @@ def test_a_fused_tensor_takes_no_room_but_keeps_its_operand():
     fused = dataclasses.replace(graph, fused_in_forward=frozenset([1]))
     assert simulate(graph, set()).memory == [1, 11, 110, 1110]
     assert simulate(fused, set()).memory == [1, 1, 101, 1101]
+
+
+def test_the_default_plan_is_checked_when_it_may_truly_be_the_lowest():
+    planner = planner_for(random_step(0, 30))
+    # One huge gradient dwarfs all that a plan can change.
+    sizes = [*planner.graph.sizes[:-1], 10**4]
+    planner = planner_for(dataclasses.replace(planner.graph, sizes=sizes))
+
+    def true_peak(plan):
+        return plan.peak + 500 * (not planner.is_default(plan))
+
+    assert checked_within(planner, 1, true_peak) is planner.default

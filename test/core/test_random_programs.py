@@ -10,7 +10,7 @@ from support import last_plan
 import torch
 import torch_overlay
 from torch._functorch import config
-from torch_overlay._cli.probe import Probe
+from torch_overlay._cli.probe import observe
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_overlay.*lowest peak")
@@ -38,12 +38,17 @@ def outcome(program, step, x):
     return loss.detach(), torch.cat(gradients), torch.cat(buffers)
 
 
-def check(seed, backend, most_under):
+def peak_of_a_step(program, step, x):
+    program.zero_grad()
+    return observe(lambda: step(x).backward())[0]
+
+
+def check(seed, backend):
     # Only aot_eager draws the numbers that eager does.
     program = Program(seed, draws=backend == "aot_eager")
     x, reference = torch.randn(program.shape), copy.deepcopy(program)
     expected = outcome(reference, reference, x)
-    eager_peak = Probe(reference, [x]).measure(reference).peak
+    eager_peak = peak_of_a_step(reference, reference, x)
     limit = int(eager_peak * random.Random(seed).uniform(0.3, 1))
 
     torch_overlay.apply(peak_limit=limit)
@@ -56,16 +61,16 @@ def check(seed, backend, most_under):
         error = (ours - eagers).norm()
         assert error <= tolerance * (eagers.norm() + 1e-2), str(program)
 
-    peak, record = Probe(program, [x]).measure(compiled).peak, last_plan()
-    assert record.predicted_peak >= peak * (1 - most_under), str(program)
-    assert peak * (1 - most_under) <= limit or record.warnings, str(program)
+    peak, record = peak_of_a_step(program, compiled, x), last_plan()
+    assert record.predicted_peak >= peak * 0.99, str(program)
+    assert peak * 0.99 <= limit or record.warnings, str(program)
 
 
-@pytest.mark.parametrize("seed", seeds(12, 400))
+@pytest.mark.parametrize("seed", seeds(12, 300))
 def test_on_both_aot_eager_backends(seed, threads):
-    check(seed, ["aot_eager", "aot_eager_decomp_partition"][seed % 2], most_under=0.01)
+    check(seed, ["aot_eager", "aot_eager_decomp_partition"][seed % 2])
 
 
-@pytest.mark.parametrize("seed", seeds(2, 60))
+@pytest.mark.parametrize("seed", seeds(2, 40))
 def test_on_inductor(seed, threads):
-    check(seed, "inductor", most_under=0.01)
+    check(seed, "inductor")

@@ -1,7 +1,9 @@
 """Asking the core for a peak plan, with Inductor's dry run where it is the backend."""
 
+import dataclasses
 import functools
 import os
+from collections.abc import Callable
 
 import torch
 from torch import fx
@@ -12,34 +14,51 @@ from .._core.dry_run import lowered_peak
 from .._core.graph.halves import Halves
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
+from .._core.graph.sizes import Sizes
 from .._core.peak import peak_of, PeakChoice, PeakPlanning
 from .._core.reader import CannotModel, ReaderBug
+from .._core.size_range import SizeSearch
 from .._core.split import split
 from .._options import Options
 from .._state import Partitioning, state
 from . import inductor, lowering, setting
 from .dispatch import counted_solver
+from .size_guards import DynamicSizes, headroom
 
 
 # Added to the simulated peak if Inductor cannot be asked.
 _UNCHECKED_MARGIN = 1.3
+# Under Inductor, a default plan whose simulated peak is within this share of the limit
+# will most likely pass its dry run.
+_TRUSTED_SHARE = 0.9
 
 
 def choose_for_peak(
     stock: StockChoice, current: Partitioning, options: Options
 ) -> PeakChoice | None:
     """Return None for a graph that cannot be modelled."""
-    joint, costs, limit = current.joint, setting.cost_model(), options.peak_limit
-    dry_run = functools.partial(_dry_run, current) if costs.inductor else None
+    choose = functools.partial(_choose_at, stock, current, options)
     try:
-        planning = PeakPlanning(
-            joint, current.obligations, costs, stock, counted_solver, dry_run
-        )
+        dynamic = DynamicSizes(current.joint)
+        if options.peak_limit is None or not dynamic:
+            return choose(current.joint.sizes)
+        return _choose_for_range(stock, current, options.peak_limit, dynamic, choose)
     except CannotModel as cause:
         if isinstance(cause, ReaderBug):
             _raise_if_strict(cause)
         current.unplanned_because = str(cause)
         return None
+
+
+def _choose_at(
+    stock: StockChoice, current: Partitioning, options: Options, sizes: Sizes
+) -> PeakChoice:
+    joint = dataclasses.replace(current.joint, sizes=sizes)
+    costs, limit = setting.cost_model(), options.peak_limit
+    dry_run = functools.partial(_dry_run, current, joint) if costs.inductor else None
+    planning = PeakPlanning(
+        joint, current.obligations, costs, stock, counted_solver, dry_run
+    )
     if options.planner == "peak" or limit is None:
         return planning.choose(limit, current.budget)
     if current.is_region:
@@ -48,6 +67,41 @@ def choose_for_peak(
         if own.budget_bytes is not None:
             return planning.choose_saving_at_most(limit, own.budget_bytes)
     return planning.choose(limit, None)
+
+
+def _choose_for_range(
+    stock: StockChoice,
+    current: Partitioning,
+    limit: int,
+    dynamic: DynamicSizes,
+    choose: Callable[[Sizes], PeakChoice],
+) -> PeakChoice:
+    joint, costs = current.joint, setting.cost_model()
+
+    def simulated_peak(saved: list[fx.Node], sizes: Sizes) -> int:
+        resized = dataclasses.replace(joint, sizes=sizes)
+        return peak_of(saved, resized, current.obligations, costs)
+
+    if dynamic.varying:
+        search = SizeSearch(dynamic.varying, dynamic.fixed, choose, simulated_peak)
+        default = stock(joint.graph, joint.node_info, 1)
+        default_limit = int(limit * _TRUSTED_SHARE) if costs.inductor else limit
+        choice, sizes = search.choice_and_range(
+            limit, default, default_limit, headroom()
+        )
+        dynamic.keep_to(sizes)
+        most = {**sizes.most, **dynamic.fixed}
+    else:
+        choice, most = choose(Sizes(dynamic.fixed)), dynamic.fixed
+    current.largest_sizes = {dynamic.name_of(s): size for s, size in most.items()}
+    if dynamic.unbounded:
+        current.warnings.append(
+            f"peak_limit holds only until {dynamic.name_of(dynamic.unbounded[0])} "
+            "grows past its traced value: a graph cannot be compiled again for a size "
+            "whose range you declared, or under _sync_decision_cross_ranks. Give "
+            "torch._dynamo.mark_dynamic a max, and the plan is made for that."
+        )
+    return choice
 
 
 def predicted_peak(current: Partitioning, saved: list[fx.Node]) -> int | None:
@@ -69,8 +123,10 @@ def needs_protection(joint: JointGraph, is_default: bool) -> bool:
     return not is_default or joint.limited_devices != [torch.device("cpu")]
 
 
-def _dry_run(current: Partitioning, saved: list[fx.Node], is_default: bool) -> int:
-    joint, costs = current.joint, setting.cost_model()
+def _dry_run(
+    current: Partitioning, joint: JointGraph, saved: list[fx.Node], is_default: bool
+) -> int:
+    costs = setting.cost_model()
     # Inductor partitions small graphs of its own, for its patterns.
     token = state.partitioning.set(None)
     try:

@@ -23,6 +23,8 @@ def describe(
     is_peak_planned = isinstance(choice, PeakChoice)
     if is_peak_planned:
         reason, warnings = _peak_reason(choice)
+        if bounds := [f"{name} <= {n}" for name, n in current.largest_sizes.items()]:
+            reason += f", while {' and '.join(bounds)}"
         if current.region_bytes is not None and saved_bytes > current.region_bytes:
             warnings.append(
                 f"a region's budget of {current.budget:g} allows saving "

@@ -21,6 +21,8 @@ class Sizes:
     """The sizes at which to plan: each symbol's value, or none for the traced ones."""
 
     values: Mapping[Any, int] = field(default_factory=dict)
+    # Like layers repeat their sizes, and sympy is slow.
+    _known: dict[Any, int] = field(default_factory=dict, init=False, compare=False)
 
     def of(self, size: Any) -> int:
         if not isinstance(size, torch.SymInt):
@@ -32,6 +34,8 @@ class Sizes:
     def evaluate(self, expression: Any, shape_env: Any) -> int:
         if isinstance(expression, int):
             return expression
+        if expression in self._known:
+            return self._known[expression]
         # Later releases renamed this.
         name = (
             "backed_var_to_val"
@@ -43,7 +47,7 @@ class Sizes:
             symbol: self.values.get(symbol, traced.get(symbol, _UNKNOWN_SIZE))
             for symbol in expression.free_symbols
         }
-        return int(expression.xreplace(numbers))
+        return self._known.setdefault(expression, int(expression.xreplace(numbers)))
 
     def shape(self, tensor: Tensor) -> list[int]:
         return list(map(self.of, tensor.shape))

@@ -12,6 +12,7 @@ _MOST_CHECKS = 4
 _NEGLIGIBLE_ROOM = 0.04
 # After a miss, aim this share of the limit lower than the miss alone would say.
 _EXTRA_ROOM = 0.005
+_NEARLY_AS_LOW = 1.1
 
 
 def checked_within(
@@ -40,6 +41,9 @@ def checked_within(
             aim = plan.peak + room
         else:
             aim = (plan.peak + known_too_high) // 2
-    if fitting := [plan for plan in checked if true_peak(plan) <= limit]:
-        return min(fitting, key=lambda plan: plan.cost)
-    return min([planner.lowest, *checked], key=true_peak)
+    if all(true_peak(plan) > limit for plan in checked):
+        checked.append(planner.lowest)
+        # Where recomputing gains little, the simulation may have the order wrong.
+        if planner.default.peak < _NEARLY_AS_LOW * planner.lowest.peak:
+            checked.append(planner.default)
+    return min(checked, key=lambda plan: (max(true_peak(plan), limit), plan.cost))
