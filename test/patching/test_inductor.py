@@ -1,6 +1,6 @@
 """Each hook into Inductor, on a model whose peak passes the limit without it."""
 
-from support import last_plan
+from support import chain, chain_inputs, compiled_step, last_plan
 
 import torch
 import torch_overlay
@@ -9,6 +9,7 @@ from torch._functorch import config
 from torch_overlay._cli.models import build
 from torch_overlay._cli.probe import Probe
 from torch_overlay._core.graph.halves import Halves
+from torch_overlay._patching import peak_choice
 
 
 class Branches(nn.Module):
@@ -54,3 +55,21 @@ def test_a_marked_graph_has_a_cache_key_of_its_own():
     assert key(module) == stock
     inductor.protect(Halves(module, module, 1))
     assert key(module) != stock
+
+
+def test_a_dry_run_leaves_the_joint_graph_as_it_was(monkeypatch):
+    dry_run, changed = peak_choice._dry_run, []
+
+    def watched(current, joint, *arguments):
+        def metadata():
+            return [{k: id(v) for k, v in n.meta.items()} for n in joint.graph.nodes]
+
+        before = metadata()
+        peak = dry_run(current, joint, *arguments)
+        changed.append(metadata() != before)
+        return peak
+
+    monkeypatch.setattr(peak_choice, "_dry_run", watched)
+    torch_overlay.apply(planner="peak")
+    compiled_step(chain, chain_inputs(3), 0, "inductor", enable_autograd_cache=False)
+    assert changed == [False]

@@ -1,7 +1,7 @@
 """Asking Inductor what it would allocate for a choice of saved tensors."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import fx
@@ -17,12 +17,18 @@ from .graph.joint import JointGraph
 from .graph.nodes import base_of, tensors_of
 
 
-# Lowers a half as Inductor would, and returns what the last argument makes of the
-# GraphLowering. Before it: the inputs' values, and for a backward, the positions of the
-# inputs that it may overwrite.
-Lower = Callable[
-    [fx.GraphModule, list[Any], list[int] | None, Callable[[Any], Any]], Any
-]
+class Lower(Protocol):
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        donated: list[int] | None,
+        on_lowered: Callable[[Any], None],
+    ) -> None:
+        """Lower a half as Inductor would, and show the ``GraphLowering``.
+
+        ``donated`` lists the inputs that a backward may overwrite; a forward has None.
+        """
 
 
 def lowered_peak(
@@ -32,9 +38,9 @@ def lowered_peak(
     heap, saved = Heap(), halves.saved()
     returned = halves.returned
     outputs = {base_of(n) for n in returned[: halves.outputs] if isinstance(n, fx.Node)}
-    private = [
+    private = {
         n for n in saved if base_of(n).op != "placeholder" and base_of(n) not in outputs
-    ]
+    }
     values: dict[str, Any] = {}
 
     def run_forward(graph: Any) -> None:

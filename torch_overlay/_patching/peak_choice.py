@@ -160,6 +160,9 @@ def _split_aside(current: Partitioning, saved: list[fx.Node]) -> Halves:
             sizes,
             num_fwd_outputs=joint.output_count,
         )
+        # PyTorch lets an input share its metadata with the joint graph's node.
+        for node in (node for module in modules for node in module.graph.nodes):
+            node.meta = dict(node.meta)
         return Halves(*modules, joint.output_count)
 
     return split(joint, current.obligations, tensors, extract)

@@ -16,80 +16,72 @@ _THREAD_BUFFER_BYTES = 24 * 1024
 
 def convolution_scratch(call: Call, threads: int) -> int:
     image, weight = call.arguments["input"], call.arguments["weight"]
-    gradient = call.arguments.get("grad_output")
-    # Only images can be channels last. Any other layout is copied first.
     channels_last = _is_channels_last(image) or _is_channels_last(weight)
-    copies = sum(
-        0
-        if channels_last and _is_channels_last(each, True)
-        else each.bytes
-        if channels_last
-        else each.copy_if_strided
-        for each in (image, weight, gradient)
-        if each
-    )
+    operands = filter(None, (image, weight, call.arguments.get("grad_output")))
+    copies = sum(_reordered(each, channels_last) for each in operands)
+    if not _uses_onednn(call):
+        return copies + _unfolded(call, threads)
+    if channels_last:
+        # Each thread has buffers, and sums the weight's gradient apart.
+        buffers = (2 * threads - 1) * _THREAD_BUFFER_BYTES
+        return copies + (threads + 1) * weight.bytes + buffers
     results = sum(each.bytes for each in call.results)
-    return copies + max(_peak(call, channels_last, threads) - results, 0)
+    return copies + max(_blocked_peak(call, threads) - results, 0)
 
 
-def _is_channels_last(layout: Layout, or_ambiguous: bool = False) -> bool:
-    if len(layout.shape) < 4 or not layout.is_dense:
-        return False
-    if layout.is_contiguous:
-        return or_ambiguous and 1 in (layout.shape[1], math.prod(layout.shape[2:]))
-    return layout.strides[1] == 1
+def _is_channels_last(layout: Layout) -> bool:
+    is_image = len(layout.shape) >= 4 and layout.is_dense
+    return is_image and not layout.is_contiguous and layout.strides[1] == 1
 
 
-def _peak(call: Call, channels_last: bool, threads: int) -> int:
-    """Return the most that the kernel holds, its results included."""
+def _reordered(operand: Layout, channels_last: bool) -> int:
+    """Return the size of the copy that puts an operand in the kernel's order."""
+    if not channels_last:
+        return operand.copy_if_strided
+    is_either = 1 in (operand.shape[1], math.prod(operand.shape[2:]))
+    suits = _is_channels_last(operand) or (is_either and operand.is_contiguous)
+    return 0 if suits else operand.bytes
+
+
+def _unfolded(call: Call, threads: int) -> int:
+    """Without oneDNN, a convolution is a matmul on the image's unfolded patches."""
+    given = call.arguments
+    image, weight, groups = given["input"], given["weight"], given["groups"]
+    output = given.get("grad_output") or call.results[0]
+    coarse, fine = (image, output) if given["transposed"] else (output, image)
+    kernel = math.prod(weight.shape[2:])
+    patches = coarse.bytes // coarse.shape[1] * fine.shape[1] * kernel // groups
+    if kernel == math.prod(given["stride"]) == 1:
+        patches = 0
+    scratch = patches * (2 if given["transposed"] and threads > 1 else 1)
+    if groups > 1:
+        # Each group runs alone, and the results are joined.
+        joined = sum(each.bytes for each in call.results) + image.bytes // groups
+        scratch = max(scratch, joined)
+    return scratch + (threads - 1) * weight.bytes
+
+
+def _blocked_peak(call: Call, threads: int) -> int:
+    """oneDNN works on copies whose channels are padded to whole vectors.
+
+    Returns the most that it holds, the results included.
+    """
     given = call.arguments
     image, weight, gradient = given["input"], given["weight"], given.get("grad_output")
     output = gradient or call.results[0]
     x, w, y = image.bytes, weight.bytes, output.bytes
-    wants_x = gradient is not None and given["output_mask"][0]
-    results = y if gradient is None else x * wants_x + w
-    stride, kernel = given["stride"], weight.shape[2:]
     channels, filters = image.shape[1], output.shape[1]
-    if not _uses_onednn(call):
-        is_pointwise = math.prod(kernel) == math.prod(stride) == 1
-        positions = (
-            x // channels * filters if given["transposed"] else y // filters * channels
-        )
-        columns = (
-            0 if is_pointwise else positions * math.prod(kernel) // given["groups"]
-        )
-        # Each group runs alone, and the results are joined.
-        joined = results + x // given["groups"] if given["groups"] > 1 else 0
-        return (
-            results
-            + max(columns, joined)
-            + w * (threads - 1)
-            + columns * (threads > 1) * given["transposed"]
-        )
-    # Each further thread sums the weight's gradient apart, or packs rows of the image.
-    per_thread = w + _THREAD_BUFFER_BYTES
-    if channels_last:
-        return (
-            results
-            + 2 * w
-            + threads * _THREAD_BUFFER_BYTES
-            + (threads - 1) * per_thread
-        )
-
-    # oneDNN works on copies whose channels are padded to whole vectors.
     is_blocked = channels >= _FEWEST_BLOCKED_CHANNELS
     padded_x = x * _padded(channels) // channels * is_blocked
     padded_y = y * _padded(filters) // filters
     padded_w = w * _padded(filters) * _padded(channels) // (filters * channels)
     if gradient is None:
         return max(padded_x + padded_w + padded_y, padded_y + y)
+    wants_x, is_strided = given["output_mask"][0], math.prod(given["stride"]) > 1
+    further_threads = (threads - 1) * (padded_w + _THREAD_BUFFER_BYTES)
     return max(
-        wants_x * ((padded_x or x) + x * (2 if math.prod(stride) > 1 else 1)),
-        wants_x * x
-        + padded_x
-        + padded_y
-        + padded_w
-        + (threads - 1) * (padded_w + _THREAD_BUFFER_BYTES),
+        wants_x * ((padded_x or x) + x * (2 if is_strided else 1)),
+        wants_x * x + padded_x + padded_y + padded_w + further_threads,
         wants_x * x + padded_w + w,
     )
 

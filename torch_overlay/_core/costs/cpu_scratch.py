@@ -3,7 +3,6 @@
 The rules come from watching the allocator. A kernel that has none is given some.
 """
 
-import functools
 import math
 
 import torch
@@ -46,11 +45,8 @@ def cpu_scratch(call: Call, threads: int) -> int:
     if name == "prims::convert_element_type":
         return 0 if operands[0].is_dense else operands[0].bytes
     if name in _FRUGAL or needs_no_scratch(call):
-        return (
-            _TRANSPOSE_BLOCK
-            * result.dtype.itemsize
-            * any(len(each.shape) == 2 and not each.is_contiguous for each in operands)
-        )
+        transposes = any(len(x.shape) == 2 and not x.is_contiguous for x in operands)
+        return _TRANSPOSE_BLOCK * result.dtype.itemsize if transposes else 0
     if name in ("aten::convolution", "aten::convolution_backward"):
         return convolution_scratch(call, threads)
     if name.startswith(_ATTENTION):
@@ -63,11 +59,8 @@ def cpu_scratch(call: Call, threads: int) -> int:
         return _reduction(call, threads)
     if name == "aten::_safe_softmax":
         # It marks the entries that are minus infinity, and the rows that have no other.
-        return (
-            operands[0].copy_if_strided
-            + result.numel
-            + result.numel // result.shape[-1]
-        )
+        marks = result.numel + math.prod(result.shape[:-1])
+        return operands[0].copy_if_strided + marks
     if call.is_pointwise and name.startswith("aten::"):
         # Operands of a narrower type are cast first.
         widest = max(
@@ -105,7 +98,6 @@ def _matmul_accumulator(call: Call) -> int:
     return math.prod(result.shape[-2:]) * _FP32 * _has_matrix_units(result.dtype)
 
 
-@functools.cache
 def _has_matrix_units(dtype: torch.dtype) -> bool:
     """Say whether oneDNN, whose buffers are not known, multiplies in this type."""
     if (
@@ -121,9 +113,9 @@ def _normalization(call: Call, threads: int) -> int:
     first = call.operands[0]
     if call.name in NEEDS_CONTIGUOUS:
         copies = sum(each.copy_if_strided for each in call.operands)
-        return copies + 2 * threads * math.prod(first.shape[-1:]) * _FP32 * (
-            "norm" in call.name
-        )
+        # A norm's threads each sum the gradients of its scale and its shift.
+        sums = 2 * threads * math.prod(first.shape[-1:]) if "norm" in call.name else 0
+        return copies + sums * _FP32
     images = [each for each in call.operands if len(each.shape) > 2]
     if "batch_norm" in call.name:
         # Its backward makes a contiguous gradient twice.

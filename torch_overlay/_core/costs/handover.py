@@ -25,21 +25,14 @@ def handover_bytes(joint: JointGraph) -> Counter[torch.device]:
         wanted, value = leaf.meta["val"], gradient.meta["val"]
         if not isinstance(wanted, torch.Tensor) or not isinstance(value, torch.Tensor):
             continue
-        shape, strides, size = (
-            sizes.shape(value),
-            sizes.strides(value),
-            sizes.dense_bytes(value),
-        )
+        shape, strides = sizes.shape(value), sizes.strides(value)
+        size, base = sizes.dense_bytes(value), base_of(gradient)
         differs = any(
             length > 1 and stride != other
             for length, stride, other in zip(shape, strides, sizes.strides(wanted))
         )
-        is_shared = gradient in seen or base_of(gradient) in joint.tangents
-        if (
-            is_shared
-            or not is_dense(shape, strides)
-            or (differs and sharers[base_of(gradient)] > 1)
-        ):
+        is_shared = gradient in seen or base in joint.tangents
+        if is_shared or not is_dense(shape, strides) or (differs and sharers[base] > 1):
             lasting[value.device] += size
         elif differs:
             passing[value.device] = max(passing[value.device], size)
