@@ -47,8 +47,11 @@ OPS = {
     "logsumexp": lambda x, w, bank: (
         x @ w * (x @ bank[:512].T).logsumexp(1, True)
     ).sum(),
+    "a small strided convolution": lambda x, w, bank: F.conv_transpose2d(
+        x[:32].view(2, 32, 4, 4), w[..., None, None].repeat(1, 1, 3, 3), stride=2
+    ).sum(),
     "an op with no rule": lambda x, w, bank: (x @ w).logcumsumexp(0).sum(),
-    "one gradient for two leaves": lambda x, w, bank: (x + w[0].sum()).sum(),
+    "a gradient that is only a broadcast": lambda x, w, bank: (x + w[0].sum()).sum(),
 }
 
 

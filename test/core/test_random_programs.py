@@ -43,6 +43,15 @@ def peak_of_a_step(program, step, x):
     return observe(lambda: step(x).backward())[0]
 
 
+def skip_if_stock_fails(program, backend, x):
+    torch_overlay.revert()
+    torch.compiler.reset()
+    try:
+        torch.compile(program, backend=backend)(x).backward()
+    except RuntimeError as error:
+        pytest.skip(f"stock PyTorch fails on this too: {str(error)[:80]}")
+
+
 def check(seed, backend):
     # Only aot_eager draws the numbers that eager does.
     program = Program(seed, draws=backend == "aot_eager")
@@ -52,9 +61,13 @@ def check(seed, backend):
     limit = int(eager_peak * random.Random(seed).uniform(0.3, 1))
 
     torch_overlay.apply(peak_limit=limit)
-    with config.patch(enable_autograd_cache=False):
-        compiled = torch.compile(program, backend=backend, fullgraph=True)
-        actual = outcome(program, compiled, x)
+    compiled = torch.compile(program, backend=backend, fullgraph=True)
+    try:
+        with config.patch(enable_autograd_cache=False):
+            actual = outcome(program, compiled, x)
+    except RuntimeError:
+        skip_if_stock_fails(program, backend, x)
+        raise
     # Other backends keep more precision than eager does between bf16 ops.
     tolerance = 0.1 if program.autocast and backend != "aot_eager" else 2e-3
     for ours, eagers in zip(actual, expected):

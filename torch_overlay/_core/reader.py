@@ -145,7 +145,8 @@ class GraphReader:
         if node not in self._obligations.records:
             replay_bytes = self._obligations.random_bytes.get(node, 0)
         cost = self._costs.rerun_cost(node, sizes) if in_forward else 0
-        scratch = self._costs.scratch_bytes(node, sizes)
+        # A replay sets the generator's current state aside while it runs.
+        scratch = self._costs.scratch_bytes(node, sizes) + replay_bytes
         makes = self._held[node]
         self._ops.append(Op(reads, makes, in_forward, cost, scratch, replay_bytes))
 

@@ -26,7 +26,12 @@ def convolution_scratch(call: Call, threads: int) -> int:
         buffers = (2 * threads - 1) * _THREAD_BUFFER_BYTES
         return copies + (threads + 1) * weight.bytes + buffers
     results = sum(each.bytes for each in call.results)
-    return copies + max(_blocked_peak(call, threads) - results, 0)
+    scratch = max(_blocked_peak(call, threads) - results, 0)
+    upsamples = call.arguments["transposed"] != ("grad_output" in call.arguments)
+    if upsamples and math.prod(call.arguments["stride"]) > 1:
+        # That kernel reorders the weight twice, and gives each thread a buffer.
+        scratch = max(scratch, 2 * weight.bytes + threads * _THREAD_BUFFER_BYTES)
+    return copies + scratch
 
 
 def _is_channels_last(layout: Layout) -> bool:
