@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 from torch._functorch import config, partitioners
-from torch._functorch.compile_utils import raise_getitems
 
 from .costs.handover import handover_bytes
 from .costs.heap import Block, Heap
@@ -67,6 +66,8 @@ def lowered_peak(
         run.end()
 
     backward = partitioners.reordering_to_mimic_autograd_engine(halves.backward)
+    # The rest of what the partitioner does. Older releases lack this step.
+    raise_getitems = getattr(partitioners, "raise_getitems", lambda module: module)
     forward, backward = raise_getitems(halves.forward), raise_getitems(backward)
     _mark_visible(forward, halves.outputs)
     lower(forward, _input_values(forward, {}), None, run_forward)
