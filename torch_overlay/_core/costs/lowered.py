@@ -116,7 +116,9 @@ class LoweredRun:
 
         for buffer in self._graph.buffers:
             if isinstance(buffer, ir.MultiOutput):
-                self._parts.setdefault(buffer.input_name(0), []).append(buffer)
+                self._parts.setdefault(
+                    cast(Any, buffer.inputs[0]).get_name(), []
+                ).append(buffer)
 
     def _make(self, buffer: Any) -> None:
         if buffer.get_name() not in self._names:
