@@ -7,6 +7,7 @@ import argparse
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -78,6 +79,8 @@ def main() -> None:
     device = arguments.device
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU, or this is a CPU build; try --device cpu")
+    # Each variant is compiled alone, and is meant to keep its plan.
+    warnings.filterwarnings("ignore", "torch_overlay was applied after")
     if device == "cpu":
         torch.set_num_threads(1)
     where = torch.cuda.get_device_name() if device == "cuda" else "one thread"

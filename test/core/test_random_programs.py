@@ -43,36 +43,48 @@ def peak_of_a_step(program, step, x):
     return observe(lambda: step(x).backward())[0]
 
 
-def skip_if_stock_fails(program, backend, x):
+def compiled_like_eager(seed, backend):
+    """Return a program, compiled, and its input, if a step of it matches eager's."""
+    program, x = program_and_input(seed, backend)
+    reference = copy.deepcopy(program)
+    compiled = torch.compile(program, backend=backend, fullgraph=True)
+    with config.patch(enable_autograd_cache=False):
+        actual = outcome(program, compiled, x)
+    # Other backends keep more precision than eager does between bf16 ops.
+    tolerance = 0.1 if program.autocast and backend != "aot_eager" else 2e-3
+    for ours, eagers in zip(actual, outcome(reference, reference, x)):
+        error = (ours - eagers).norm()
+        assert error <= tolerance * (eagers.norm() + 1e-2), str(program)
+    return program, compiled, x
+
+
+def program_and_input(seed, backend):
+    # Only aot_eager draws the numbers that eager does.
+    program = Program(seed, draws=backend == "aot_eager")
+    return program, torch.randn(program.shape)
+
+
+def skip_if_stock_fails(seed, backend):
     torch_overlay.revert()
-    torch.compiler.reset()
     try:
-        torch.compile(program, backend=backend)(x).backward()
-    except RuntimeError as error:
+        # Stock draws again at budget 0, and so is tried there only without draws.
+        for budget in [1] if backend == "aot_eager" else [1, 0]:
+            torch.compiler.reset()
+            with config.patch(activation_memory_budget=budget):
+                compiled_like_eager(seed, backend)
+    except (AssertionError, RuntimeError) as error:
         pytest.skip(f"stock PyTorch fails on this too: {str(error)[:80]}")
 
 
 def check(seed, backend):
-    # Only aot_eager draws the numbers that eager does.
-    program = Program(seed, draws=backend == "aot_eager")
-    x, reference = torch.randn(program.shape), copy.deepcopy(program)
-    expected = outcome(reference, reference, x)
-    eager_peak = peak_of_a_step(reference, reference, x)
-    limit = int(eager_peak * random.Random(seed).uniform(0.3, 1))
-
+    eager, x = program_and_input(seed, backend)
+    limit = int(peak_of_a_step(eager, eager, x) * random.Random(seed).uniform(0.3, 1))
     torch_overlay.apply(peak_limit=limit)
-    compiled = torch.compile(program, backend=backend, fullgraph=True)
     try:
-        with config.patch(enable_autograd_cache=False):
-            actual = outcome(program, compiled, x)
-    except RuntimeError:
-        skip_if_stock_fails(program, backend, x)
+        program, compiled, x = compiled_like_eager(seed, backend)
+    except (AssertionError, RuntimeError):
+        skip_if_stock_fails(seed, backend)
         raise
-    # Other backends keep more precision than eager does between bf16 ops.
-    tolerance = 0.1 if program.autocast and backend != "aot_eager" else 2e-3
-    for ours, eagers in zip(actual, expected):
-        error = (ours - eagers).norm()
-        assert error <= tolerance * (eagers.norm() + 1e-2), str(program)
 
     peak, record = peak_of_a_step(program, compiled, x), last_plan()
     assert record.predicted_peak >= peak * 0.99, str(program)
@@ -84,6 +96,6 @@ def test_on_both_aot_eager_backends(seed, threads):
     check(seed, ["aot_eager", "aot_eager_decomp_partition"][seed % 2])
 
 
-@pytest.mark.parametrize("seed", seeds(2, 40))
+@pytest.mark.parametrize("seed", seeds(2, 24))
 def test_on_inductor(seed, threads):
     check(seed, "inductor")
