@@ -19,6 +19,7 @@ import torch.nn.functional as F
 import torch_overlay
 from torch._functorch import config
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
+from torch._inductor.scheduler import Scheduler
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import flop_counter
@@ -83,6 +84,17 @@ def check_cuda_graphs_save_draws_and_hold_no_barred_op():
     assert len(calls(forward, "flash_attention")) == 4
     assert not calls(backward, "flash_attention")
     assert not calls(forward, "rng_state")
+
+
+def check_the_dry_run_sees_the_reordering_for_cuda_graphs():
+    name = "maybe_reorder_for_minimizing_partition"
+    with (
+        torch._inductor.config.patch({"triton.cudagraphs": True}),
+        mock.patch.object(Scheduler, name, side_effect=lambda nodes: nodes) as reorder,
+    ):
+        layers_around(with_dropout, 0, inductor=True, planner="peak")
+    assert reorder.call_count == 2  # the forward and the backward
+    assert not last_record().warnings
 
 
 def check_a_second_device_saves_its_draws():
