@@ -1,5 +1,6 @@
 """The public functions."""
 
+import atexit
 import functools
 import sys
 import warnings
@@ -23,8 +24,13 @@ def apply(
     replace_dp: bool = True,
     peak_limit: float | str | None = None,
     planner: str | None = None,
+    memory_limit: float | str | None = None,
 ) -> None:
     """Patch PyTorch's partitioner, in every thread, until ``revert()``.
+
+    ``memory_limit`` bounds every tensor byte on the device during a training step,
+    weights and optimizer state included. It is a size such as ``"20GiB"``, a share of
+    the device such as ``"90%"``, or ``"auto"``.
 
     ``replace_dp`` makes the overlay's solver serve ``"dp"``, the default, and
     ``"dynamic_memory_budget_dp"`` as well as ``"dp_knapsack_sliding_hirschberg"``.
@@ -34,12 +40,14 @@ def apply(
     activations, temporaries and gradients, but not weights.
 
     ``planner="peak"`` makes ``activation_memory_budget`` run from the lowest peak, at
-    0, to PyTorch's default plan, at 1. If these two are None, they are read from
-    ``TORCH_OVERLAY_PEAK_LIMIT`` and ``TORCH_OVERLAY_PLANNER``.
+    0, to PyTorch's default plan, at 1.
+
+    An option that is None is read from ``TORCH_OVERLAY_MEMORY_LIMIT``,
+    ``TORCH_OVERLAY_PEAK_LIMIT`` or ``TORCH_OVERLAY_PLANNER``.
 
     Applying again replaces the options. If this raises, nothing has changed.
     """
-    options = checked_options(replace_dp, peak_limit, planner)
+    options = checked_options(replace_dp, peak_limit, planner, memory_limit)
     _autoload.apply_now()
     from ._patching import switch
 
@@ -51,6 +59,20 @@ def apply(
             stacklevel=2,
         )
     switch.install(options)
+    atexit.unregister(finish)
+    atexit.register(finish)
+
+
+def finish() -> None:
+    """Give the warnings that no further step is coming to give."""
+    if (options := state.options) is None or options.memory_limit is None:
+        return
+    from ._patching.variants import current_training
+
+    if training := current_training():
+        training.stop_measuring()
+        training.send_warnings()
+        training.warn_if_unused()
 
 
 def revert() -> None:
@@ -59,7 +81,10 @@ def revert() -> None:
     if state.options is not None:
         from ._patching import switch
 
-        switch.uninstall()
+        try:
+            finish()
+        finally:
+            switch.uninstall()
 
 
 @contextmanager
@@ -80,8 +105,11 @@ def applied(**options: Any) -> Iterator[None]:
 
 
 def status() -> Status:
-    """Return a snapshot of the overlay's state and of each graph it has planned."""
+    """Return a snapshot of the overlay's state, its graphs and the measured step."""
     _autoload.apply_now()
+    for training in state.trainings.values():
+        training.stop_measuring(unless_under_way=True)
+        training.send_warnings()
     return state.snapshot()
 
 

@@ -45,6 +45,10 @@ def apply_now() -> None:
         watcher.apply()
 
 
+def is_waiting() -> bool:
+    return bool(_watchers())
+
+
 def cancel() -> None:
     for watcher in _watchers():
         sys.meta_path.remove(watcher)

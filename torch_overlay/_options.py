@@ -4,6 +4,7 @@ import numbers
 import os
 import re
 from dataclasses import asdict, dataclass
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -14,6 +15,7 @@ _SIZE = re.compile(
     r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*(?:([kmgt])(i?b?)|b?)",
     re.IGNORECASE,
 )
+_SHARE = re.compile(r"\+?(\d+\.?\d*|\.\d+)\s*%")
 # A fraction below this is more likely a budget, or a size that lacks its unit.
 _SMALLEST_ROUNDED_SIZE = 2**20
 _LARGEST_SIZE = 2**63 - 1
@@ -26,10 +28,15 @@ class Options:
     replace_dp: bool = True
     peak_limit: int | None = None
     planner: str = "default"
+    memory_limit: int | str | None = None  # bytes, a share such as "90%", or "auto"
 
     @property
     def plans_peak(self) -> bool:
-        return self.peak_limit is not None or self.planner == "peak"
+        return self.peak_limit is not None or self.follows_steps
+
+    @property
+    def follows_steps(self) -> bool:
+        return self.memory_limit is not None or self.planner == "peak"
 
     def as_environment(self) -> dict[str, str]:
         given = {k: v for k, v in asdict(self).items() if v is not None}
@@ -40,6 +47,7 @@ def checked_options(
     replace_dp: bool = True,
     peak_limit: float | str | None = None,
     planner: str | None = None,
+    memory_limit: float | str | None = None,
 ) -> Options:
     """An option that is None comes from the environment, if it is set there."""
     if not isinstance(replace_dp, bool):
@@ -48,7 +56,20 @@ def checked_options(
     planner = None if planner is None else one_of(name, planner, PLANNERS)
     name, peak_limit = _given("peak_limit", peak_limit)
     limit = None if peak_limit is None else parse_bytes(peak_limit, name)
-    return Options(replace_dp, limit, planner or "default")
+    name, memory_limit = _given("memory_limit", memory_limit)
+    whole = None if memory_limit is None else _parse_memory_limit(memory_limit, name)
+    return Options(replace_dp, limit, planner or "default", whole)
+
+
+def _parse_memory_limit(value: object, name: str) -> int | str:
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if text == "auto":
+        return text
+    if found := _SHARE.fullmatch(text):
+        if not 0 < Decimal(found[1]) <= 100:
+            raise ValueError(f"{name} must be above 0% and at most 100%, got {value!r}")
+        return f"{Decimal(found[1]).normalize():f}%"
+    return parse_bytes(value, name, "'12GiB', a share such as '90%', or 'auto'")
 
 
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
@@ -65,7 +86,7 @@ def _given(name: str, value: Any) -> tuple[str, Any]:
     return name, value
 
 
-def parse_bytes(size: object, name: str) -> int:
+def parse_bytes(size: object, name: str, examples: str = "'12GiB' or '1.5G'") -> int:
     """Read a size. GB is 10**9 bytes. GiB is 2**30, and so is G, as in Docker."""
     count: Any = None
     if isinstance(size, numbers.Real) and not isinstance(size, bool):
@@ -86,7 +107,7 @@ def parse_bytes(size: object, name: str) -> int:
     if count is None or not count >= 1 or (count % 1 != 0 and not is_rounded):
         raise ValueError(
             f"{name} must be a whole, positive number of bytes, or a size such as "
-            f"'12GiB' or '1.5G', got {size!r}"
+            f"{examples}, got {size!r}"
         )
     return int(count)
 

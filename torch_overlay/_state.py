@@ -58,6 +58,8 @@ class Partitioning:
     largest_sizes: dict[str, int] = field(
         default_factory=dict
     )  # that it is planned for
+    order: Any = None  # what the whole step asks of the plan
+    default: list[Any] = field(default_factory=list)  # what PyTorch's own plan saves
     choice: Any = None  # the core's BudgetChoice or PeakChoice
     unplanned_because: str = ""
     warnings: list[str] = field(default_factory=list)
@@ -73,7 +75,7 @@ class State:
         self.originals: dict[str, Any] = {}
         self.observers_running = 0
         # An entry is saved once its backward is compiled, perhaps in another thread.
-        self.unsaved_records: dict[str, list[GraphRecord]] = {}
+        self.unsaved_records: dict[str, list[tuple[GraphRecord, Any]]] = {}
 
         self.observer: ContextVar[Observer] = ContextVar("observer")
         self.partitioning: ContextVar[Partitioning | None] = ContextVar(
@@ -86,6 +88,9 @@ class State:
         self.cache_lookup: ContextVar[CacheLookup | None] = ContextVar(
             "cache_lookup", default=None
         )
+        self.variant: ContextVar[Any] = ContextVar("variant", default=None)
+        self.optimizer_hook: Any = None
+        self.follows_forks = False
         self.clear()
 
     def clear(self) -> None:
@@ -94,6 +99,8 @@ class State:
             self.options: Options | None = None
             # The tracing context of each compile since Dynamo's last reset, by name.
             self.compiles: dict[str, ReferenceType[Any]] = {}
+            # What is known of the steps under each set of options.
+            self.trainings: dict[Options, Any] = {}
             self._solver_calls = 0
             self._records: list[GraphRecord] = []
             self._warned: set[str] = set()
@@ -124,8 +131,16 @@ class State:
     def snapshot(self) -> Status:
         with self.lock:
             options = asdict(self.options) if self.options else {}
-            active = self.options is not None
-            return Status(active, options, self._solver_calls, tuple(self._records))
+            if options.get("memory_limit") is None:
+                options.pop("memory_limit", None)
+            training = self.trainings.get(self.options) if self.options else None
+            return Status(
+                self.options is not None,
+                options,
+                self._solver_calls,
+                tuple(self._records),
+                training.record() if training else None,
+            )
 
 
 state = State()

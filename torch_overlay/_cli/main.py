@@ -6,8 +6,11 @@ import sys
 from dataclasses import fields
 
 from .. import _autoload
+from .._api import finish
 from .._errors import UnsupportedTorchError
 from .._options import checked_options, environment_flag, Options, PLANNERS
+from .._report.step import NOTHING_COMPILED
+from .._state import state
 from .run import run_as_main
 
 
@@ -52,6 +55,9 @@ def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None
     os.environ.update(options.as_environment(), TORCH_OVERLAY="1")
     _autoload.apply_lazily(options)
     run_as_main(command[0], command[1:], is_module)
+    if options.memory_limit is not None and _autoload.is_waiting():
+        state.warn_once(NOTHING_COMPILED)
+    finish()
 
 
 def main() -> None:
@@ -72,6 +78,11 @@ def main() -> None:
         "--replace-dp",
         action=argparse.BooleanOptionalAction,
         help="serve the default 'dp' solver too (on unless turned off)",
+    )
+    run.add_argument(
+        "--memory-limit",
+        metavar="SIZE",
+        help="all of a step's tensors: 20GiB, 90%% of the device, or auto",
     )
     run.add_argument(
         "--peak-limit", metavar="SIZE", help="each graph's peak memory, such as 12GiB"

@@ -1,5 +1,6 @@
 """Asking Inductor what it would allocate for a choice of saved tensors."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from .costs.model import CostModel
 from .graph.halves import Halves
 from .graph.joint import JointGraph
 from .graph.nodes import base_of, tensors_of
+from .planner.surroundings import Phases, Surroundings
 
 
 class Lower(Protocol):
@@ -30,10 +32,14 @@ class Lower(Protocol):
         """
 
 
-def lowered_peak(
-    joint: JointGraph, halves: Halves, costs: CostModel, lower: Lower
-) -> int:
-    """Return the peak of the fullest device over both halves, which this uses up."""
+def lowered_phases(
+    joint: JointGraph,
+    halves: Halves,
+    costs: CostModel,
+    surroundings: Surroundings,
+    lower: Lower,
+) -> Phases:
+    """Return the bytes on the fullest device. This uses the halves up."""
     heap, saved = Heap(), halves.saved()
     returned = halves.returned
     outputs = {base_of(n) for n in returned[: halves.outputs] if isinstance(n, fx.Node)}
@@ -41,6 +47,9 @@ def lowered_peak(
         n for n in saved if base_of(n).op != "placeholder" and base_of(n) not in outputs
     }
     values: dict[str, Any] = {}
+
+    def fullest(counts: Counter[torch.device]) -> int:
+        return max(counts[device] for device in joint.limited_devices)
 
     def run_forward(graph: Any) -> None:
         run = LoweredRun(graph, heap, joint.sizes, costs)
@@ -61,6 +70,8 @@ def lowered_peak(
             if not costs.lets_go_of_tangents(joint):
                 heap.assign(tangent, blocks)
         run = LoweredRun(graph, heap, joint.sizes, costs)
+        if surroundings.retains_graph:
+            heap.assign("retained", heap.blocks_of(*(node.name for node in saved)))
         names = [node.name for node in (*saved, *joint.tangents)]
         heap.assign("gradients", sum(run.run(names), ()))
         run.end()
@@ -71,16 +82,24 @@ def lowered_peak(
     forward, backward = raise_getitems(halves.forward), raise_getitems(backward)
     _mark_visible(forward, halves.outputs)
     lower(forward, _input_values(forward, {}), None, run_forward)
+    forward_peak, positions = fullest(heap.peaks), range(halves.outputs)
+    if surroundings.drops_outputs:
+        for position in positions:
+            heap.delete(position)
+    kept = set(heap.blocks_of(*positions))
+    held: Counter[torch.device] = Counter()
+    for block in set(heap.blocks_of(*(node.name for node in saved))) - kept:
+        held[block.device] += block.size
+    heap.forget_peaks()
 
     inputs = backward.graph.find_nodes(op="placeholder")
-    donated = [
-        i for i, n in enumerate(inputs) if n.name in values and config.donated_buffer
-    ]
+    donates = config.donated_buffer and not surroundings.retains_graph
+    donated = [i for i, n in enumerate(inputs) if n.name in values and donates]
     _mark_visible(backward, None)
     lower(backward, _input_values(backward, values), donated, run_backward)
     for device, size in handover_bytes(joint).items():
         heap.touch(size, device)
-    return max(heap.peaks[device] for device in joint.limited_devices)
+    return Phases(forward_peak, fullest(held), fullest(heap.peaks))
 
 
 def _mark_visible(module: fx.GraphModule, count: int | None) -> None:

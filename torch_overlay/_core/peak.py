@@ -1,5 +1,6 @@
 """Choosing what to save so that a joint graph's peak stays within a limit."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
@@ -9,24 +10,30 @@ from torch import fx
 from .budget import StockChoice
 from .costs.model import CostModel
 from .graph.joint import JointGraph
+from .orders import Frugal, Order, Repeated, Share
 from .planner.checked import checked_within
 from .planner.liveness import Plan, simulate
+from .planner.op_graph import OpGraph
 from .planner.search import Planner
 from .planner.spending import Solver
+from .planner.surroundings import among, Phases, Surroundings
 from .reader import GraphReader
 from .rules.obligations import Obligations
 
 
-# The compiler's own peak for these saved nodes, given whether PyTorch chose them.
-DryRun = Callable[[list[fx.Node], bool], int]
+# The compiler's own count for these saved nodes, given whether PyTorch chose them.
+DryRun = Callable[[list[fx.Node], bool, Surroundings], Phases]
 
 # A region's budget is met by halving the range of limits this often.
 _SAVED_BYTES_HALVINGS = 6
+# A frugal plan allows for this many more runs than are expected, such as a second
+# forward or a loss outside the graph. That costs a single run little.
+_UNEXPECTED_RUNS = 0.5
 
 
 class PeakChoice(NamedTuple):
     saved: list[fx.Node]
-    peak: int
+    peak: int  # of one run, without its surroundings
     limit: int | None  # None if the budget decided; below the peak if out of reach
     is_default: bool
 
@@ -42,24 +49,34 @@ class PeakPlanning:
         stock: StockChoice,
         solve: Solver,
         dry_run: DryRun | None = None,
+        order: Order = None,
     ) -> None:
         self._joint, self._obligations, self._stock = joint, obligations, stock
         self._dry_run = dry_run
-        self._peaks: dict[tuple[frozenset[int], bool], int] = {}
+        self._checked: dict[tuple[frozenset[int], bool], Phases] = {}
         self.reader = GraphReader(joint, obligations, costs)
         self.planner = Planner(
-            self.reader.graph, lambda: self.reader.tensors_in(self._default), solve
+            _surrounded(self.reader.graph, order),
+            lambda: self.reader.tensors_in(self._default),
+            solve,
         )
 
     def choose(self, limit: int | None, budget: float | None) -> PeakChoice:
-        """Return a choice that meets both the limit and the budget, where given."""
+        """Return a choice that meets both the limit and the budget, where given.
+
+        The limit is on the peak with the order's surroundings.
+        """
         if budget is not None:
-            choice = self._choice(self.planner.for_budget(budget), None)
-            if limit is None or choice.peak <= limit:
-                return choice
+            plan = self.planner.for_budget(budget)
+            if limit is None or self._true_peak(plan) <= limit:
+                return self._choice(plan, None)
         if limit is None:
             raise ValueError("a limit or a budget is needed")
         return self._choice(checked_within(self.planner, limit, self._true_peak), limit)
+
+    def choose_frugal(self) -> PeakChoice:
+        """Return the lowest skeleton, with none of its room spent."""
+        return self._choice(self.planner.skeletons[0], None)
 
     def choose_saving_at_most(self, limit: int, saved_bytes: int) -> PeakChoice:
         """Return a choice within the limit that, if possible, saves no more."""
@@ -91,22 +108,48 @@ class PeakPlanning:
         nodes = self._default if is_default else self.reader.nodes_to_save(plan.saved)
         return self._obligations.added_to(nodes, self._joint)
 
-    def _true_peak(self, plan: Plan) -> int:
+    def _true_phases(self, plan: Plan) -> Phases:
         if self._dry_run is None:
-            return plan.peak
+            return plan.phases
         key = plan.saved, self.planner.is_default(plan)
-        if key not in self._peaks:
-            self._peaks[key] = self._dry_run(self._nodes(plan), key[1])
-        return self._peaks[key]
+        if key not in self._checked:
+            surroundings = self.planner.graph.surroundings
+            self._checked[key] = self._dry_run(self._nodes(plan), key[1], surroundings)
+        return self._checked[key]
+
+    def _true_peak(self, plan: Plan) -> int:
+        return self.planner.graph.surroundings.peak(self._true_phases(plan))
 
     def _choice(self, plan: Plan, limit: int | None) -> PeakChoice:
-        is_default = self.planner.is_default(plan)
-        return PeakChoice(self._nodes(plan), self._true_peak(plan), limit, is_default)
+        peak, is_default = self._true_phases(plan).peak, self.planner.is_default(plan)
+        return PeakChoice(self._nodes(plan), peak, limit, is_default)
+
+
+def _surrounded(graph: OpGraph, order: Order) -> OpGraph:
+    match order:
+        case Frugal(runs=runs):
+            surroundings = among(runs + _UNEXPECTED_RUNS)
+        case Repeated(runs=runs):
+            surroundings = among(runs)
+        case Share():
+            surroundings = order.surroundings(
+                sum(graph.sizes[t] for t in graph.outputs)
+            )
+        case _:
+            return graph
+    apart = tuple(_surrounded(each, order) for each in graph.on_each_device)
+    return dataclasses.replace(graph, surroundings=surroundings, on_each_device=apart)
+
+
+def phases_of(
+    saved: list[fx.Node], joint: JointGraph, obligations: Obligations, costs: CostModel
+) -> Phases:
+    """Simulate anyone's choice. Raises ``CannotModel``."""
+    reader = GraphReader(joint, obligations, costs)
+    return simulate(reader.graph, reader.tensors_in(saved)).phases
 
 
 def peak_of(
     saved: list[fx.Node], joint: JointGraph, obligations: Obligations, costs: CostModel
 ) -> int:
-    """Return the simulated peak of anyone's choice. Raises ``CannotModel``."""
-    reader = GraphReader(joint, obligations, costs)
-    return simulate(reader.graph, reader.tensors_in(saved)).peak
+    return phases_of(saved, joint, obligations, costs).peak

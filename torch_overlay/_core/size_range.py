@@ -52,7 +52,9 @@ class SizeSearch(NamedTuple):
         if choice.peak > limit:
             simulated = self.simulated_peak(choice.saved, self._at(scale))
             reach = self._largest_scale(choice.saved, limit * simulated // choice.peak)
-            for smaller in dict.fromkeys([max(min(reach, scale), 1), 1]):
+            for smaller in sorted(
+                {max(min(reach, scale), 1), 1} - {scale}, reverse=True
+            ):
                 scale, choice = smaller, self.choose(self._at(smaller))
                 if choice.peak <= limit:
                     break
@@ -79,7 +81,7 @@ class SizeSearch(NamedTuple):
         return low
 
     def _values(self, scale: float) -> dict[Any, int]:
-        each = scale ** (1 / len(self.varying)) if self.varying else 1
+        each = scale ** (1 / len(self.varying))
         return {
             symbol: int(min(max(size.traced * each, _SMALLEST_SIZE), size.most))
             for symbol, size in self.varying.items()

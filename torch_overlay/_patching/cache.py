@@ -12,9 +12,10 @@ import torch
 from torch._functorch import config
 from torch._guards import TracingContext
 
+from .._core.footprint import Footprint
 from .._report.status import GraphRecord
 from .._state import CacheLookup, state
-from . import compiles, setting
+from . import compiles, setting, variants
 from .dispatch import solver_in_effect
 from .source import source_digest
 
@@ -34,6 +35,7 @@ def extend_key(
     details.torch_overlay = (
         source_digest(),
         repr(state.options),
+        repr(variants.current_order()),
         solver_in_effect(),
         estimator if isinstance(estimator, str) else "custom",
         str(setting.current_accelerators()),
@@ -45,6 +47,7 @@ def look_up(stock: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> A
     """Report the plans in a cache hit, which skips the partitioner."""
     found = stock(key, *args, **kwargs)
     entry = found[0] if isinstance(found, tuple) else found
+    stored = getattr(entry, _RECORDS_ATTRIBUTE, [])
     served = [
         replace(
             GraphRecord(**fields),
@@ -52,8 +55,10 @@ def look_up(stock: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> A
             solver_ran=False,
             from_cache=True,
         )
-        for fields in getattr(entry, _RECORDS_ATTRIBUTE, [])
+        for fields, _ in stored
     ]
+    for _, footprint in stored:
+        variants.keep_footprint(footprint)
     for record in served:
         compiles.report(record)
     state.unsaved_records.pop(key, None)
@@ -63,18 +68,20 @@ def look_up(stock: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> A
     return found
 
 
-def remember(record: GraphRecord) -> None:
+def remember(record: GraphRecord, footprint: Footprint | None) -> None:
     """Have this stored with the cache entry that is being compiled, if any."""
     lookup, context = state.cache_lookup.get(), TracingContext.try_get()
     if lookup and context and lookup.tracing_context() is context:
         # If an entry was found, then it proved unusable.
         state.withdraw(lookup.served)
-        state.unsaved_records.setdefault(lookup.key, []).append(record)
+        state.unsaved_records.setdefault(lookup.key, []).append((record, footprint))
 
 
 def save(
     stock: Callable[..., Any], key: str, entry: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    records = [asdict(record) for record in state.unsaved_records.pop(key, [])]
+    records = [
+        (asdict(r), footprint) for r, footprint in state.unsaved_records.pop(key, [])
+    ]
     object.__setattr__(entry, _RECORDS_ATTRIBUTE, records)
     return stock(key, entry, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import fx, Tensor
@@ -9,6 +10,7 @@ from torch._guards import CompileContext, TracingContext
 
 from .._report.status import GraphRecord
 from .._state import Observer, state
+from . import variants
 
 
 def graph_name() -> str:
@@ -19,6 +21,8 @@ def graph_name() -> str:
 
 def forget_on_reset(stock: Callable[[], None]) -> None:
     state.compiles.clear()
+    for training in state.trainings.values():
+        training.forget_graphs()
     stock()
 
 
@@ -31,10 +35,12 @@ def call_backend(
 ) -> Any:
     """Warn of a training graph that the backend compiled without the partitioner."""
     is_training = _has_backward(module.graph)
-    compiled = stock(output, module, *args, **kwargs)
+    is_explained = state.observer.get(Observer()).on_graph is not None
+    compiling = variants.compiling(output, module, graph_name(), is_training)
+    with nullcontext() if is_explained else compiling:
+        compiled = stock(output, module, *args, **kwargs)
     seen, options = state.compiles.get(graph_name()), state.options
     was_planned = seen is not None and seen() is TracingContext.try_get()
-    is_explained = state.observer.get(Observer()).on_graph is not None
     if (
         is_training
         and options
@@ -43,6 +49,7 @@ def call_backend(
     ):
         backend = getattr(output.compiler_fn, "__name__", "this backend")
         unused = "peak_limit" if options.peak_limit else "planner='peak'"
+        unused = "memory_limit" if options.memory_limit else unused
         state.warn_once(
             f"{unused} is unused, since the backend {backend!r} does not call "
             "PyTorch's min-cut partitioner. Use 'inductor', the default, or "
@@ -72,9 +79,10 @@ def report(record: GraphRecord) -> None:
         frames = {name.rpartition("/")[0] for name in state.compiles}
     # DDP splits one compile into several graphs.
     is_split = earlier is not None and earlier() is context
-    if options.peak_limit is not None and (is_split or len(frames) > 1):
+    is_alone = options.peak_limit is not None and options.memory_limit is None
+    if is_alone and (is_split or len(frames) > 1):
         state.warn_once(
             "peak_limit applies to each compiled graph alone, and several have been "
             "compiled. A step that runs more than one can pass the limit. "
-            "torch.compile(fullgraph=True) shows where the graph breaks."
+            "memory_limit holds for the whole step."
         )

@@ -21,13 +21,17 @@ def names_of(inputs: list[fx.Node]) -> tuple[str, ...]:
     )
 
 
+def text_of(source: Any) -> str:
+    """Return the code for one of Dynamo's sources. Older releases have a method."""
+    return source.name() if callable(source.name) else source.name
+
+
 def _traced_storages() -> Iterator[tuple[StorageWeakRef, str]]:
     context: Any = TracingContext.try_get()
     for real, origin in getattr(context, "tensor_to_context", {}).items():
         fake = context.fake_mode.fake_tensor_converter._get_memo(real)
         if fake is not None and (source := getattr(origin, "tensor_source", None)):
-            text = source.name() if callable(source.name) else source.name
-            yield from _storages_in(fake, dotted_path(text))
+            yield from _storages_in(fake, dotted_path(text_of(source)))
 
 
 def _storages_in(tensor: Tensor, name: str) -> Iterator[tuple[StorageWeakRef, str]]:

@@ -16,7 +16,7 @@ from .._core.rules import randomness
 from .._core.rules.obligations import find_obligations
 from .._core.split import split
 from .._state import Observer, Partitioning, state
-from . import cache, compiles, inductor, peak_choice, records, setting
+from . import cache, compiles, inductor, peak_choice, records, setting, variants
 
 
 Modules = tuple[fx.GraphModule, fx.GraphModule]
@@ -44,6 +44,7 @@ def choose_saved_values(
     forced_saves = memory_budget < 1 or options.plans_peak
     obligations = find_obligations(joint, forced_saves, setting.replay_devices(joint))
     current = Partitioning(joint, obligations, memory_budget, _is_region(joint_graph))
+    current.order = variants.current_order()
     state.partitioning.set(current)
     try:
         if options.plans_peak:
@@ -97,12 +98,14 @@ def extract_modules(
     joint, choice = current.joint, current.choice
     in_backward = joint.backward_nodes(saved_values + saved_sym_nodes)
     peak = peak_choice.predicted_peak(current, saved_values)
+    footprint = peak_choice.footprint(current, saved_values)
+    variants.keep_footprint(footprint)
     halves = split(joint, current.obligations, saved_values, extract)
     randomness.clear_checkpoint_marks(joint.graph)
     is_planned = isinstance(choice, PeakChoice) and inductor.is_compiling()
     if is_planned and peak_choice.needs_protection(joint, choice.is_default):
         inductor.protect(halves)
     record = records.describe(current, halves, peak, in_backward)
-    cache.remember(record)
+    cache.remember(record, footprint)
     compiles.report(record)
     return halves.forward, halves.backward

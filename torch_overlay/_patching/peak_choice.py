@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable
 
 import torch
@@ -10,12 +11,15 @@ from torch import fx
 from torch._functorch import partitioners
 
 from .._core.budget import choose_for_budget, StockChoice
-from .._core.dry_run import lowered_peak
+from .._core.dry_run import lowered_phases
+from .._core.footprint import Footprint, footprint_of
 from .._core.graph.halves import Halves
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
 from .._core.graph.sizes import Sizes
-from .._core.peak import peak_of, PeakChoice, PeakPlanning
+from .._core.orders import Frugal, Order, Repeated, Share
+from .._core.peak import peak_of, PeakChoice, PeakPlanning, phases_of
+from .._core.planner.surroundings import Phases, Surroundings
 from .._core.reader import CannotModel, ReaderBug
 from .._core.size_range import SizeSearch
 from .._core.split import split
@@ -31,6 +35,7 @@ _UNCHECKED_MARGIN = 1.3
 # Under Inductor, a default plan whose simulated peak is within this share of the limit
 # will most likely pass its dry run.
 _TRUSTED_SHARE = 0.9
+_MOST_DOUBLINGS = 8
 
 
 def choose_for_peak(
@@ -38,14 +43,27 @@ def choose_for_peak(
 ) -> PeakChoice | None:
     """Return None for a graph that cannot be modelled."""
     choose = functools.partial(_choose_at, stock, current, options)
+    joint, order = current.joint, current.order
     try:
-        dynamic = DynamicSizes(current.joint)
-        if options.peak_limit is None or not dynamic:
-            return choose(current.joint.sizes)
-        return _choose_for_range(stock, current, options.peak_limit, dynamic, choose)
+        if isinstance(order, Share):
+            sizes = dict(order.sizes)
+            names = DynamicSizes(joint)
+            current.largest_sizes = {
+                names.name_of(s): sizes[s] for s in sizes if s in names
+            }
+            return choose(Sizes(sizes))
+        if isinstance(order, Frugal):
+            default = stock(joint.graph, joint.node_info, 1)
+            current.default = current.obligations.added_to(default, joint)
+        if options.peak_limit is not None and (dynamic := DynamicSizes(joint)):
+            return _choose_for_range(
+                stock, current, options.peak_limit, dynamic, choose
+            )
+        if isinstance(order, Frugal):
+            return choose(_sizes_near(order.limit, current))
+        return choose(joint.sizes)
     except CannotModel as cause:
-        if isinstance(cause, ReaderBug):
-            _raise_if_strict(cause)
+        _raise_if_bug(cause)
         current.unplanned_because = str(cause)
         return None
 
@@ -54,19 +72,67 @@ def _choose_at(
     stock: StockChoice, current: Partitioning, options: Options, sizes: Sizes
 ) -> PeakChoice:
     joint = dataclasses.replace(current.joint, sizes=sizes)
-    costs, limit = setting.cost_model(), options.peak_limit
+    costs, limit, order = setting.cost_model(), options.peak_limit, current.order
     dry_run = functools.partial(_dry_run, current, joint) if costs.inductor else None
-    planning = PeakPlanning(
-        joint, current.obligations, costs, stock, counted_solver, dry_run
-    )
-    if options.planner == "peak" or limit is None:
-        return planning.choose(limit, current.budget)
-    if current.is_region:
+    # The step is measured anyway, and a first compile should be quick.
+    if options.memory_limit and not isinstance(order, Share) and limit is None:
+        dry_run = None
+
+    def planning(order: Order) -> PeakPlanning:
+        obligations = current.obligations
+        return PeakPlanning(
+            joint, obligations, costs, stock, counted_solver, dry_run, order
+        )
+
+    budget = current.budget if options.planner == "peak" else None
+    if isinstance(order, Share):
+        order = order._replace(own_limit=limit)
+        return _choose_within(
+            planning(order), order.limit, budget, stock, current, joint
+        )
+    if isinstance(order, Frugal):
+        choice = planning(order).choose_frugal()
+    elif isinstance(order, Repeated) and order.runs > 1:
+        choice = planning(order).choose(None, budget)
+    else:
+        return _choose_within(planning(None), limit, budget, stock, current, joint)
+    if limit is None or choice.peak <= limit:
+        return choice
+    return planning(None).choose(limit, 0 if isinstance(order, Frugal) else None)
+
+
+def _choose_within(
+    planning: PeakPlanning,
+    limit: int | None,
+    budget: float | None,
+    stock: StockChoice,
+    current: Partitioning,
+    joint: JointGraph,
+) -> PeakChoice:
+    if budget is None and current.is_region:
         own = choose_for_budget(joint, current.obligations, current.budget, stock)
         current.region_bytes = own.budget_bytes
         if own.budget_bytes is not None:
-            return planning.choose_saving_at_most(limit, own.budget_bytes)
-    return planning.choose(limit, None)
+            return planning.choose_saving_at_most(
+                limit or sys.maxsize, own.budget_bytes
+            )
+    return planning.choose(limit, 1 if limit is None and budget is None else budget)
+
+
+def _sizes_near(limit: int, current: Partitioning) -> Sizes:
+    """At a small batch, the gradients hide what a plan saves. Return a large one."""
+    joint = current.joint
+    varying = DynamicSizes(joint).varying
+    sizes = joint.sizes
+    for doublings in range(_MOST_DOUBLINGS if varying else 0):
+        each = 2 ** (doublings / len(varying))
+        sizes = Sizes(
+            {s: int(min(v.traced * each, v.most)) for s, v in varying.items()}
+        )
+        made = (node for node in current.default if node.op != "placeholder")
+        if sizes.total_bytes(made) * current.order.runs >= limit:
+            break
+    return sizes
 
 
 def _choose_for_range(
@@ -107,15 +173,22 @@ def _choose_for_range(
 def predicted_peak(current: Partitioning, saved: list[fx.Node]) -> int | None:
     """Return the peak for these saved tensors, which may be another rank's choice."""
     choice = current.choice
+    is_inflated = isinstance(current.order, Frugal) and not current.largest_sizes
     is_own = set(filter(tensors_of, choice.saved)) == set(filter(tensors_of, saved))
-    if is_own and isinstance(choice, PeakChoice):
+    if is_own and isinstance(choice, PeakChoice) and not is_inflated:
         return choice.peak
     try:
         return peak_of(saved, current.joint, current.obligations, setting.cost_model())
     except CannotModel as cause:
-        if isinstance(cause, ReaderBug):
-            _raise_if_strict(cause)
+        _raise_if_bug(cause)
         return None
+
+
+def footprint(current: Partitioning, saved: list[fx.Node]) -> Footprint | None:
+    """Return None unless the step has a say in this graph's plan."""
+    if not isinstance(current.choice, PeakChoice) or state.variant.get() is None:
+        return None
+    return footprint_of(current.joint, saved, current.default)
 
 
 def needs_protection(joint: JointGraph, is_default: bool) -> bool:
@@ -124,8 +197,12 @@ def needs_protection(joint: JointGraph, is_default: bool) -> bool:
 
 
 def _dry_run(
-    current: Partitioning, joint: JointGraph, saved: list[fx.Node], is_default: bool
-) -> int:
+    current: Partitioning,
+    joint: JointGraph,
+    saved: list[fx.Node],
+    is_default: bool,
+    surroundings: Surroundings,
+) -> Phases:
     costs = setting.cost_model()
     # Inductor partitions small graphs of its own, for its patterns.
     token = state.partitioning.set(None)
@@ -133,16 +210,15 @@ def _dry_run(
         halves = _split_aside(current, saved)
         if needs_protection(joint, is_default):
             inductor.protect(halves)
-        return lowered_peak(joint, halves, costs, lowering.lower)
+        return lowered_phases(joint, halves, costs, surroundings, lowering.lower)
     except Exception as error:
         _raise_if_strict(error)
         current.warnings.append(
             f"Inductor could not be asked for a graph's peak ({error!r:.200}), so it "
             f"is taken to be {_UNCHECKED_MARGIN} times the simulated one."
         )
-        return int(
-            _UNCHECKED_MARGIN * peak_of(saved, joint, current.obligations, costs)
-        )
+        simulated = phases_of(saved, joint, current.obligations, costs)
+        return Phases(*(int(_UNCHECKED_MARGIN * each) for each in simulated))
     finally:
         state.partitioning.reset(token)
 
@@ -151,7 +227,8 @@ def _split_aside(current: Partitioning, saved: list[fx.Node]) -> Halves:
     joint = current.joint
     tensors = [n for n in saved if isinstance(n.meta.get("val"), torch.Tensor)]
     sizes = [n for n in saved if partitioners.is_sym_node(n)]
-    opaque = [n for n in saved if n not in {*tensors, *sizes}]
+    plain = {*tensors, *sizes}
+    opaque = [n for n in saved if n not in plain]
 
     def extract(tensors: list[fx.Node]) -> Halves:
         modules = partitioners._extract_fwd_bwd_modules(
@@ -166,6 +243,11 @@ def _split_aside(current: Partitioning, saved: list[fx.Node]) -> Halves:
         return Halves(*modules, joint.output_count)
 
     return split(joint, current.obligations, tensors, extract)
+
+
+def _raise_if_bug(cause: CannotModel) -> None:
+    if isinstance(cause, ReaderBug):
+        _raise_if_strict(cause)
 
 
 def _raise_if_strict(bug: Exception) -> None:

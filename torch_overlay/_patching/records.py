@@ -6,11 +6,13 @@ from .._core.budget import BudgetChoice
 from .._core.graph.halves import Halves
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import base_of
+from .._core.orders import Frugal, Order, Repeated, Share
 from .._core.peak import PeakChoice
 from .._core.rules.obligations import Obligations
+from .._options import Options
 from .._report.status import GraphRecord
 from .._report.text import format_bytes
-from .._state import Partitioning
+from .._state import Partitioning, state
 from .compiles import graph_name
 from .input_names import names_of
 from .valuation import unvalued_op_warnings
@@ -22,7 +24,7 @@ def describe(
     choice, saved_bytes = current.choice, _saved_bytes(current.joint, halves)
     is_peak_planned = isinstance(choice, PeakChoice)
     if is_peak_planned:
-        reason, warnings = _peak_reason(choice)
+        reason, warnings = _peak_reason(choice, current.order)
         if bounds := [f"{name} <= {n}" for name, n in current.largest_sizes.items()]:
             reason += f", while {' and '.join(bounds)}"
         if current.region_bytes is not None and saved_bytes > current.region_bytes:
@@ -57,10 +59,19 @@ def _saved_bytes(joint: JointGraph, halves: Halves) -> int:
     return sum(size for storage, size in saved.items() if storage not in inputs)
 
 
-def _peak_reason(choice: PeakChoice) -> tuple[str, list[str]]:
+def _peak_reason(choice: PeakChoice, order: Order) -> tuple[str, list[str]]:
+    options = state.options or Options()
     limit, peak, warnings = choice.limit, choice.peak, []
-    if limit is None:
+    if isinstance(order, Share):
+        limit = options.peak_limit
+    if options.memory_limit is not None and (limit is None or peak <= limit):
+        reason = "planned for its share of memory_limit"
+        if isinstance(order, Frugal):
+            reason = "planned to save little, for steps that are not measured yet"
+    elif limit is None:
         reason = "planned for that share of the range of peaks"
+        if isinstance(order, Repeated) and order.runs > 1:
+            reason += f" of {order.runs} runs"
     elif peak <= limit:
         reason = f"planned for a peak of at most {format_bytes(limit)}"
     else:

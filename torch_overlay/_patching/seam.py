@@ -26,6 +26,7 @@ class Need(enum.Flag):
     APPLIED = enum.auto()
     REPLACE_DP = enum.auto()
     PEAK = enum.auto()
+    STEP = enum.auto()
     OBSERVED = enum.auto()
 
 
@@ -33,7 +34,8 @@ class Seam(NamedTuple):
     """With neither a wrapper nor a replacement, the overlay only calls the target."""
 
     target: str  # "module:name" or "module:Class.name"
-    # Its parameters, where "..." stands for further ones. None if it may be absent.
+    # Its parameters, where "..." stands for further ones. None if it has none to
+    # check: it is built in, or may be absent until it is replaced.
     signature: str | None
     wrapper: Callable[..., Any] | None = None  # is given the stock function first
     replacement: Callable[..., Any] | None = None
@@ -46,6 +48,8 @@ class Seam(NamedTuple):
         try:
             owner, name = self._place()
             if self.signature is None:
+                if self.wrapper:
+                    getattr(owner, name)
                 return None
             found = list(inspect.signature(getattr(owner, name)).parameters)
         except (ImportError, AttributeError, TypeError, ValueError) as error:

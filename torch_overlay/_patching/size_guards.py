@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, StrictMinMaxCons
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
 from .._core.size_range import LARGEST_SCALE, SizeRange, Varying
+from .input_names import text_of
 
 
 # By how often a frame has been compiled. A narrow range recomputes less, but a frame
@@ -53,6 +54,9 @@ class DynamicSizes:
     def __bool__(self) -> bool:
         return bool(self._sizes)
 
+    def __contains__(self, symbol: Any) -> bool:
+        return symbol in self._sizes
+
     def keep_to(self, sizes: SizeRange) -> None:
         """Asking about a symbolic size adds a guard that the answer stays the same."""
         for symbol, most in sizes.most.items():
@@ -61,8 +65,7 @@ class DynamicSizes:
             bool(math.prod(self._sizes[s] for s in self.varying) > sizes.product_above)
 
     def name_of(self, symbol: Any) -> str:
-        source = self._sizes[symbol].node.shape_env.var_to_sources[symbol][0]
-        return source.name() if callable(source.name) else source.name
+        return text_of(self._sizes[symbol].node.shape_env.var_to_sources[symbol][0])
 
 
 def headroom() -> float:

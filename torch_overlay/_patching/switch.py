@@ -18,11 +18,16 @@ SUPPORTED_RELEASES = "2.6 to 2.16"
 def install(options: Options) -> None:
     with state.lock:
         _switch_to(_need_of(options))
+        if options != state.options:
+            _stop_measuring()
         state.options = options
+        _listen(options.memory_limit is not None)
 
 
 def uninstall() -> None:
     with state.lock:
+        _stop_measuring()
+        _listen(False)
         _switch_to(Need(0))
         state.clear()
 
@@ -70,7 +75,21 @@ def _need_of(options: Options | None) -> Need:
     was_peak = any(seam.is_patched for seam in _seams() if seam.need == Need.PEAK)
     if options.plans_peak or was_peak:
         need |= Need.PEAK
+    if options.follows_steps:
+        need |= Need.STEP
     return need
+
+
+def _stop_measuring() -> None:
+    for training in state.trainings.values():
+        training.stop_measuring()
+
+
+def _listen(is_wanted: bool) -> None:
+    # Imported here, where the check of the seams has vouched for its imports.
+    from .step_events import listen
+
+    listen(is_wanted)
 
 
 def _switch_to(need: Need) -> None:

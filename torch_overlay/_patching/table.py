@@ -10,7 +10,9 @@ from . import (
     lowering,
     partitioner,
     saved_hooks,
+    step_events,
     valuation,
+    variants,
 )
 from .seam import Need, Seam
 
@@ -138,5 +140,42 @@ SEAMS = [
         "self, gm, ...",
         inductor.extend_key,
         need=Need.PEAK,
+    ),
+    Seam(
+        "torch._dynamo.backends.common:aot_module_simplified",
+        "mod, args, ...",
+        variants.compile_piece,
+        need=Need.STEP,
+    ),
+    Seam(
+        "torch._dynamo.convert_frame:compute_cache_size",
+        "frame, ...",
+        variants.discount_variants,
+        need=Need.STEP,
+    ),
+    Seam(
+        "torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root",
+        "self, code_parts, verbose_code_parts, closure_vars, ...",
+        need=Need.STEP,
+    ),
+    Seam("torch._dynamo.guards:_get_closure_vars", "", need=Need.STEP),
+    *(
+        Seam(f"torch.autograd.{target}", None, step_events.give_way, need=Need.STEP)
+        for target in (
+            "profiler:_enable_profiler",
+            "profiler_legacy:_enable_profiler_legacy",
+        )
+    ),
+    *(
+        Seam(
+            f"torch.utils.checkpoint:{name}",
+            signature,
+            step_events.note_checkpoint,
+            need=Need.STEP,
+        )
+        for name, signature in [
+            ("_CheckpointFrame.__init__", "self, recompute_fn, ..."),
+            ("check_backward_validity", "inputs"),
+        ]
     ),
 ]

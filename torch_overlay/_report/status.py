@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from .step import StepRecord
 from .text import format_bytes
 
 
@@ -48,6 +49,7 @@ class Status:
     options: dict[str, Any]
     solver_calls: int
     graphs: tuple[GraphRecord, ...]
+    step: StepRecord | None = None
 
     def __str__(self) -> str:
         if not self.active:
@@ -58,4 +60,6 @@ class Status:
             f"solver calls: {self.solver_calls}",
             *map(str, self.graphs or ["no training graph has been compiled yet"]),
         ]
+        if "memory_limit" in self.options:
+            lines.append(str(self.step or "no step has been measured yet"))
         return "\n".join(lines)

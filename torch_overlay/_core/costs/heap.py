@@ -42,6 +42,9 @@ class Heap:
             block.references -= 1
             self._live[block.device] -= 0 if block.references else block.size
 
+    def forget_peaks(self) -> None:
+        self.peaks = self._live.copy()
+
     def touch(self, size: int, device: torch.device) -> None:
         """Hold some more bytes, for this moment only."""
         self.peaks[device] = max(self.peaks[device], self._live[device] + size)

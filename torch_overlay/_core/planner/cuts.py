@@ -5,6 +5,7 @@ that is one tensor, in an encoder-decoder it is a few, and in an unrolled RNN it
 all the earlier states. So a cut is kept as a position, and never as a set.
 """
 
+import dataclasses
 import heapq
 import math
 from bisect import bisect_left
@@ -16,6 +17,7 @@ from .liveness import simulate
 from .op_graph import OpGraph
 from .range_minimum import RangeMinimum
 from .spending import costly_ops
+from .surroundings import Surroundings
 
 
 # The lowest level is found to within 1/200 of itself.
@@ -95,6 +97,7 @@ class Segments:
     """
 
     def __init__(self, graph: OpGraph) -> None:
+        graph = dataclasses.replace(graph, surroundings=Surroundings())
         self.cuts = cuts = Cuts(graph)
         # Of equally small cuts, prefer those that spare costly ops: each earns that
         # cost as a discount, and all the discounts together are worth under one byte.

@@ -37,14 +37,15 @@ def descend(
 
 def _height(plan: Plan) -> tuple[int, int, float]:
     # Like layers reach the same peak, and lowering one of them is progress.
-    return plan.peak, plan.memory.count(plan.peak), plan.cost
+    ties = plan.memory.count(plan.memory[plan.fullest]) if plan.memory else 0
+    return plan.peak, ties, plan.cost
 
 
 def _neighbours(graph: OpGraph, plan: Plan, cuts: Cuts) -> Iterator[frozenset[int]]:
     """Yield changes to what is held at the peak, most promising first."""
     if not plan.memory:
         return
-    peak = plan.memory.index(plan.peak)
+    peak = plan.fullest
     done = plan.backward[: max(peak + 1 - plan.backward_begins, 0)]
     rebuilt = [
         tensor

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from .op_graph import OpGraph
+from .surroundings import Phases
 
 
 @dataclass(frozen=True)
 class Plan:
     saved: frozenset[int]
-    peak: int
+    peak: int  # with the surroundings, which ``memory`` leaves out
     cost: float
     # A moment is one op's run. The forward's come first, then those in ``backward``.
     memory: list[int]
@@ -19,6 +20,8 @@ class Plan:
     # For each tensor, the last moment at which the forward or the backward holds it.
     forward_until: dict[int, int]
     backward_until: dict[int, int]
+    phases: Phases
+    fullest: int  # the first moment at the peak
 
     @property
     def backward_begins(self) -> int:
@@ -29,8 +32,8 @@ def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
     """Return the plan that saves those of ``saved`` that the backward would read."""
     if graph.on_each_device:
         plans = [simulate(each, saved) for each in graph.on_each_device]
-        fullest = [max(held) for held in zip(*(plan.memory for plan in plans))]
-        return replace(plans[0], peak=max(fullest), memory=fullest)
+        highest = [max(held) for held in zip(*(plan.memory for plan in plans))]
+        return replace(max(plans, key=lambda plan: plan.peak), memory=highest)
     ops, sizes = graph.ops, graph.sizes
     backward, used = _backward_order(graph, saved | graph.required)
     forward = _forward_order(graph, used)
@@ -69,39 +72,58 @@ def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
     not_in_backward = graph.fused_in_backward - used
     forward_until = run(forward, 0, frozenset(), not_in_forward)
     backward_until = run(backward, len(forward), used, not_in_backward)
-    forward_until.update(dict.fromkeys(graph.outputs, end))
+    loads, drops_outputs, retains_graph = graph.surroundings
+    kept = frozenset() if drops_outputs else graph.outputs
+    forward_until.update(
+        dict.fromkeys(graph.outputs, len(forward) - 1 if drops_outputs else end)
+    )
     backward_until.update(dict.fromkeys(graph.gradients, end))
+    if retains_graph:
+        backward_until.update(dict.fromkeys(used, end))
     for tensor, moment in forward_until.items():
         if tensor not in used and tensor not in not_in_forward:
             changes[moment + 1] -= sizes[tensor]
     for tensor, moment in backward_until.items():
-        is_output = tensor in used and tensor in graph.outputs
+        is_output = tensor in used and tensor in kept
         if not is_output and tensor not in not_in_backward:
             changes[moment + 1] -= sizes[tensor]
 
-    cost = 0.0
+    cost, held = 0.0, sum(sizes[tensor] for tensor in used - kept)
     for moment, index in enumerate(backward, len(forward)):
         op = ops[index]
         if op.in_forward:
             cost += op.cost
             if op.replay_bytes:
+                held += op.replay_bytes
                 changes[bisect_left(forward, index)] += op.replay_bytes
                 changes[moment + 1] -= op.replay_bytes
     memory = list(accumulate(changes[:end]))
+    first, second = memory[: len(forward)], memory[len(forward) :]
+    phases = Phases(max(first, default=0), held, max(second, default=0))
+    phase = "forward" if phases.forward >= phases.backward else "backward"
+    if loads:
+        phase = max(loads, key=lambda load: load.total(phases)).phase
+    fullest = len(forward) - 1
+    if phase == "forward" and first:
+        fullest = first.index(phases.forward)
+    elif phase == "backward" and second:
+        fullest = len(forward) + second.index(phases.backward)
     return Plan(
         used,
-        max(memory, default=0),
+        graph.surroundings.peak(phases),
         cost,
         memory,
         backward,
         forward_until,
         backward_until,
+        phases,
+        max(fullest, 0),
     )
 
 
 def live_at_peak(graph: OpGraph, plan: Plan) -> list[int]:
     """Return the tensors held at the plan's fullest moment."""
-    now = plan.memory.index(plan.peak)
+    now = plan.fullest
     forward = _forward_order(graph, plan.saved)
     not_rebuilt = graph.fused_in_backward | plan.saved
     live = []

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from .surroundings import Surroundings
+
 
 class Op(NamedTuple):
     reads: tuple[int, ...]
@@ -35,6 +37,7 @@ class OpGraph:
     fused_in_backward: frozenset[int] = frozenset()
     # With several devices, the same graph for each, counting only its own bytes.
     on_each_device: tuple["OpGraph", ...] = ()
+    surroundings: Surroundings = Surroundings()
 
     @cached_property
     def maker(self) -> dict[int, int]:

@@ -49,6 +49,8 @@ class Planner:
         choices = [segments.within(each) or frozenset() for each in levels]
         count = len(segments.cuts)
         choices += [segments.evenly(max(count // each, 1)) for each in _EVEN_SPACINGS]
+        if self.graph.surroundings.loads:
+            choices.append(frozenset())
         plans = [simulate(self.graph, saved) for saved in dict.fromkeys(choices)]
         plans.sort(key=_peak_then_cost)
         return [descend(self.graph, plans[0], segments.cuts), *plans[1:]]

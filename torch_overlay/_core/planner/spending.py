@@ -1,12 +1,14 @@
 """Spending the bytes that a plan leaves under a limit, with the knapsack solver."""
 
+import math
 from collections.abc import Callable, Sequence, Set
 from itertools import accumulate
-from operator import add
+from operator import itemgetter, sub
 from typing import NamedTuple
 
 from .liveness import Plan, simulate
 from .op_graph import OpGraph
+from .surroundings import Load
 
 
 Solver = Callable[
@@ -17,6 +19,7 @@ Offers = Callable[[OpGraph, Plan], dict[frozenset[int], float]]
 
 # Each round costs a simulation, and frees less room than the one before.
 _MOST_ROUNDS = 6
+_ALONE = (Load("forward", 0, 0), Load("backward", 0, 0))
 
 
 class _Item(NamedTuple):
@@ -82,7 +85,7 @@ def spend(
     """
     allowed = limit
     for _ in range(_MOST_ROUNDS):
-        chosen = _choose(_items(graph, plan, offers), plan.memory, allowed, solve)
+        chosen = _choose(graph, plan, _items(graph, plan, offers), allowed, solve)
         if not chosen:
             break
         richer = simulate(graph, plan.saved.union(*(item.tensors for item in chosen)))
@@ -96,13 +99,16 @@ def spend(
 
 def _items(graph: OpGraph, plan: Plan, offers: Offers) -> list[_Item]:
     rerun_at = {index: m for m, index in enumerate(plan.backward, plan.backward_begins)}
+    retains_graph = graph.surroundings.retains_graph
     items = [
         _Item(
             tensors,
             value,
             size=sum(graph.sizes[t] for t in tensors),
             start=min(plan.forward_until[t] for t in tensors) + 1,
-            stop=max(rerun_at[graph.maker[t]] for t in tensors),
+            stop=len(plan.memory)
+            if retains_graph
+            else max(rerun_at[graph.maker[t]] for t in tensors),
         )
         for tensors, value in offers(graph, plan).items()
     ]
@@ -111,21 +117,42 @@ def _items(graph: OpGraph, plan: Plan, offers: Offers) -> list[_Item]:
 
 
 def _choose(
-    items: list[_Item], memory: list[int], limit: int, solve: Solver
+    graph: OpGraph, plan: Plan, items: list[_Item], limit: int, solve: Solver
 ) -> list[_Item]:
     """Solve a knapsack at the fullest moment, until no moment is over the limit."""
-    room = [max(limit - held, 0) for held in memory]
-    while True:
-        changes = [0] * (len(memory) + 1)
+    loads = graph.surroundings.loads or _ALONE
+    # One more moment, when the run has no bytes of its own, lies between the halves.
+    memory, middle = [*plan.memory, 0], plan.backward_begins
+    spans = {
+        "forward": range(middle),
+        "backward": range(middle, len(plan.memory)),
+        "between": range(len(plan.memory), len(memory)),
+    }
+    while items:
+        changes = [0] * len(memory)
         for item in items:
             if item.start < item.stop:
-                changes[item.start] -= item.size
-                changes[item.stop] += item.size
-        left = list(map(add, room, accumulate(changes)))
-        if min(left, default=0) >= 0:
-            return items
-        moment = left.index(min(left))
-        held = [item for item in items if item.start <= moment < item.stop]
-        sizes, values = [item.size for item in held], [item.value for item in held]
-        dropped = {held[i].tensors for i in solve(sizes, values, room[moment])[2]}
-        items = [item for item in items if item.tensors not in dropped]
+                changes[item.start] += item.size
+                changes[item.stop] -= item.size
+        added = list(accumulate(changes))
+        total, overruns = sum(item.size for item in items), []
+        for load in loads:
+            if span := spans[load.phase]:
+                free = limit - load.on_top(plan.phases.held)
+                rooms = [max(free - memory[moment], 0) for moment in span]
+                left = list(map(sub, rooms, added[span.start : span.stop]))
+                index = left.index(min(left))
+                excess = int(load.copies * total) - left[index]
+                overruns.append((excess, span[index], rooms[index], load))
+        excess, moment, room, load = max(overruns, key=itemgetter(0))
+        if excess <= 0:
+            break
+        sizes = {
+            item: math.ceil(item.size * count)
+            for item in items
+            if (count := load.copies + (item.start <= moment < item.stop))
+        }
+        held, values = list(sizes), [item.value for item in sizes]
+        dropped = {held[i] for i in solve(list(sizes.values()), values, room)[2]}
+        items = [item for item in items if item not in dropped]
+    return items

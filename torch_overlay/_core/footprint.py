@@ -1,0 +1,103 @@
+"""What a compiled graph holds, as formulas in its dynamic sizes."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .graph.joint import JointGraph
+from .graph.nodes import is_checkpointed, tensors_of
+
+
+# Each dynamic size's symbol, with its value.
+Values = tuple[tuple[Any, int], ...]
+
+# Tensors whose kind of size makes up less of a graph than this cannot set its growth.
+_NEGLIGIBLE_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """It outlives the graph, in the compile cache too. A formula is an int or sympy."""
+
+    is_default: bool  # whether the plan is PyTorch's own
+    has_checkpoints: bool
+    _held: Any
+    _held_by_default: Any
+    # The bytes of all tensors, by how they grow: with batch * length, length**2, ...
+    _kinds: tuple[Any, ...]
+    _traced: Mapping[Any, int]
+    _known: dict[Values, list[int]] = field(default_factory=dict, compare=False)
+
+    def held(self, sizes: Values) -> int:
+        """Return what the plan saves, beyond the graph's inputs and outputs."""
+        return self._at(sizes)[0]
+
+    def held_by_default(self, sizes: Values) -> int:
+        """Return what PyTorch's default plan saves, beyond the graph's inputs."""
+        return self._at(sizes)[1]
+
+    def volume(self, sizes: Values) -> int:
+        return sum(self._at(sizes)[2:])
+
+    def growth(self, old: Values, new: Values) -> float:
+        """Return the most that any weighty kind of tensor grows by."""
+        if old == new:
+            return 1
+        before, after = self._at(old)[2:], self._at(new)[2:]
+        least = _NEGLIGIBLE_SHARE * sum(after)
+        return max((b / a for a, b in zip(before, after) if b > least), default=1)
+
+    def _at(self, sizes: Values) -> list[int]:
+        if sizes not in self._known:
+            values = {**self._traced, **dict(sizes)}
+            self._known[sizes] = [
+                each if isinstance(each, int) else int(each.xreplace(values))
+                for each in (self._held, self._held_by_default, *self._kinds)
+            ]
+        return self._known[sizes]
+
+
+def footprint_of(
+    joint: JointGraph, saved: list[fx.Node], default: list[fx.Node]
+) -> Footprint:
+    """Only for a graph that can be modelled."""
+    given, returned = _storages(joint, joint.inputs), _storages(joint, joint.outputs)
+
+    def total(nodes: Iterable[fx.Node], *others: Mapping[StorageWeakRef, Any]) -> Any:
+        sizes = Counter(
+            getattr(getattr(size, "node", None), "expr", size)
+            for storage, size in _storages(joint, nodes).items()
+            if not any(storage in each for each in others)
+        )
+        return sum(size * count for size, count in sizes.items())
+
+    kinds: dict[Any, Any] = {}
+    traced = {}
+    for size in _storages(joint, joint.graph.nodes).values():
+        if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
+            factor, kind = size.node.expr.as_coeff_Mul()
+            if kind not in kinds:
+                for symbol in kind.free_symbols:
+                    traced[symbol] = joint.sizes.evaluate(symbol, size.node.shape_env)
+            kinds[kind] = kinds.get(kind, 0) + factor
+    return Footprint(
+        _storages(joint, saved).keys() == _storages(joint, default).keys(),
+        any(map(is_checkpointed, joint.graph.nodes)),
+        total(saved, given, returned),
+        total(default, given),
+        tuple(kind * factor for kind, factor in kinds.items()),
+        traced,
+    )
+
+
+def _storages(joint: JointGraph, nodes: Iterable[fx.Node]) -> dict[StorageWeakRef, Any]:
+    tensors = (t for node in nodes for t in tensors_of(node))
+    storages = (
+        t.untyped_storage() for t in tensors if t.device in joint.limited_devices
+    )
+    return {StorageWeakRef(storage): storage.nbytes() for storage in storages}

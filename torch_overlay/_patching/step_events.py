@@ -1,0 +1,55 @@
+"""Telling the step of what happens outside the compiled graphs."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .._state import state
+from .._step.runs import untraced
+from .variants import current_training
+
+
+def listen(is_wanted: bool) -> None:
+    """Optimizers have a hook for this, so they need no seam."""
+    if state.optimizer_hook is not None:
+        state.optimizer_hook.remove()
+    state.optimizer_hook = None
+    if is_wanted:
+        state.optimizer_hook = register_optimizer_step_post_hook(_after_step)
+        if not state.follows_forks and hasattr(os, "register_at_fork"):
+            # A data loader's worker would inherit the profiler, and never stop it.
+            os.register_at_fork(after_in_child=_abandon)
+            state.follows_forks = True
+
+
+def give_way(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A thread has one profiler at a time, and the user's comes first."""
+    for training in state.trainings.values():
+        training.stop_measuring()
+    return stock(*args, **kwargs)
+
+
+def note_checkpoint(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling() and (training := current_training()):
+        training.checkpoint_began()
+    return stock(*args, **kwargs)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    # A compiled optimizer traces its hooks. The memory that it takes is seen anyway.
+    if not torch.compiler.is_compiling():
+        untraced(_note_step)(optimizer)
+
+
+def _note_step(optimizer: torch.optim.Optimizer) -> None:
+    if training := current_training():
+        training.optimizer_stepped(optimizer)
+
+
+def _abandon() -> None:
+    for training in state.trainings.values():
+        training.stop_measuring()
+    state.trainings.clear()

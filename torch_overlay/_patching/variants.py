@@ -1,0 +1,146 @@
+"""Compiling a graph once for each order that the step gives it.
+
+Each compile is guarded with its order, so Dynamo keeps them side by side and picks.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import guards
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import TracingContext
+
+from .._core.footprint import Footprint
+from .._core.orders import Order
+from .._state import state
+from .._step.frames import Frame, Variant
+from .._step.training import Training
+from .._step.watcher import Watcher
+from . import traced_frame
+
+
+def current_training() -> Training | None:
+    """Return None unless the options in force follow whole steps."""
+    options = state.options
+    if options is None or not options.follows_steps:
+        return None
+    with state.lock:
+        if options not in state.trainings:
+            state.trainings[options] = Training(options.memory_limit, state.warn_once)
+        return state.trainings[options]
+
+
+@contextmanager
+def compiling(
+    output: Any, module: fx.GraphModule, name: str, is_training: bool
+) -> Iterator[None]:
+    """Within this, the backend compiles a variant for the order that is due now."""
+    training = current_training()
+    if training is None or output.export:
+        yield
+        return
+    devices, code = traced_frame.devices_of(module), output.root_tx.f_code
+    key = code, traced_frame.digest_of(module)
+    runs = traced_frame.like_modules()
+    frame = training.frames.get(key) or Frame(code, devices[0], runs)
+    sources = traced_frame.dynamic_sizes(module)
+    sizes = tuple((symbol, size) for symbol, (size, _) in sources.items())
+    variant = Variant(frame, name, (None,), tuple(sources), sizes, is_training)
+    if is_training:
+        variant.orders = training.advisor(frame.device).orders_for(frame, sizes)
+    token = state.variant.set(variant)
+    try:
+        yield
+    finally:
+        state.variant.reset(token)
+    if not variant.footprints:
+        return
+    if not frame.footprints:
+        frame.footprints = variant.footprints
+        frame.pinned_because = traced_frame.why_pinned(devices, variant.is_replayed)
+        training.frames[key] = frame
+    if frame.pinned_because and state.options and state.options.memory_limit:
+        state.warn_once(
+            "under memory_limit, a graph keeps the plan that recomputes the most, "
+            f"since {frame.pinned_because}. peak_limit plans such a graph."
+        )
+    frame.compiled_for.add(variant.orders)
+    training.compiled()
+    _guard(training, variant, [source for _, source in sources.values()])
+
+
+def current_order() -> Order:
+    variant = state.variant.get()
+    return None if variant is None else variant.next_order
+
+
+def keep_footprint(footprint: Footprint | None) -> None:
+    if (variant := state.variant.get()) is not None and variant.is_training:
+        variant.footprints.pop(variant.pieces, None)
+        if footprint is not None:
+            variant.footprints[variant.pieces] = footprint
+
+
+def compile_piece(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Have the step see each call of what AOTAutograd compiles."""
+    variant, training = state.variant.get(), current_training()
+    if variant is None or training is None:
+        return stock(*args, **kwargs)
+    piece, compiled = variant.pieces, stock(*args, **kwargs)
+    variant.pieces += 1
+    variant.is_replayed |= torch._inductor.config.triton.cudagraphs
+    advisor, is_new = training.advisor(variant.frame.device), True
+
+    @functools.wraps(compiled)
+    def call(*inputs: Any) -> Any:
+        nonlocal is_new
+        # DDP runs each piece on fake tensors, to compile the next.
+        if TracingContext.try_get() or current_training() is not training:
+            return compiled(*inputs)
+        if piece in variant.footprints and piece in variant.frame.footprints:
+            outputs = advisor.call(variant, piece, compiled, inputs)
+        elif isinstance(advisor, Watcher) and not variant.is_training:
+            was_new, is_new = is_new, False
+            outputs = advisor.call_without_backward(compiled, inputs, was_new)
+        else:
+            return compiled(*inputs)
+        training.send_warnings()
+        return outputs
+
+    return call
+
+
+def discount_variants(
+    stock: Callable[..., Any], frame: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Our compiles must not use up ``recompile_limit``: past it, nothing is planned."""
+    size = stock(frame, *args, **kwargs)
+    count = size.num_cache_entries_with_same_id_matched_objs
+    ours = sum(each.extra_compiles(frame.f_code) for each in state.trainings.values())
+    if ours and count:
+        # The compile that is asked for now may be one of ours too.
+        size.num_cache_entries_with_same_id_matched_objs = max(count - ours, 1)
+    return size
+
+
+def _guard(training: Training, variant: Variant, sources: Sequence[str]) -> None:
+    advisor = training.advisor(variant.frame.device)
+
+    def is_due(*values: int) -> bool:
+        if current_training() is not training:
+            return True
+        variant.sizes = tuple(zip(variant.symbols, values))
+        return advisor.orders_for(variant.frame, variant.sizes) == variant.orders
+
+    def step_order(builder: Any, guard: Any) -> None:
+        builder.add_python_lambda_leaf_guard_to_root(
+            [f"___is_due({', '.join(sources)})"],
+            ["torch_overlay: the step needs another plan of this graph"],
+            {**guards._get_closure_vars(), "___is_due": is_due},
+        )
+
+    guards.install_guard(GlobalStateSource().make_guard(step_order))

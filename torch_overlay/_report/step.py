@@ -1,0 +1,102 @@
+"""What is said of a whole training step."""
+
+from dataclasses import dataclass
+
+from .text import format_bytes
+
+
+NOTHING_COMPILED = (
+    "memory_limit is unused, since no training graph has been compiled. Wrap the model "
+    "in torch.compile(), or give the transformers Trainer torch_compile=True."
+)
+OWN_CHECKPOINTS = (
+    "the model's own checkpointing recomputes its regions however much room "
+    "memory_limit leaves, and keeps a better plan out of reach. Turn it off: remove "
+    "gradient_checkpointing_enable() or torch.utils.checkpoint, or give a trainer "
+    "gradient_checkpointing=False."
+)
+CANNOT_MEASURE = (
+    "memory_limit cannot measure a step while a profiler runs. Until a step is free of "
+    "one, graphs keep the plans that recompute the most, and the limit is not checked."
+)
+
+
+@dataclass(frozen=True)
+class GraphUse:
+    name: str
+    runs: int
+    bytes: int  # of all those runs
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """The highest peak that was measured, and what was live at it."""
+
+    device: str
+    limit: int
+    peak: int
+    resting: int
+    graphs: tuple[GraphUse, ...]
+    rest: int
+
+    def __str__(self) -> str:
+        parts = [
+            f"{format_bytes(self.resting)} rests between steps",
+            *(
+                f"{format_bytes(g.bytes)} in graph {g.name} ({_runs(g.runs)})"
+                for g in self.graphs
+            ),
+            f"{format_bytes(self.rest)} outside the graphs",
+        ]
+        return (
+            f"measured peak on {self.device}: {format_bytes(self.peak)} of "
+            f"{format_bytes(self.limit)}; {', '.join(parts)}"
+        )
+
+
+def over_the_limit(step: StepRecord, has_checkpoints: bool) -> str:
+    causes = [
+        (
+            step.resting,
+            "what rests between steps: weights, optimizer state and kept tensors",
+            "Try a lighter optimizer, lower precision, LoRA or sharding.",
+        ),
+        (
+            step.rest,
+            "gradients, and what runs outside the compiled graphs",
+            "Try compiling more of the step, the loss above all, or a smaller batch.",
+        ),
+        *(
+            (
+                graph.bytes,
+                f"graph {graph.name} ({_runs(graph.runs)})",
+                "Try a smaller batch with gradient accumulation.",
+            )
+            for graph in step.graphs
+        ),
+    ]
+    size, cause, advice = max(causes)
+    if has_checkpoints:
+        advice += " Turning off the model's own checkpointing may allow a lower plan."
+    return (
+        f"{_excess(step.peak, step.limit)} The largest part, {format_bytes(size)}, is "
+        f"{cause}. {advice}"
+    )
+
+
+def unmeasured(peak: int, limit: int) -> str:
+    return (
+        f"{_excess(peak, limit)} Measured steps were within it, so look first at what "
+        "runs between them, such as evaluation or saving."
+    )
+
+
+def _excess(peak: int, limit: int) -> str:
+    return (
+        f"a step took {format_bytes(peak)} ({peak} bytes), and memory_limit is "
+        f"{format_bytes(limit)} ({limit} bytes)."
+    )
+
+
+def _runs(count: int) -> str:
+    return "1 run" if count == 1 else f"{count} runs"

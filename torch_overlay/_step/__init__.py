@@ -1,0 +1,1 @@
+"""Watching whole training steps, and sharing one limit among their graphs."""

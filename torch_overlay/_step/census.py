@@ -1,0 +1,108 @@
+"""Finding what the process holds, from the objects that Python tracks."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn, Tensor, UntypedStorage
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+
+class Census:
+    """Holds on to the parameters, so keep it no longer than a step."""
+
+    def __init__(self, device: torch.device, known: Iterable[Any] = ()) -> None:
+        """``known`` adds objects, since ``gc.freeze()`` hides those made before it."""
+        gc.collect()
+        self.device = device
+        kinds = (Tensor, torch.optim.Optimizer, DistributedDataParallel)
+        # isinstance() would wake lazy modules and proxies.
+        found = [o for o in (*gc.get_objects(), *known) if issubclass(type(o), kinds)]
+        self.optimizers = [o for o in found if isinstance(o, torch.optim.Optimizer)]
+        self._replicas = [o for o in found if isinstance(o, DistributedDataParallel)]
+        self._tensors = {id(o): o for o in found if isinstance(o, Tensor)}
+        self.parameters = [
+            tensor
+            for tensor in self._tensors.values()
+            if isinstance(tensor, nn.Parameter) or _is_leaf_with_gradient(tensor)
+            if tensor.requires_grad and list(parts_of(tensor, device))
+        ]
+
+    def take_storages(self) -> tuple[list[UntypedStorage], int]:
+        """Return the storages that PyTorch allocated, and all other tensor bytes.
+
+        Call it once: it lets go of the tensors.
+        """
+        tensors = [*self._tensors.values(), *_gradients(self.parameters)]
+        self._tensors = {}
+        storages: dict[int, UntypedStorage] = {}
+        # A mapped file is one storage, of which a model may use little.
+        borrowed: dict[int, int] = {}
+        for part in (p for tensor in tensors for p in parts_of(tensor, self.device)):
+            storage = part.untyped_storage()
+            if storage.resizable():
+                storages[storage._cdata] = storage
+            else:
+                size = min(part.nbytes, storage.nbytes())
+                borrowed[part.data_ptr()] = max(borrowed.get(part.data_ptr(), 0), size)
+        # DDP keeps its buckets where Python cannot see them.
+        buckets = sum(
+            bytes_of(each for each in replica.parameters() if each.requires_grad)
+            for replica in self._replicas
+            if not getattr(replica, "gradient_as_bucket_view", True)
+        )
+        return list(storages.values()), sum(borrowed.values()) + buckets
+
+    def gradient_bytes(self) -> int:
+        return bytes_of(_gradients(self.parameters), self.device)
+
+
+def bytes_of(tensors: Iterable[Any], device: torch.device | None = None) -> int:
+    parts = (part for tensor in tensors for part in parts_of(tensor, device))
+    return sum(min(part.nbytes, part.untyped_storage().nbytes()) for part in parts)
+
+
+def parts_of(tensor: Any, device: torch.device | None) -> Iterator[Tensor]:
+    """Yield the real, dense tensors that hold its data."""
+    if not isinstance(tensor, Tensor) or isinstance(tensor, _WITHOUT_DATA):
+        return
+    if is_traceable_wrapper_subclass(tensor):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif tensor.is_sparse:
+        inner = [tensor._indices(), tensor._values()]
+    else:
+        keys = torch._C._dispatch_keys(tensor)
+        is_dense = keys.has(_Key.Dense) and not any(map(keys.has, _WRAPPERS))
+        if is_dense and device in (None, tensor.device):
+            yield tensor
+        return
+    for each in inner:
+        yield from parts_of(each, device)
+
+
+_Key = torch._C.DispatchKey
+_WITHOUT_DATA = (
+    FakeTensor,
+    FunctionalTensor,
+    nn.UninitializedParameter,
+    nn.UninitializedBuffer,
+)
+_WRAPPERS = (
+    _Key.Python,
+    _Key.Functionalize,
+    _Key.FuncTorchBatched,
+    _Key.FuncTorchGradWrapper,
+    _Key.ZeroTensor,
+)
+
+
+def _is_leaf_with_gradient(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_leaf and tensor.grad is not None
+
+
+def _gradients(parameters: Iterable[Tensor]) -> Iterator[Tensor | None]:
+    return (parameter.grad for parameter in parameters)

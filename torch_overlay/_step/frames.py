@@ -1,0 +1,71 @@
+"""Dynamo's graphs, and the plans that each has been compiled with."""
+
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from .._core.footprint import Footprint, Values
+from .._core.orders import Order
+
+
+# One for each piece of a graph. The last also serves any further pieces.
+Orders = tuple[Order, ...]
+DEFAULT: Orders = (None,)
+
+
+@dataclass(eq=False)
+class Frame:
+    """One graph as Dynamo traced it. DDP compiles it in several pieces."""
+
+    code: CodeType
+    device: torch.device
+    expected_runs: int
+    pinned_because: str = ""  # why it keeps its first plan, if it must
+    # Of its first plan, by piece. Pieces that cannot be modelled have none.
+    footprints: dict[int, Footprint] = field(default_factory=dict)
+    compiled_for: set[Orders] = field(default_factory=set)
+
+    @property
+    def keeps_first_plan(self) -> bool:
+        footprints = self.footprints.values()
+        return bool(self.pinned_because) or all(f.is_default for f in footprints)
+
+    def growth(self, old: Values, new: Values) -> float:
+        return max((f.growth(old, new) for f in self.footprints.values()), default=1)
+
+    def volume(self, sizes: Values) -> int:
+        return sum(footprint.volume(sizes) for footprint in self.footprints.values())
+
+
+class Site(NamedTuple):
+    frame: Frame
+    piece: int
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.frame.footprints[self.piece]
+
+    @property
+    def is_first(self) -> bool:
+        return self.piece == next(iter(self.frame.footprints))
+
+
+@dataclass(eq=False)
+class Variant:
+    """One compile of a frame."""
+
+    frame: Frame
+    name: str
+    orders: Orders
+    symbols: tuple[Any, ...]
+    sizes: Values  # of the call that is under way
+    is_training: bool
+    is_replayed: bool = False  # by CUDA graphs
+    footprints: dict[int, Footprint] = field(default_factory=dict)
+    pieces: int = 0  # that have been compiled
+
+    @property
+    def next_order(self) -> Order:
+        return self.orders[min(self.pieces, len(self.orders) - 1)]

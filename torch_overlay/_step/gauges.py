@@ -1,0 +1,80 @@
+"""Reading a device's live tensor bytes, without disturbing anyone's statistics."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+
+import torch
+
+from .census import Census
+
+
+class GpuGauge:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def estimate(self) -> int:
+        return self._allocated()["current"]
+
+    def highest(self) -> int:
+        """Return the allocator's own peak, which the user may reset at any time."""
+        return self._allocated()["peak"]
+
+    def confirm(self) -> int:
+        return self.estimate()
+
+    def _allocated(self) -> dict[str, int]:
+        if self._device.type != "cuda":
+            return {"current": 0, "peak": 0}
+        statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
+        return statistics["allocated_bytes"]["all"]
+
+
+class CpuGauge:
+    """PyTorch keeps no count on the CPU. The C library does, of more than tensors."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._heap_bytes = device, _heap_counter()
+        self._other_bytes = 0
+
+    def estimate(self) -> int:
+        """Return the last count, plus whatever the heap has grown by since."""
+        return self._heap_bytes() - self._other_bytes
+
+    def highest(self) -> int:
+        return 0
+
+    def confirm(self) -> int:
+        """Count the tensors, which takes a good part of a second."""
+        storages, borrowed = Census(self._device).take_storages()
+        self.calibrate(sum(storage.nbytes() for storage in storages) + borrowed)
+        return self.estimate()
+
+    def calibrate(self, tensor_bytes: int) -> None:
+        self._other_bytes = self._heap_bytes() - tensor_bytes
+
+
+Gauge = GpuGauge | CpuGauge
+
+
+def gauge_for(device: torch.device) -> Gauge:
+    return CpuGauge(device) if device.type == "cpu" else GpuGauge(device)
+
+
+class _HeapInfo(ctypes.Structure):
+    _fields_ = [
+        ("_before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("_between", ctypes.c_size_t * 2),
+        ("in_use", ctypes.c_size_t),
+        ("_after", ctypes.c_size_t * 2),
+    ]
+
+
+def _heap_counter() -> Callable[[], int]:
+    """Only glibc has one, from 2.33."""
+    library = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if (read := getattr(library, "mallinfo2", None)) is None:
+        return lambda: 0
+    read.restype = _HeapInfo
+    return lambda: (info := read()).mapped + info.in_use

@@ -1,0 +1,160 @@
+"""Measuring one pass, with a mark wherever a compiled half begins or ends."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .._core.planner.surroundings import Phase
+from .._report.step import GraphUse, StepRecord
+from .census import bytes_of, Census, parts_of
+from .gauges import Gauge
+from .meter import Meter, Reading
+from .observation import Observation, Stretch
+from .runs import retains_graph, Run, Runs, untraced
+
+
+# Dropped outputs below this share of all outputs, such as a loss, change no plan.
+_NEGLIGIBLE_OUTPUTS = 0.05
+
+
+class _Mark(NamedTuple):
+    phase: Phase
+    run: Run | None
+    holding: list[Run]  # the others
+    gradients: int
+    tangents: int = 0
+    drops_outputs: bool = False
+    retains_graph: bool = False
+
+
+class Recording:
+    def __init__(self, census: Census, gauge: Gauge, runs: Runs) -> None:
+        self._census, self._runs = census, runs
+        self._own_runs = runs.holding
+        self._outputs: dict[Run, dict[StorageWeakRef, int]] = {}
+        self._marks: list[_Mark] = []
+        self._readings: list[Reading] = []
+        # Autograd holds a gradient for a while before it is a parameter's ``grad``.
+        self._differentiated: dict[int, int] = {}
+        self._trained_bytes = bytes_of(census.parameters, census.device)
+        self._resting = 0
+        self.meter: Meter | None = Meter(census, gauge)
+        self._mark("between")
+
+    def __len__(self) -> int:
+        return len(self._marks)
+
+    @property
+    def has_backward(self) -> bool:
+        return any(mark.phase == "backward" for mark in self._marks)
+
+    def call(self, run: Run, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        device = self._census.device
+        leaves = {
+            id(each): bytes_of([each], device)
+            for each in args
+            if isinstance(each, Tensor) and each.requires_grad and each.is_leaf
+        }
+        given = {s for each in args for s in _storages(each, device)}
+        self._own_runs.append(run)
+        self._mark("forward", run)
+        try:
+            outputs, node = self._runs.call(run, function, args)
+        finally:
+            self._mark("between")
+        returned = (_storages(each, device).items() for each in outputs)
+        self._outputs[run] = {s: n for o in returned for s, n in o if s not in given}
+        if node is not None:
+            node.register_prehook(untraced(self._before_backward, run))
+            node.register_hook(untraced(self._after_backward, leaves))
+        return outputs
+
+    def stop(self, limit: int) -> StepRecord:
+        assert self.meter is not None
+        self._mark("between")
+        self._readings, self.meter = self.meter.stop(), None
+        first, last = (
+            self._readings[i].start
+            - self._marks[i].gradients
+            - sum(run.held for run in self._marks[i].holding)
+            for i in (0, -1)
+        )
+        self._resting = max(min(first, last - self._live_outputs()), 0)
+        self._census.parameters.clear()
+        return self._split_peak(limit)
+
+    def observation(self) -> Observation:
+        """Call it as the next pass begins, to see which outputs the script has kept."""
+        stretches = []
+        for mark, reading in zip(self._marks, self._readings):
+            own = mark.run.held if mark.run else 0
+            known = self._resting + mark.gradients + sum(r.held for r in mark.holding)
+            before = own + mark.tangents if mark.phase == "backward" else 0
+            stretches.append(
+                Stretch(
+                    mark.phase,
+                    mark.run.site if mark.run else None,
+                    Counter(run.site for run in mark.holding),
+                    mark.gradients,
+                    reading.start - known - before,
+                    reading.peak - known - own,
+                    mark.drops_outputs,
+                    mark.retains_graph,
+                )
+            )
+        # They lie under the next forward, and this one may have had smaller ones.
+        if (more := self._live_outputs() - stretches[0].start) > 0:
+            phases = [stretch.phase for stretch in stretches]
+            for index, each in enumerate(stretches[: phases.index("backward") - 1]):
+                stretches[index] = each._replace(
+                    start=each.start + more, peak=each.peak + more
+                )
+        return Observation(self._own_runs, stretches, self._resting)
+
+    def _mark(self, phase: Phase, run: Run | None = None, *facts: Any) -> None:
+        if self.meter is not None and self.meter.mark():
+            holding = [each for each in self._runs.holding if each is not run]
+            made = min(sum(self._differentiated.values()), self._trained_bytes)
+            gradients = self._census.gradient_bytes()
+            if holding or run:
+                gradients = max(gradients, made)
+            self._marks.append(_Mark(phase, run, holding, gradients, *facts))
+
+    def _before_backward(self, run: Run, tangents: Sequence[Any]) -> None:
+        outputs = self._outputs[run]
+        dropped = sum(size for storage, size in outputs.items() if storage.expired())
+        drops_outputs = dropped > _NEGLIGIBLE_OUTPUTS * sum(outputs.values())
+        given = bytes_of(tangents, self._census.device)
+        self._mark("backward", run, given, drops_outputs, retains_graph())
+
+    def _after_backward(self, leaves: dict[int, int], *gradients: Any) -> None:
+        self._differentiated.update(leaves)
+        self._mark("between")
+
+    def _live_outputs(self) -> int:
+        outputs = {s: n for each in self._outputs.values() for s, n in each.items()}
+        return sum(size for storage, size in outputs.items() if not storage.expired())
+
+    def _split_peak(self, limit: int) -> StepRecord:
+        mark, reading = max(zip(self._marks, self._readings), key=lambda p: p[1].peak)
+        runs, used = Counter[str](), Counter[str]()
+        for run in mark.holding:
+            runs[run.name] += run.site.is_first
+            used[run.name] += run.held
+        if mark.run:
+            name = mark.run.name
+            runs[name] += mark.run.site.is_first
+            used[name] += reading.peak - reading.start
+            used[name] += mark.run.held if mark.phase == "backward" else 0
+        graphs = tuple(GraphUse(n, max(runs[n], 1), size) for n, size in used.items())
+        rest = reading.peak - self._resting - used.total()
+        device = str(self._census.device)
+        return StepRecord(device, limit, reading.peak, self._resting, graphs, rest)
+
+
+def _storages(tensor: Any, device: Any) -> dict[StorageWeakRef, int]:
+    storages = (part.untyped_storage() for part in parts_of(tensor, device))
+    return {StorageWeakRef(storage): storage.nbytes() for storage in storages}

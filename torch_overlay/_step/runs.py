@@ -1,0 +1,109 @@
+"""Which runs of compiled graphs hold tensors for a backward."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.footprint import Values
+from .frames import Frame, Site
+
+
+@dataclass(eq=False)
+class Run:
+    site: Site
+    name: str
+    sizes: Values
+    held: int  # bytes, by its plan
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+class Runs:
+    """A pass is some forwards and the backwards that follow them."""
+
+    def __init__(self) -> None:
+        self._holding: MutableMapping[Any, Run] = weakref.WeakKeyDictionary()
+        self._has_run = self.had_backward = False
+        # Never below the true counts, which take longer to find.
+        self._counts: Counter[Frame] = Counter()
+
+    def __len__(self) -> int:
+        return len(self._holding)
+
+    @property
+    def holding(self) -> list[Run]:
+        return list(self._holding.values())
+
+    @property
+    def pass_is_over(self) -> bool:
+        return self._has_run and (self.had_backward or not self._holding)
+
+    def begin_pass(self) -> None:
+        self._has_run = self.had_backward = False
+        self._recount()
+
+    def with_one_more(
+        self, frame: Frame, allowed: Callable[[Counter[Frame]], bool]
+    ) -> bool:
+        """Say whether the runs of each frame are allowed, if this one runs now."""
+        counts = self._counts.copy()
+        counts[frame] += 1
+        if allowed(counts):
+            return True
+        self._recount()
+        return allowed(self._counts + Counter([frame]))
+
+    def call(
+        self, run: Run, function: Callable[..., Any], args: Sequence[Any]
+    ) -> tuple[Any, Any]:
+        """Return the outputs, and the autograd node that holds what was saved."""
+        earliest = torch.autograd._get_sequence_nr()
+        outputs = function(*args)
+        self._has_run = True
+        if (node := _node_behind(outputs, earliest)) is not None:
+            self._holding[node] = run
+            self._counts[run.site.frame] += run.site.is_first
+            node.register_prehook(untraced(self._release, weakref.ref(node)))
+        return outputs, node
+
+    def _release(self, node: weakref.ref[Any], tangents: Any) -> None:
+        self.had_backward = True
+        if not retains_graph():
+            self._holding.pop(node(), None)
+
+    def _recount(self) -> None:
+        self._counts = Counter(r.site.frame for r in self.holding if r.site.is_first)
+
+
+def untraced(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """Bind a callback, which may run where Dynamo would otherwise compile it."""
+    return functools.partial(_call_untraced, function, *args)
+
+
+@torch.compiler.disable
+def _call_untraced(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+def _node_behind(outputs: Sequence[Any], earliest: int) -> Any:
+    """An output that is a view has nodes of its own in front of the graph's."""
+    pending = [each.grad_fn for each in outputs if isinstance(each, Tensor)]
+    for node in pending:
+        if node is None or node._sequence_nr() < earliest:
+            continue
+        if hasattr(getattr(node, "_forward_cls", None), "metadata"):
+            return node
+        pending += (earlier for earlier, _ in node.next_functions)
+    return None

@@ -1,0 +1,90 @@
+"""All that is known of the training that runs under one set of options."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._report import step as words
+from .._report.step import StepRecord
+from .capacity import limit_in_bytes
+from .frames import Frame
+from .repeats import RepeatCounter
+from .watcher import Watcher
+
+
+# A script may update some other model before its compiled one has run.
+_UPDATES_BEFORE_A_WARNING = 3
+
+
+class Training:
+    def __init__(self, limit: int | str | None, warn: Callable[[str], None]) -> None:
+        """Without a limit, runs are only counted."""
+        self._limit, self._warn = limit, warn
+        self.frames: dict[Any, Frame] = {}
+        self.watchers: dict[torch.device, Watcher] = {}
+        self._counter = RepeatCounter()
+        self._earlier: list[StepRecord] = []
+        self._has_compiled = self._has_checkpoints = False
+        self._updates = 0
+
+    def advisor(self, device: torch.device) -> Watcher | RepeatCounter:
+        if self._limit is None:
+            return self._counter
+        if device not in self.watchers:
+            self.watchers[device] = Watcher(device, limit_in_bytes(self._limit, device))
+            if self._has_checkpoints:
+                self.checkpoint_began()
+        return self.watchers[device]
+
+    def compiled(self) -> None:
+        self._has_compiled = True
+        for watcher in self.watchers.values():
+            watcher.compiled()
+
+    def extra_compiles(self, code: Any) -> int:
+        """Return how often this code was compiled only to get another plan."""
+        own = (frame for frame in self.frames.values() if frame.code is code)
+        return sum(max(len(frame.compiled_for) - 1, 0) for frame in own)
+
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        self._updates += 1
+        for watcher in self.watchers.values():
+            watcher.optimizer_stepped(optimizer)
+        if self._updates == _UPDATES_BEFORE_A_WARNING:
+            self.warn_if_unused()
+        self.send_warnings()
+
+    def checkpoint_began(self) -> None:
+        self._has_checkpoints = True
+        for watcher in self.watchers.values():
+            watcher.has_checkpoints = watcher.reruns_forwards = True
+
+    def stop_measuring(self, unless_under_way: bool = False) -> None:
+        for watcher in self.watchers.values():
+            watcher.stop_measuring(unless_under_way)
+
+    def forget_graphs(self) -> None:
+        self.stop_measuring()
+        self.send_warnings()
+        self._earlier = self._records() or self._earlier
+        self.frames, self.watchers, self._counter = {}, {}, RepeatCounter()
+        self._has_checkpoints = False
+
+    def record(self) -> StepRecord | None:
+        """Return the highest step, on the device that is nearest to its limit."""
+        records = self._records() or self._earlier
+        return max(records, key=lambda each: each.peak / each.limit, default=None)
+
+    def warn_if_unused(self) -> None:
+        if self._limit is not None and not self._has_compiled:
+            self._warn(words.NOTHING_COMPILED)
+
+    def send_warnings(self) -> None:
+        """They wait for this, since Dynamo would swallow one that a guard raised."""
+        for watcher in self.watchers.values():
+            while watcher.warnings:
+                self._warn(watcher.warnings.pop(0))
+
+    def _records(self) -> list[StepRecord]:
+        return [each.record for each in self.watchers.values() if each.record]

@@ -1,0 +1,265 @@
+"""Following one device's passes: which plan each run gets, and which to measure.
+
+A pass that is like none measured so far runs on frugal plans, and is measured.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .._core.footprint import Values
+from .._core.orders import Frugal
+from .._report import step as words
+from .._report.step import StepRecord
+from . import meter
+from .census import Census
+from .frames import DEFAULT, Frame, Orders, Site, Variant
+from .gauges import gauge_for
+from .ledger import Ledger
+from .observation import Observation
+from .recording import Recording
+from .runs import is_in_backward, Run, Runs
+
+
+# Forwards that no backward follows would otherwise be recorded without end.
+_MOST_MARKS = 20_000
+_PASSES_BEFORE_A_WARNING = 8
+
+
+@dataclass
+class _Pass:
+    is_news: bool = False
+    has_begun: bool = False
+    has_compiled: bool = False  # its memory then depends on the compile caches
+    is_frugal: bool = True
+    witnesses: dict[Observation, float] = field(default_factory=dict)
+    recording: Recording | None = None
+    record: StepRecord | None = None
+    was_refused: bool = False
+    state_grew: bool = False
+    optimizers_stepped: int = 0
+
+
+class Watcher:
+    def __init__(self, device: torch.device, limit: int) -> None:
+        self.ledger, self._runs = Ledger(limit), Runs()
+        self.record: StepRecord | None = None  # the highest
+        self.warnings: list[str] = []  # for the caller to take
+        self.has_checkpoints = self.reruns_forwards = False
+        self._device, self._gauge = device, gauge_for(device)
+        self._pass = _Pass()
+        # A checkpoint runs a forward again, and needs it to save the same tensors.
+        self._used: dict[tuple[Frame, Values], Orders] = {}
+        self._state_sizes: Any = weakref.WeakKeyDictionary()  # None until it steps
+        self._must_relearn = self._wants_to_measure = self._trains_in_backward = False
+        self._highest = self._gauge.highest()
+        self._tolerance = self.ledger.slack
+        self._refusals = self._passes_without_backward = 0
+
+    def orders_for(self, frame: Frame, sizes: Values) -> Orders:
+        """Dynamo asks this of several variants, so asking must commit to none."""
+        in_backward = is_in_backward()
+        if not in_backward:
+            self._turn_over()
+        if (in_backward or self.reruns_forwards) and (frame, sizes) in self._used:
+            return self._used[frame, sizes]
+        planned = not frame.keeps_first_plan and self._planned(frame, sizes)
+        return planned or self._frugal(frame)
+
+    def compiled(self) -> None:
+        self._pass.has_compiled = self._wants_to_measure = True
+
+    def call(
+        self, variant: Variant, piece: int, function: Any, args: Sequence[Any]
+    ) -> Any:
+        frame, sizes, in_backward = variant.frame, variant.sizes, is_in_backward()
+        if in_backward and (frame, sizes) in self._used:
+            return function(*args)
+        footprint, site = variant.footprints[piece], Site(frame, piece)
+        self.has_checkpoints |= footprint.has_checkpoints
+        self._trains_in_backward |= in_backward
+        if site.is_first:
+            self._enter(variant, args)
+            if not in_backward:
+                self._used[frame, sizes] = variant.orders
+        # Under a checkpoint, what the plan saves may or may not be kept.
+        held = 0 if self.reruns_forwards else footprint.held(sizes)
+        run = Run(site, variant.name, sizes, held)
+        if (recording := self._pass.recording) is None or recording.meter is None:
+            return self._runs.call(run, function, args)[0]
+        if len(recording) > _MOST_MARKS:
+            self.stop_measuring()
+        return recording.call(run, function, args)
+
+    def call_without_backward(
+        self, function: Callable[..., Any], args: Sequence[Any], is_new: bool
+    ) -> Any:
+        if self._trains_in_backward and not is_in_backward():
+            # Under reentrant checkpoints, this is how a pass begins.
+            self._turn_over()
+            if self._wants_to_measure:
+                self._measure(args)
+        elif is_new and meter.can_start() and not self._runs.holding:
+            census = Census(self._device, args)
+            recording = Recording(census, self._gauge, self._runs)
+            try:
+                return function(*args)
+            finally:
+                self._report(recording.stop(self.ledger.limit))
+        return function(*args)
+
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        if len(optimizer.state) > (self._state_sizes.get(optimizer) or 0):
+            self._must_relearn = self._pass.state_grew = True
+        self._state_sizes[optimizer] = len(optimizer.state)
+        self._pass.optimizers_stepped += 1
+        if self._pass.optimizers_stepped >= len(self._state_sizes):
+            self.stop_measuring()
+
+    def stop_measuring(self, unless_under_way: bool = False) -> None:
+        current, recording = self._pass, self._pass.recording
+        if recording is None or not recording.meter or not recording.meter.can_stop:
+            return
+        if unless_under_way and self._runs.holding and not recording.has_backward:
+            return
+        current.record = recording.stop(self.ledger.limit)
+        self._report(current.record)
+
+    def _frugal(self, frame: Frame) -> Orders:
+        return (Frugal(frame.expected_runs, self.ledger.limit),)
+
+    def _planned(self, frame: Frame, sizes: Values) -> Orders | None:
+        current, division = self._pass, self.ledger.division
+        if division is None or current.is_news:
+            return None
+        witnesses = current.witnesses
+        if not current.has_begun:
+            witnesses = self.ledger.witnesses(frame, sizes)
+        if witnesses:
+            fitting = [w for w, r in witnesses.items() if w.reaches(frame, sizes, r)]
+            if self._runs.with_one_more(
+                frame, lambda counts: any(each.allows(counts) for each in fitting)
+            ):
+                return DEFAULT
+        elif division.covers(frame, sizes):
+            is_allowed = self._runs.with_one_more(frame, division.allows)
+            return division.orders[frame] if is_allowed else None
+        return None
+
+    def _enter(self, variant: Variant, args: Sequence[Any]) -> None:
+        frame, sizes, current, ledger = (
+            variant.frame,
+            variant.sizes,
+            self._pass,
+            self.ledger,
+        )
+        is_frugal = variant.orders == self._frugal(frame)
+        is_planned = not is_frugal
+        if frame.keeps_first_plan:
+            is_planned = self._planned(frame, sizes) is not None
+        is_instructive = False
+        if is_planned and not current.has_begun:
+            current.witnesses = ledger.witnesses(frame, sizes)
+            is_instructive = ledger.would_learn_from(frame, sizes)
+        elif not is_planned and (ledger.division or not self._has_seen(frame, sizes)):
+            if any(frame in each.sizes for each in current.witnesses):
+                ledger.trusts_first_sizes = False
+            current.is_news = True
+        current.has_begun = True
+        current.is_frugal &= is_frugal
+        if current.is_news or is_instructive or self._wants_to_measure:
+            self._measure(args)
+
+    def _has_seen(self, frame: Frame, sizes: Values) -> bool:
+        has_seen = functools.partial(self.ledger.has_seen, frame, sizes)
+        return self._runs.with_one_more(frame, has_seen)
+
+    def _measure(self, args: Sequence[Any]) -> None:
+        current, misses = self._pass, self._passes_without_backward
+        if current.recording is not None or current.was_refused:
+            return
+        # An evaluation that forgot no_grad() is measured ever more rarely.
+        if misses & (misses - 1):
+            current.was_refused = True
+        elif meter.can_start():
+            census = Census(self._device, args)
+            for optimizer in census.optimizers:
+                self._state_sizes.setdefault(optimizer, None)
+            current.recording = Recording(census, self._gauge, self._runs)
+            self._refusals = 0
+        else:
+            current.was_refused = self._wants_to_measure = True
+            self._refusals += 1
+            if self._refusals == _PASSES_BEFORE_A_WARNING:
+                self.warnings.append(words.CANNOT_MEASURE)
+
+    def _turn_over(self) -> None:
+        if not self._runs.pass_is_over:
+            return
+        self.stop_measuring()
+        self._learn()
+        self._runs.begin_pass()
+        if not self._runs.holding:
+            self._used.clear()
+        groups = (g for each in self._state_sizes for g in each.param_groups)
+        accumulates = any(p.grad is not None for g in groups for p in g["params"])
+        # The optimizer's state is still to come, and would undo any division.
+        is_early = accumulates and set(self._state_sizes.values()) == {None}
+        if not is_early:
+            self.ledger.divide()
+        if (accumulates and not self.ledger.old_gradients) or self._has_grown():
+            self._must_relearn = True
+        self._pass = _Pass(is_news=self._must_relearn)
+
+    def _learn(self) -> None:
+        current, ledger = self._pass, self.ledger
+        has_backward = self._runs.had_backward
+        self._passes_without_backward += 1
+        if has_backward:
+            self._passes_without_backward = 0
+        recording, record = current.recording, current.record
+        if recording is None or record is None or not recording.has_backward:
+            self._check_allocator()
+            return
+        if current.has_compiled:
+            return
+        is_news, excess = current.is_news, record.peak - ledger.limit
+        if excess > 0 and record.graphs and not current.is_frugal and not is_news:
+            is_news = ledger.correct(excess)
+        ledger.learn(recording.observation(), is_news)
+        self._wants_to_measure = False
+        self._must_relearn = current.state_grew
+        if self.has_checkpoints and excess < 0:
+            self.warnings.append(words.OWN_CHECKPOINTS)
+
+    def _has_grown(self) -> bool:
+        """Say whether more is live than the division expects as a pass begins."""
+        if (division := self.ledger.division) is None or self._must_relearn:
+            return False
+        if self._gauge.estimate() <= division.most_at_start + self._tolerance:
+            return False
+        if self._gauge.confirm() <= division.most_at_start + self.ledger.slack:
+            self._tolerance *= 2  # what grew was not tensors
+            return False
+        self.ledger.widen_slack()
+        return True
+
+    def _check_allocator(self) -> None:
+        """A GPU's own statistics show what happened while nothing was measured."""
+        earlier, self._highest = self._highest, self._gauge.highest()
+        measured = self.record.peak if self.record else 0
+        if self._highest > max(earlier, measured, self.ledger.limit):
+            self._wants_to_measure = True
+            if measured <= self.ledger.limit:
+                self.warnings.append(words.unmeasured(self._highest, self.ledger.limit))
+
+    def _report(self, record: StepRecord) -> None:
+        earlier = self.record.peak if self.record else 0
+        if record.peak > earlier:
+            self.record = record
+        if record.peak > record.limit >= earlier:
+            self.warnings.append(words.over_the_limit(record, self.has_checkpoints))
