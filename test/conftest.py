@@ -1,6 +1,9 @@
 import os
+import shutil
+import sys
 
 import pytest
+from benchmarks.tensor_bytes import counter_variables
 
 import torch
 import torch_overlay
@@ -15,6 +18,14 @@ def private_compile_cache(tmp_path_factory):
     """A cache from an earlier run would skip the partitioner."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def counter(tmp_path_factory):
+    """The variables that give a process a count of its tensor bytes."""
+    if sys.platform != "linux" or not shutil.which("gcc"):
+        pytest.skip("counting every tensor byte needs Linux and gcc")
+    return counter_variables(tmp_path_factory.mktemp("counter"))
 
 
 @pytest.fixture(params=["default", "peak"])

@@ -75,7 +75,7 @@ def held_bytes(function, inputs):
     return sum(size for address, size in held.items() if address not in given)
 
 
-def python(*arguments, cwd=None, stdin=None, **variables):
+def python(*arguments, cwd=None, stdin=None, seconds=600, **variables):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": str(ROOT), **variables},
@@ -83,5 +83,5 @@ def python(*arguments, cwd=None, stdin=None, **variables):
         input=stdin,
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=seconds,
     )

@@ -25,8 +25,12 @@ def describe(
     is_peak_planned = isinstance(choice, PeakChoice)
     if is_peak_planned:
         reason, warnings = _peak_reason(choice, current.order)
-        if bounds := [f"{name} <= {n}" for name, n in current.largest_sizes.items()]:
-            reason += f", while {' and '.join(bounds)}"
+        largest = current.largest_sizes.items()
+        if largest and isinstance(current.order, Share):
+            sizes = " and ".join(f"{name} = {size}" for name, size in largest)
+            reason += f", in batches no larger than {sizes}"
+        elif largest:
+            reason += ", while " + " and ".join(f"{name} <= {n}" for name, n in largest)
         if current.region_bytes is not None and saved_bytes > current.region_bytes:
             warnings.append(
                 f"a region's budget of {current.budget:g} allows saving "

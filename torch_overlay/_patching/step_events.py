@@ -32,10 +32,18 @@ def give_way(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
-def note_checkpoint(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def note_checkpoint(
+    stock: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
+) -> None:
+    stock(checkpoint, *args, **kwargs)
     if not torch.compiler.is_compiling() and (training := current_training()):
-        training.checkpoint_began()
-    return stock(*args, **kwargs)
+        training.checkpoint_began(checkpoint)
+
+
+def note_reentrant_checkpoint(stock: Callable[..., None], inputs: Any) -> None:
+    stock(inputs)
+    if not torch.compiler.is_compiling() and (training := current_training()):
+        training.checkpoint_began(None)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

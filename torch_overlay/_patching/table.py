@@ -166,16 +166,16 @@ SEAMS = [
             "profiler_legacy:_enable_profiler_legacy",
         )
     ),
-    *(
-        Seam(
-            f"torch.utils.checkpoint:{name}",
-            signature,
-            step_events.note_checkpoint,
-            need=Need.STEP,
-        )
-        for name, signature in [
-            ("_CheckpointFrame.__init__", "self, recompute_fn, ..."),
-            ("check_backward_validity", "inputs"),
-        ]
+    Seam(
+        "torch.utils.checkpoint:_CheckpointFrame.__init__",
+        "self, recompute_fn, ...",
+        step_events.note_checkpoint,
+        need=Need.STEP,
+    ),
+    Seam(
+        "torch.utils.checkpoint:check_backward_validity",
+        "inputs",
+        step_events.note_reentrant_checkpoint,
+        need=Need.STEP,
     ),
 ]

@@ -16,6 +16,7 @@ from torch._guards import TracingContext
 
 from .._core.footprint import Footprint
 from .._core.orders import Order
+from .._report.step import PAST_RECOMPILE_LIMIT
 from .._state import state
 from .._step.frames import Frame, Variant
 from .._step.training import Training
@@ -61,13 +62,9 @@ def compiling(
         return
     if not frame.footprints:
         frame.footprints = variant.footprints
-        frame.pinned_because = traced_frame.why_pinned(devices, variant.is_replayed)
         training.frames[key] = frame
-    if frame.pinned_because and state.options and state.options.memory_limit:
-        state.warn_once(
-            "under memory_limit, a graph keeps the plan that recomputes the most, "
-            f"since {frame.pinned_because}. peak_limit plans such a graph."
-        )
+        if because := traced_frame.why_pinned(devices, variant.is_replayed):
+            training.pin(frame, because)
     frame.compiled_for.add(variant.orders)
     training.compiled()
     _guard(training, variant, [source for _, source in sources.values()])
@@ -119,22 +116,42 @@ def discount_variants(
 ) -> Any:
     """Our compiles must not use up ``recompile_limit``: past it, nothing is planned."""
     size = stock(frame, *args, **kwargs)
+    if (training := current_training()) is None:
+        return size
+    code, limit = frame.f_code, torch._dynamo.config.cache_size_limit
     count = size.num_cache_entries_with_same_id_matched_objs
-    ours = sum(each.extra_compiles(frame.f_code) for each in state.trainings.values())
-    if ours and count:
-        # The compile that is asked for now may be one of ours too.
-        size.num_cache_entries_with_same_id_matched_objs = max(count - ours, 1)
+    own = max(count - training.extra_compiles(code), min(count, 1))
+    if training.refused is code:
+        own = min(own, limit - 1)
+    elif own >= limit and training.watchers:
+        # From now on Dynamo compiles none of this code, and would run it eagerly.
+        for each in training.frames_of(code):
+            each.is_closed = True
+        state.warn_once(PAST_RECOMPILE_LIMIT)
+    size.num_cache_entries_with_same_id_matched_objs = own
     return size
 
 
+def _may_compile(frame: Frame) -> bool:
+    stance = torch._dynamo.eval_frame._stance.stance
+    is_barred = stance in ("eager_on_recompile", "fail_on_recompile")
+    return not (frame.is_closed or is_barred or torch._dynamo.config.error_on_recompile)
+
+
 def _guard(training: Training, variant: Variant, sources: Sequence[str]) -> None:
-    advisor = training.advisor(variant.frame.device)
+    frame = variant.frame
+    advisor = training.advisor(frame.device)
 
     def is_due(*values: int) -> bool:
         if current_training() is not training:
             return True
         variant.sizes = tuple(zip(variant.symbols, values))
-        return advisor.orders_for(variant.frame, variant.sizes) == variant.orders
+        due = advisor.orders_for(frame, variant.sizes)
+        if due not in frame.compiled_for and not _may_compile(frame):
+            training.pin(frame, "Dynamo may not compile it again")
+            due = advisor.orders_for(frame, variant.sizes)
+        training.refused = None if due == variant.orders else frame.code
+        return due == variant.orders
 
     def step_order(builder: Any, guard: Any) -> None:
         builder.add_python_lambda_leaf_guard_to_root(

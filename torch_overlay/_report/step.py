@@ -15,6 +15,10 @@ OWN_CHECKPOINTS = (
     "gradient_checkpointing_enable() or torch.utils.checkpoint, or give a trainer "
     "gradient_checkpointing=False."
 )
+PAST_RECOMPILE_LIMIT = (
+    "a function reached torch._dynamo.config.recompile_limit, so it runs eagerly on "
+    "new inputs, where memory_limit has no hold on it. TORCH_LOGS=recompiles shows why."
+)
 CANNOT_MEASURE = (
     "memory_limit cannot measure a step while a profiler runs. Until a step is free of "
     "one, graphs keep the plans that recompute the most, and the limit is not checked."
@@ -81,6 +85,13 @@ def over_the_limit(step: StepRecord, has_checkpoints: bool) -> str:
     return (
         f"{_excess(step.peak, step.limit)} The largest part, {format_bytes(size)}, is "
         f"{cause}. {advice}"
+    )
+
+
+def pinned(because: str) -> str:
+    return (
+        f"under memory_limit, a graph keeps its first plan, since {because}. That plan "
+        "saves little, and may recompute more than the limit needs."
     )
 
 

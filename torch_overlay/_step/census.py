@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ class Census:
         self.device = device
         kinds = (Tensor, torch.optim.Optimizer, DistributedDataParallel)
         # isinstance() would wake lazy modules and proxies.
-        found = [o for o in (*gc.get_objects(), *known) if issubclass(type(o), kinds)]
+        found = [
+            o for o in chain(gc.get_objects(), known) if issubclass(type(o), kinds)
+        ]
         self.optimizers = [o for o in found if isinstance(o, torch.optim.Optimizer)]
         self._replicas = [o for o in found if isinstance(o, DistributedDataParallel)]
         self._tensors = {id(o): o for o in found if isinstance(o, Tensor)}

@@ -23,6 +23,7 @@ class Frame:
     device: torch.device
     expected_runs: int
     pinned_because: str = ""  # why it keeps its first plan, if it must
+    is_closed: bool = False  # Dynamo has given up compiling its code
     # Of its first plan, by piece. Pieces that cannot be modelled have none.
     footprints: dict[int, Footprint] = field(default_factory=dict)
     compiled_for: set[Orders] = field(default_factory=set)

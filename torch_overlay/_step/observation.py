@@ -33,6 +33,7 @@ class Stretch(NamedTuple):
 @dataclass(eq=False)
 class Observation:
     runs: list[Run]
+    counts: Counter[Frame]  # the most runs that awaited a backward at once
     stretches: list[Stretch]
     resting: int
 
@@ -56,7 +57,7 @@ class Observation:
         """How many times more runs a pass may have, as when layers are dropped."""
         ratios = []
         for frame in self.sizes:
-            ran = sum(n for f, n in self._counts.items() if f.code is frame.code)
+            ran = sum(n for f, n in self.counts.items() if f.code is frame.code)
             ratios.append(frame.expected_runs / max(ran, 1))
         return max((r for r in ratios if 1 < r <= _MOST_CROWDING), default=1)
 
@@ -65,7 +66,7 @@ class Observation:
 
     @cached_property
     def most_runs(self) -> Counter[Frame]:
-        return Counter({f: self.crowded(n) for f, n in self._counts.items()})
+        return Counter({f: self.crowded(n) for f, n in self.counts.items()})
 
     def allows(self, counts: Counter[Frame]) -> bool:
         return all(count <= self.most_runs[frame] for frame, count in counts.items())
@@ -91,12 +92,3 @@ class Observation:
     @cached_property
     def _retains_graph(self) -> bool:
         return any(stretch.retains_graph for stretch in self.stretches)
-
-    @cached_property
-    def _counts(self) -> Counter[Frame]:
-        most: Counter[Frame] = Counter()
-        for stretch in self.stretches:
-            live = stretch.holding + Counter([stretch.site] if stretch.site else [])
-            for site, count in live.items():
-                most[site.frame] = max(most[site.frame], count)
-        return most

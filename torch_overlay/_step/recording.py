@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from .._core.planner.surroundings import Phase
 from .._report.step import GraphUse, StepRecord
 from .census import bytes_of, Census, parts_of
+from .frames import Frame
 from .gauges import Gauge
 from .meter import Meter, Reading
 from .observation import Observation, Stretch
@@ -28,6 +29,12 @@ class _Mark(NamedTuple):
     tangents: int = 0
     drops_outputs: bool = False
     retains_graph: bool = False
+
+    def truly_holding(self) -> list[Run]:
+        """Of the user's checkpoints, only the one being rebuilt holds anything."""
+        latest = self.run or next(reversed(self.holding), None)
+        rebuilt = latest.checkpoint if latest else None
+        return [run for run in self.holding if run.checkpoint in (None, rebuilt)]
 
 
 class Recording:
@@ -97,7 +104,7 @@ class Recording:
                 Stretch(
                     mark.phase,
                     mark.run.site if mark.run else None,
-                    Counter(run.site for run in mark.holding),
+                    Counter(run.site for run in mark.truly_holding()),
                     mark.gradients,
                     reading.start - known - before,
                     reading.peak - known - own,
@@ -112,7 +119,11 @@ class Recording:
                 stretches[index] = each._replace(
                     start=each.start + more, peak=each.peak + more
                 )
-        return Observation(self._own_runs, stretches, self._resting)
+        counts: Counter[Frame] = Counter()
+        for mark in self._marks:
+            runs = (*mark.holding, *filter(None, [mark.run]))
+            counts |= Counter(run.site.frame for run in runs if run.site.is_first)
+        return Observation(self._own_runs, counts, stretches, self._resting)
 
     def _mark(self, phase: Phase, run: Run | None = None, *facts: Any) -> None:
         if self.meter is not None and self.meter.mark():

@@ -20,6 +20,8 @@ class Run:
     name: str
     sizes: Values
     held: int  # bytes, by its plan
+    # Tells apart the user's checkpoints, which drop what is saved and rebuild it later.
+    checkpoint: int | None = None
 
 
 def is_in_backward() -> bool:
@@ -36,6 +38,8 @@ class Runs:
     def __init__(self) -> None:
         self._holding: MutableMapping[Any, Run] = weakref.WeakKeyDictionary()
         self._has_run = self.had_backward = False
+        self._checkpoint: Callable[[], Any] = lambda: None
+        self.checkpoints = 0
         # Never below the true counts, which take longer to find.
         self._counts: Counter[Frame] = Counter()
 
@@ -54,6 +58,10 @@ class Runs:
         self._has_run = self.had_backward = False
         self._recount()
 
+    def begin_checkpoint(self, checkpoint: Any) -> None:
+        self._checkpoint = weakref.ref(checkpoint)
+        self.checkpoints += 1
+
     def with_one_more(
         self, frame: Frame, allowed: Callable[[Counter[Frame]], bool]
     ) -> bool:
@@ -69,14 +77,19 @@ class Runs:
         self, run: Run, function: Callable[..., Any], args: Sequence[Any]
     ) -> tuple[Any, Any]:
         """Return the outputs, and the autograd node that holds what was saved."""
-        earliest = torch.autograd._get_sequence_nr()
+        earliest, dropped = torch.autograd._get_sequence_nr(), self._dropped_tensors()
         outputs = function(*args)
+        if self._dropped_tensors() > dropped:
+            run.held, run.checkpoint = 0, self.checkpoints
         self._has_run = True
         if (node := _node_behind(outputs, earliest)) is not None:
             self._holding[node] = run
             self._counts[run.site.frame] += run.site.is_first
             node.register_prehook(untraced(self._release, weakref.ref(node)))
         return outputs, node
+
+    def _dropped_tensors(self) -> int:
+        return len(getattr(self._checkpoint(), "weak_holders", ()))
 
     def _release(self, node: weakref.ref[Any], tangents: Any) -> None:
         self.had_backward = True

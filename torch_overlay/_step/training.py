@@ -1,6 +1,7 @@
 """All that is known of the training that runs under one set of options."""
 
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -25,7 +26,9 @@ class Training:
         self.watchers: dict[torch.device, Watcher] = {}
         self._counter = RepeatCounter()
         self._earlier: list[StepRecord] = []
-        self._has_compiled = self._has_checkpoints = False
+        self._has_compiled = False
+        # The code for which a guard of ours has just found the wrong plan.
+        self.refused: CodeType | None = None
         self._updates = 0
 
     def advisor(self, device: torch.device) -> Watcher | RepeatCounter:
@@ -33,19 +36,24 @@ class Training:
             return self._counter
         if device not in self.watchers:
             self.watchers[device] = Watcher(device, limit_in_bytes(self._limit, device))
-            if self._has_checkpoints:
-                self.checkpoint_began()
         return self.watchers[device]
 
     def compiled(self) -> None:
-        self._has_compiled = True
+        self._has_compiled, self.refused = True, None
         for watcher in self.watchers.values():
             watcher.compiled()
 
-    def extra_compiles(self, code: Any) -> int:
+    def frames_of(self, code: CodeType) -> list[Frame]:
+        return [frame for frame in self.frames.values() if frame.code is code]
+
+    def extra_compiles(self, code: CodeType) -> int:
         """Return how often this code was compiled only to get another plan."""
-        own = (frame for frame in self.frames.values() if frame.code is code)
-        return sum(max(len(frame.compiled_for) - 1, 0) for frame in own)
+        return sum(len(frame.compiled_for) - 1 for frame in self.frames_of(code))
+
+    def pin(self, frame: Frame, because: str) -> None:
+        frame.pinned_because = because
+        if isinstance(watcher := self.advisor(frame.device), Watcher):
+            watcher.warnings.append(words.pinned(because))
 
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         self._updates += 1
@@ -55,10 +63,9 @@ class Training:
             self.warn_if_unused()
         self.send_warnings()
 
-    def checkpoint_began(self) -> None:
-        self._has_checkpoints = True
+    def checkpoint_began(self, checkpoint: Any) -> None:
         for watcher in self.watchers.values():
-            watcher.has_checkpoints = watcher.reruns_forwards = True
+            watcher.checkpoint_began(checkpoint)
 
     def stop_measuring(self, unless_under_way: bool = False) -> None:
         for watcher in self.watchers.values():
@@ -69,7 +76,6 @@ class Training:
         self.send_warnings()
         self._earlier = self._records() or self._earlier
         self.frames, self.watchers, self._counter = {}, {}, RepeatCounter()
-        self._has_checkpoints = False
 
     def record(self) -> StepRecord | None:
         """Return the highest step, on the device that is nearest to its limit."""

@@ -49,7 +49,7 @@ class Watcher:
         self.ledger, self._runs = Ledger(limit), Runs()
         self.record: StepRecord | None = None  # the highest
         self.warnings: list[str] = []  # for the caller to take
-        self.has_checkpoints = self.reruns_forwards = False
+        self.has_checkpoints = False
         self._device, self._gauge = device, gauge_for(device)
         self._pass = _Pass()
         # A checkpoint runs a forward again, and needs it to save the same tensors.
@@ -65,7 +65,7 @@ class Watcher:
         in_backward = is_in_backward()
         if not in_backward:
             self._turn_over()
-        if (in_backward or self.reruns_forwards) and (frame, sizes) in self._used:
+        if (in_backward or self._runs.checkpoints) and (frame, sizes) in self._used:
             return self._used[frame, sizes]
         planned = not frame.keeps_first_plan and self._planned(frame, sizes)
         return planned or self._frugal(frame)
@@ -86,9 +86,7 @@ class Watcher:
             self._enter(variant, args)
             if not in_backward:
                 self._used[frame, sizes] = variant.orders
-        # Under a checkpoint, what the plan saves may or may not be kept.
-        held = 0 if self.reruns_forwards else footprint.held(sizes)
-        run = Run(site, variant.name, sizes, held)
+        run = Run(site, variant.name, sizes, footprint.held(sizes))
         if (recording := self._pass.recording) is None or recording.meter is None:
             return self._runs.call(run, function, args)[0]
         if len(recording) > _MOST_MARKS:
@@ -111,6 +109,12 @@ class Watcher:
             finally:
                 self._report(recording.stop(self.ledger.limit))
         return function(*args)
+
+    def checkpoint_began(self, checkpoint: Any) -> None:
+        """A reentrant one is None: what runs in it saves nothing at first."""
+        self.has_checkpoints = True
+        if checkpoint is not None:
+            self._runs.begin_checkpoint(checkpoint)
 
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         if len(optimizer.state) > (self._state_sizes.get(optimizer) or 0):
