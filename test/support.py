@@ -1,7 +1,9 @@
 """Models and helpers that several test files use."""
 
 import importlib.util
+import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +13,7 @@ import pytest
 import torch
 import torch_overlay
 from torch._functorch import config
+from torch_overlay._step.census import Census
 
 
 ROOT = Path(__file__).parents[1]
@@ -85,3 +88,23 @@ def python(*arguments, cwd=None, stdin=None, seconds=600, **variables):
         text=True,
         timeout=seconds,
     )
+
+
+def on_two_ranks(out, *arguments, **settings):
+    """Run two gloo ranks on loopback, and return the JSON that each put in ``out``."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    result = python(
+        *("-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--master-addr=127.0.0.1", f"--master-port={port}", *arguments),
+        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+        **settings,
+    )
+    assert result.returncode == 0, result.stderr[-5000:]
+    return [json.loads((out / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+def live_bytes():
+    storages, borrowed = Census(torch.device("cpu")).take_storages()
+    return sum(storage.nbytes() for storage in storages) + borrowed

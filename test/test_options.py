@@ -42,6 +42,36 @@ def test_unreadable_or_ambiguous_sizes_change_nothing(size):
     assert not torch_overlay.status().active
 
 
+@pytest.mark.parametrize(
+    "limit, expected",
+    [
+        ("20GiB", 20 * 2**30),
+        (2e10, 2 * 10**10),
+        ("90%", "90%"),
+        (" 90.0 %\n", "90%"),
+        ("100%", "100%"),
+        (".5%", "0.5%"),
+        ("Auto ", "auto"),
+    ],
+)
+def test_memory_limits_survive_the_environment(limit, expected, monkeypatch):
+    options = checked_options(memory_limit=limit)
+    assert options.memory_limit == expected
+    for name, value in options.as_environment().items():
+        monkeypatch.setenv(name, value)
+    assert checked_options() == options
+
+
+@pytest.mark.parametrize(
+    "limit",
+    ["", "lots", "0%", "101%", "-5%", "%", "90%%", "9,5%", "20Gb", 0.9, 0, True],
+)
+def test_an_unreadable_memory_limit_changes_nothing(limit):
+    with pytest.raises(ValueError, match="memory_limit"):
+        torch_overlay.apply(memory_limit=limit)
+    assert not torch_overlay.status().active
+
+
 def test_an_unknown_planner():
     with pytest.raises(ValueError, match="planner must be one of.*'peek'"):
         torch_overlay.apply(planner="peek")

@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import peak_report
+from benchmarks import peak_report, step_report
+from benchmarks.loops import LOOPS
 from benchmarks.named_models import build
+from benchmarks.tensor_bytes import restart_with_the_counter
 from reporting import describe_machine, RESULTS, save_run
 
 import torch
@@ -23,6 +25,7 @@ from torch_overlay._cli.probe import Probe
 
 
 MODELS = ["llama:32", "gpt2:32", "bert:32", "hf-t5:8", "hf-vit:12", "hf-resnet:12"]
+LOOP_NAMES = [loop.__name__ for loop in LOOPS]
 BUDGETS = [0, 0.05, 0.2, 0.4, 0.7, 1]
 
 Row = dict[str, Any]
@@ -74,9 +77,20 @@ class Bench:
             }
 
 
+def _saved(folder: Path, kind: str) -> dict[str, Any]:
+    paths = sorted(folder.glob(f"{kind}-*.json"))
+    return {p.stem.partition("-")[2]: json.loads(p.read_text()) for p in paths}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", default=MODELS, metavar="NAME:LAYERS")
+    parser.add_argument(
+        "--loops",
+        nargs="*",
+        choices=LOOP_NAMES,
+        help="train under memory_limit instead, in these loops or in all",
+    )
     parser.add_argument("--budgets", nargs="+", type=float, default=BUDGETS)
     parser.add_argument(
         "--backend", choices=["aot_eager", "inductor"], default="aot_eager"
@@ -87,6 +101,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU and a CUDA build of PyTorch")
+    if arguments.loops is not None and arguments.device == "cpu":
+        restart_with_the_counter()
     torch.set_num_threads(1)
 
     name = arguments.name or f"{arguments.device}-{arguments.backend}"
@@ -94,19 +110,23 @@ def main() -> None:
     facts = {"machine": f"{describe_machine()}, {where}", "backend": arguments.backend}
     facts["device"] = arguments.device
     rows: list[Row] = []
-    for spec in arguments.models:
+    if arguments.loops is not None:
+        names = arguments.loops or LOOP_NAMES
+        for row in step_report.rows(names, arguments.backend, arguments.device):
+            rows.append(row)
+            save_run(arguments.out / f"loops-{name}.json", facts, rows)
+    for spec in arguments.models if arguments.loops is None else ():
         rows += Bench(spec, arguments.backend, arguments.device).run(arguments.budgets)
         save_run(arguments.out / f"peak-{name}.json", facts, rows)
 
-    paths = sorted(arguments.out.glob("peak-*.json"))
-    runs = {path.stem[5:]: json.loads(path.read_text()) for path in paths}
-    if not runs:
+    runs, loop_runs = (_saved(arguments.out, kind) for kind in ("peak", "loops"))
+    if not runs and not loop_runs:
         parser.error(f"no models were named, and {arguments.out} holds no saved run")
-    page = peak_report.page(runs)
+    sections = [step_report.section(*each) for each in loop_runs.items()]
+    page = peak_report.page(runs, sections)
     (arguments.out / "peak.md").write_text(page)
-    peak_report.plot(
-        runs.get("cpu-aot_eager") or runs[name], arguments.out / "peak.png"
-    )
+    if plotted := runs.get("cpu-aot_eager") or runs.get(name):
+        peak_report.plot(plotted, arguments.out / "peak.png")
     print(page)
 
 

@@ -1,6 +1,7 @@
 """Check gradients, peaks and step times on a real GPU, and save the results.
 
-It needs only torch. Without a GPU, --device cpu runs the same cases at a small size.
+It needs only torch. Without a GPU, --device cpu runs the same cases at a small size,
+under Linux with gcc.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.device_checks import CASES, Row, Setup
+from benchmarks.tensor_bytes import restart_with_the_counter
 from reporting import describe_machine, markdown_table, RESULTS, save_run
 
 import torch
@@ -34,10 +36,12 @@ def setups(device: str) -> list[Setup]:
     ]
 
 
-def all_rows(device: str, deadline: float) -> Iterator[Row]:
+def all_rows(
+    device: str, deadline: float, names: list[str] | None = None
+) -> Iterator[Row]:
     for setup in setups(device):
         mode = {"CUDA graphs": setup.cuda_graphs}
-        for case in CASES:
+        for case in (each for each in CASES if not names or each.__name__ in names):
             failed = {"case": case.__name__, "passed": False} | mode
             if time.monotonic() > deadline:
                 yield failed | {"error": "not run: out of time"}
@@ -75,6 +79,12 @@ def main() -> None:
     parser.add_argument(
         "--minutes", type=float, default=7, help="start no case after this long"
     )
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        choices=[case.__name__ for case in CASES],
+        help="only these",
+    )
     arguments = parser.parse_args()
     device = arguments.device
     if device == "cuda" and not torch.cuda.is_available():
@@ -82,10 +92,12 @@ def main() -> None:
     # Each variant is compiled alone, and is meant to keep its plan.
     warnings.filterwarnings("ignore", "torch_overlay was applied after")
     if device == "cpu":
+        restart_with_the_counter()
         torch.set_num_threads(1)
     where = torch.cuda.get_device_name() if device == "cuda" else "one thread"
     machine, rows = f"{describe_machine()}, {where}", []
-    for row in all_rows(device, time.monotonic() + 60 * arguments.minutes):
+    deadline = time.monotonic() + 60 * arguments.minutes
+    for row in all_rows(device, deadline, arguments.cases):
         print(row, flush=True)
         rows.append(row)
         # Saved row by row, in case the command is cut short.

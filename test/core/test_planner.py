@@ -10,6 +10,7 @@ from torch_overlay._core.planner.checked import checked_within
 from torch_overlay._core.planner.liveness import simulate
 from torch_overlay._core.planner.op_graph import Op, OpGraph
 from torch_overlay._core.planner.search import Planner
+from torch_overlay._core.planner.surroundings import among, Load, Surroundings
 from torch_overlay.solver import dp_knapsack_sliding_hirschberg
 
 
@@ -123,6 +124,57 @@ def test_a_checked_plan_fits_whenever_the_lowest_does(seed, limit, error):
     planner = planner_for(random_step(seed, 30))
     plan = checked_within(planner, limit, true_peak)
     assert true_peak(plan) <= max(limit, true_peak(planner.lowest))
+
+
+def surrounded(seed, length):
+    rng = random.Random(seed)
+    copies = rng.choice([0, 1, 5])
+    loads = (
+        Load("forward", copies, rng.randrange(30)),
+        Load("between", copies + 1, rng.randrange(90)),
+        Load("backward", copies, rng.randrange(30)),
+        Load("backward", 0, rng.randrange(60)),
+    )
+    surroundings = Surroundings(loads, rng.random() < 0.5, rng.random() < 0.3)
+    return dataclasses.replace(random_step(seed, length), surroundings=surroundings)
+
+
+@seeded
+@given(st.integers(0, 10**6), st.sets(st.integers(0, 8)), st.integers(2, 6))
+def test_each_further_run_adds_what_it_saves(seed, saved, runs):
+    alone = random_step(seed, 10)
+    plan = simulate(dataclasses.replace(alone, surroundings=among(runs)), saved)
+    held = sum(alone.sizes[tensor] for tensor in plan.saved - alone.outputs)
+    assert plan.peak == played_out(alone, saved)[0] + (runs - 1) * held
+
+
+@seeded
+@given(st.integers(0, 10**6), st.sets(st.integers(0, 8)))
+def test_a_retained_graph_ends_with_all_that_it_saved(seed, saved):
+    alone = random_step(seed, 10)
+    graph = dataclasses.replace(alone, surroundings=Surroundings(retains_graph=True))
+    plan, last = simulate(graph, saved), alone.ops[-1]
+    live = plan.saved | alone.outputs | {*last.reads, *last.makes}
+    assert plan.memory[-1] == sum(alone.sizes[tensor] for tensor in live)
+
+
+def test_plans_in_surroundings_are_close_to_brute_force():
+    peaks, costs = [], []
+    for seed in range(25):
+        graph = surrounded(seed, 10)
+        subsets = (itertools.combinations(range(10), n) for n in range(11))
+        plans = [simulate(graph, set(s)) for s in itertools.chain(*subsets)]
+        planner = planner_for(graph)
+        peaks.append(planner.lowest.peak / min(plan.peak for plan in plans))
+        for limit in range(planner.lowest.peak, planner.default.peak, 8):
+            best, plan = (
+                min(p.cost for p in plans if p.peak <= limit),
+                planner.within(limit),
+            )
+            assert plan.peak <= limit
+            costs.append((plan.cost - best) / graph.forward_cost)
+    assert sum(peaks) / len(peaks) < 1.03
+    assert sum(costs) / len(costs) < 0.03
 
 
 def test_a_check_that_finds_room_spends_it():

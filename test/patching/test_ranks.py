@@ -1,11 +1,7 @@
 """Two gloo ranks on loopback, launched by torchrun through the overlay's runner."""
 
-import json
-import socket
-import sys
-
 import pytest
-from support import python, ROOT
+from support import on_two_ranks, ROOT
 
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -14,19 +10,9 @@ pytestmark = pytest.mark.xdist_group("ranks")
 @pytest.fixture(scope="module", params=[[], ["--planner=peak"]], ids=["budget", "peak"])
 def ranks(request, tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    result = python(
-        *("-m", "torch.distributed.run", "--nproc-per-node=2"),
-        *("--master-addr=127.0.0.1", f"--master-port={port}"),
-        *("-m", "torch_overlay", "run", *request.param),
-        *(ROOT / "test/patching/train_on_ranks.py", out),
-        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
-        PYTHONHASHSEED="random",
-    )
-    assert result.returncode == 0, result.stderr[-5000:]
-    return [json.loads((out / f"{rank}.json").read_text()) for rank in (0, 1)]
+    runner = "-m", "torch_overlay", "run", *request.param
+    script = ROOT / "test/patching/train_on_ranks.py"
+    return on_two_ranks(out, *runner, script, out, PYTHONHASHSEED="random")
 
 
 @pytest.mark.parametrize("scenario", ["ddp", "fsdp", "collective", "sync"])

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 import torch_overlay
 from torch import nn
+from torch._functorch import config
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._cli.models import Shape
 
@@ -442,7 +443,7 @@ def check_the_peak_planner_at_budget_0_is_no_higher_than_stock():
             yield task.update()
 
     for loop, first in [(loops.blocks, 0), (listed, 1)]:
-        with torch._functorch.config.patch(activation_memory_budget=0):
+        with config.patch(activation_memory_budget=0):
             stock = loops.train(loop, Task(layers=12), compiled, 3).peaks
             torch.compiler.reset()
             with torch_overlay.applied(planner="peak"):

@@ -1,6 +1,7 @@
 """The cases of ``check_device.py``. Each yields rows, and a row says if it passed."""
 
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 import torch_overlay
+from benchmarks import loops, step_report
 from torch import Tensor
 from torch._dynamo.utils import counters
 from torch._functorch import config
@@ -23,6 +25,8 @@ _MOST_DRAW_ERROR = 1e-2  # a mask that is drawn again gives about 0.2
 _MOST_GRADIENT_ERROR = 5e-2  # of bf16 under Inductor, against eager
 _MOST_OVER = 1.01
 _TIMED_ROUNDS = 9
+_LOOP_LAYERS = 4
+_MOST_WEIGHT_ERROR, _MOST_MISREPORTED = 1e-4, 0.02
 
 
 class Setup(NamedTuple):
@@ -176,4 +180,29 @@ def peaks_and_times(setup: Setup) -> Iterator[Row]:
         yield row
 
 
-CASES = [draws, peaks_and_times]
+def _check_loop(loop: loops.Loop, setup: Setup) -> Iterator[Row]:
+    """The limit is a third of the way from checkpointing every layer to none."""
+    if setup.cuda_graphs:
+        return  # they keep their first plans, which peaks_and_times covers
+    # The loops hold fp32 weights and AdamW's state, and must compile quickly.
+    shape = setup.shape._replace(vocabulary=setup.shape.width)
+    make_task = functools.partial(loops.Task, _LOOP_LAYERS, shape, setup.device)
+    row = step_report.trial_row(loop, make_task, "inductor")
+    passed = row["highest"] <= 1 and row["error"] < _MOST_WEIGHT_ERROR
+    yield {
+        "case": f"memory_limit, {loop.__name__}",
+        "passed": passed and abs(row["reported"] - 1) < _MOST_MISREPORTED,
+        "peak over limit": round(row["highest"], 3),
+        "reported over counted": round(row["reported"], 3),
+        "recomputed, of by hand's": f"{row['recomputed']:.0%}",
+        "weight error": float(f"{row['error']:.1e}"),
+    }
+
+
+def loop_case(loop: loops.Loop) -> Callable[[Setup], Iterator[Row]]:
+    return functools.wraps(loop)(functools.partial(_check_loop, loop))  # type: ignore[return-value]
+
+
+# The quickest loops to compile come first.
+_LOOPS = sorted(loops.LOOPS, key=lambda loop: loop not in (loops.blocks, loops.breaks))
+CASES = [draws, peaks_and_times, *map(loop_case, _LOOPS)]

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch_overlay._cli.probe import observe
 
 
 Compile = Callable[[Any], Any]
+Steps = Generator[None, None, None]
 
 
 class Task:
@@ -72,10 +73,10 @@ class TransformersTask(Task):
 
 
 # A loop yields after each update of the weights, and ends on its largest batch.
-Loop = Callable[[Any, Compile], Iterator[None]]
+Loop = Callable[[Any, Compile], Steps]
 
 
-def whole(task: Task, compile: Compile) -> Iterator[None]:
+def whole(task: Task, compile: Compile) -> Steps:
     model = compile(task.model)
     while True:
         task.loss(model).backward()
@@ -83,7 +84,7 @@ def whole(task: Task, compile: Compile) -> Iterator[None]:
         yield
 
 
-def lengths(task: Task, compile: Compile) -> Iterator[None]:
+def lengths(task: Task, compile: Compile) -> Steps:
     """Short batches come first."""
     model, shares = compile(task.model), (3 / 16, 1 / 4, 3 / 8, 5 / 16, 1, 1 / 2)
     for share in itertools.chain(shares, itertools.repeat(1)):
@@ -92,21 +93,21 @@ def lengths(task: Task, compile: Compile) -> Iterator[None]:
         yield
 
 
-def blocks(task: Task, compile: Compile) -> Iterator[None]:
+def blocks(task: Task, compile: Compile) -> Steps:
     """Each layer is compiled alone. The embedding, the head and the loss are eager."""
     for layer in task.layers:
         layer.forward = compile(layer.forward)
     return whole(task, lambda model: model)
 
 
-def breaks(task: Task, compile: Compile) -> Iterator[None]:
+def breaks(task: Task, compile: Compile) -> Steps:
     """One layer logs a value, which breaks the graph."""
     log = torch.compiler.disable(lambda module, inputs, output: None)
     task.layers[1].register_forward_hook(log)
     return whole(task, compile)
 
 
-def accumulation(task: Task, compile: Compile) -> Iterator[None]:
+def accumulation(task: Task, compile: Compile) -> Steps:
     model = compile(task.model)
     while True:
         for _ in range(2):
@@ -115,7 +116,7 @@ def accumulation(task: Task, compile: Compile) -> Iterator[None]:
         yield
 
 
-def two_passes(task: Task, compile: Compile) -> Iterator[None]:
+def two_passes(task: Task, compile: Compile) -> Steps:
     """Two forwards share one backward, as in preference and contrastive training."""
     model = compile(task.model)
     while True:
@@ -129,6 +130,7 @@ LOOPS: list[Loop] = [whole, lengths, blocks, breaks, accumulation, two_passes]
 
 class Training(NamedTuple):
     peaks: list[int]  # of each step, with weights and optimizer state
+    seconds: float  # of the last of them
     flops: int  # of one more step
     weights: list[float]
 
@@ -138,14 +140,16 @@ def train(loop: Loop, task: Task, compile: Compile, steps: int) -> Training:
     running, peaks = loop(task, compile), []
     start_afresh(task.device)
     for _ in range(steps):
+        start = time.perf_counter()
         next(running)
+        seconds = time.perf_counter() - start
         peaks.append(take_peak(task.device))
     _, flops = observe(lambda: next(running))
+    running.close()
     # As a list, so that it takes no tensor bytes from the next training.
-    samples = (
-        w.detach().flatten()[:: w.numel() // 999 + 1] for w in task.model.parameters()
-    )
-    return Training(peaks, flops, torch.cat(list(samples)).tolist())
+    local = (getattr(w, "_local_tensor", w).detach() for w in task.model.parameters())
+    samples = (w.flatten()[:: w.numel() // 999 + 1] for w in local)
+    return Training(peaks, seconds, flops, torch.cat(list(samples)).tolist())
 
 
 class Trial(NamedTuple):
@@ -156,7 +160,7 @@ class Trial(NamedTuple):
     recomputed: float  # over what checkpointing every layer recomputes
     error: float  # the largest difference of a weight from eager training's
     status: Any
-    seconds: float  # of the training under the limit, with its compiles
+    seconds: float  # of the last step
 
 
 def trial(
@@ -171,7 +175,7 @@ def trial(
     eager = train(loop, make_task(), lambda f: f, steps)
     by_hand = train(loop, make_task(by_hand=True), lambda f: f, steps)
     low, high = max(by_hand.peaks), max(eager.peaks)
-    limit, start = int(low + room * (high - low)), time.perf_counter()
+    limit = int(low + room * (high - low))
     with torch_overlay.applied(memory_limit=limit, **options):
         ours = train(
             loop, make_task(), lambda f: torch.compile(f, backend=backend), steps
@@ -185,5 +189,5 @@ def trial(
         (ours.flops - eager.flops) / max(by_hand.flops - eager.flops, 1),
         max(abs(a - b) for a, b in zip(ours.weights, eager.weights)),
         status,
-        time.perf_counter() - start,
+        ours.seconds,
     )

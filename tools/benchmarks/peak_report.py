@@ -79,10 +79,11 @@ _TABLES = [
 ]
 
 
-def page(runs: dict[str, dict[str, Any]]) -> str:
+def page(runs: dict[str, dict[str, Any]], first_sections: list[str]) -> str:
     parts = [
         "# Peak benchmark results",
         "Written by `tools/benchmark_peak.py`; [the method](../benchmarks.md).",
+        *first_sections,
     ]
     for name, run in runs.items():
         budgets = sorted(

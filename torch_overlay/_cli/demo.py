@@ -1,20 +1,24 @@
 """Train a small Llama-style model on stock PyTorch and under the overlay."""
 
+import functools
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch._functorch import config
 
 from .._api import applied, revert
 from .._patching import switch
 from .._report.text import format_bytes, format_table
 from .._state import Observer, Solve
-from .models import build
-from .probe import Probe, Step
+from .models import build, checkpointed
+from .probe import observe
 
 
-LAYERS, STEPS, BUDGET, PEAK_LIMIT = 12, 3, 0.1, "12MiB"
+LAYERS, STEPS, BUDGET, MEMORY_LIMIT = 12, 4, 0.1, "32MiB"
 
 
 def main() -> None:
@@ -23,59 +27,82 @@ def main() -> None:
     )
     # The user's own settings would change what is compared.
     revert()
-    for variable in ("TORCH_OVERLAY_PEAK_LIMIT", "TORCH_OVERLAY_PLANNER"):
-        os.environ.pop(variable, None)
-    stock = _train("stock", nullcontext())
-    overlay = _train("overlay", applied())
-    limited = _train(f"peak_limit={PEAK_LIMIT}", applied(peak_limit=PEAK_LIMIT))
+    for option in ("MEMORY_LIMIT", "PEAK_LIMIT", "PLANNER"):
+        os.environ.pop(f"TORCH_OVERLAY_{option}", None)
+    compile = functools.partial(torch.compile, backend="aot_eager")
+    runs = [
+        _train(f"memory_limit={MEMORY_LIMIT}", compile, memory_limit=MEMORY_LIMIT),
+        _train("no checkpoints, eager", lambda model: model),
+        _train("each layer checkpointed, eager", checkpointed),
+    ]
+    with config.patch(activation_memory_budget=BUDGET):
+        runs.append(_train(f"stock, budget {BUDGET}", compile))
+        runs.append(_train(f"overlay, budget {BUDGET}", compile, replace_dp=True))
+
+    print("\nThe step as the allocator saw it, with weights and optimizer state:")
+    rows = [
+        [
+            run.name,
+            format_bytes(run.peak),
+            f"{run.recomputed:.0%}",
+            f"{(run.weights - runs[1].weights).abs().max():.0e}",
+            f"{run.losses[0]:.3f} -> {run.losses[-1]:.3f}",
+        ]
+        for run in runs
+    ]
+    print(format_table(["", "peak", "recomputed", "weight error", "loss"], rows))
 
     print(f"\nThe knapsack at activation_memory_budget = {BUDGET}:")
     rows = [
         [
-            name,
+            run.name.partition(",")[0],
             f"{solve.memory_used / BUDGET:.1%}",
             f"{solve.runtime_saved:.3g}",
             f"{solve.seconds * 1000:.1f} ms",
         ]
-        for name, solves, _, _ in (stock, overlay)
-        for solve in solves
+        for run in runs
+        for solve in run.solves
     ]
     print(format_table(["", "budget used", "FLOPs saved", "solver time"], rows))
 
-    print("\nThe step, as the allocator saw it:")
-    rows = [
-        [
-            name,
-            format_bytes(step.peak),
-            f"{step.recomputed:.0%}",
-            f"{step.gradient_error:.0e}",
-            f"{losses[0]:.3f} -> {losses[-1]:.3f}",
-        ]
-        for name, _, step, losses in (stock, overlay, limited)
-    ]
-    print(format_table(["", "peak", "recomputed", "gradient error", "loss"], rows))
+
+class _Run(NamedTuple):
+    name: str
+    solves: list[Solve]
+    peak: int
+    recomputed: float
+    weights: Tensor
+    losses: list[float]
 
 
-def _train(
-    name: str, context: AbstractContextManager[None]
-) -> tuple[str, list[Solve], Step, list[float]]:
+def _train(name: str, wrap: Callable[[Any], Any], **options: Any) -> _Run:
     print(f"  {name} ...", flush=True)
     model, batch = build("llama", LAYERS)
-    torch.compiler.reset()
+    optimizer = torch.optim.AdamW(model.parameters())
+    _, forward_flops = observe(lambda: model(*batch))
+    _, eager_flops = observe(lambda: model(*batch).backward())
+    model.zero_grad()
     solves: list[Solve] = []
-    with (
-        context,
-        switch.observing(Observer(on_solve=solves.append)),
-        config.patch(activation_memory_budget=BUDGET),
-    ):
-        compiled = torch.compile(model, backend="aot_eager")
-        step = Probe(model, batch).measure(compiled)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-    losses = []
-    for _ in range(STEPS):
-        loss = compiled(*batch)
+    losses: list[float] = []
+
+    def step(loss_of: Callable[..., Tensor]) -> None:
+        loss = loss_of(*batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    return name, solves, step, losses
+
+    torch.compiler.reset()
+    with (
+        applied(**options) if options else nullcontext(),
+        switch.observing(Observer(on_solve=solves.append)),
+    ):
+        loss_of = wrap(model)
+        for _ in range(STEPS - 1):
+            step(loss_of)
+        peak, flops = observe(lambda: step(loss_of))
+    moments = (each for state in optimizer.state.values() for each in state.values())
+    resting = sum(each.nbytes for each in (*model.parameters(), *moments, *batch))
+    recomputed = (flops - eager_flops) / forward_flops
+    weights = torch.cat([w.detach().flatten() for w in model.parameters()])
+    return _Run(name, solves, resting + peak, recomputed, weights, losses)

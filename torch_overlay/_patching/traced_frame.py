@@ -8,6 +8,7 @@ import torch
 from torch import fx, nn, SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from .._step import meter
 from .input_names import text_of
 
 
@@ -62,7 +63,7 @@ def why_pinned(devices: list[torch.device], is_replayed: bool) -> str:
     """Say why a graph may not be compiled again on what this process alone measured."""
     if len(devices) > 1:
         return "it runs on several devices"
-    if devices[0].type not in ("cpu", "cuda"):
+    if devices[0].type not in meter.DEVICES:
         return f"steps on {devices[0].type} are not measured"
     if is_replayed and devices[0].type == "cuda":
         return "the allocator does not see CUDA graphs run"
@@ -74,7 +75,7 @@ def why_pinned(devices: list[torch.device], is_replayed: bool) -> str:
     }
     for name, config in settings.items():
         if getattr(config, name, False):
-            return f"under {name}, ranks that compile apart can hang"
+            return f"{name} is set, and ranks that compile apart could hang"
     return ""
 
 

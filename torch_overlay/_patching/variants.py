@@ -65,7 +65,7 @@ def compiling(
         training.frames[key] = frame
         if because := traced_frame.why_pinned(devices, variant.is_replayed):
             training.pin(frame, because)
-    frame.compiled_for.add(variant.orders)
+    frame.compiled_for[variant.orders] += 1
     training.compiled()
     _guard(training, variant, [source for _, source in sources.values()])
 
@@ -96,7 +96,7 @@ def compile_piece(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     def call(*inputs: Any) -> Any:
         nonlocal is_new
         # DDP runs each piece on fake tensors, to compile the next.
-        if TracingContext.try_get() or current_training() is not training:
+        if TracingContext.try_get() or not _is_current(training):
             return compiled(*inputs)
         if piece in variant.footprints and piece in variant.frame.footprints:
             outputs = advisor.call(variant, piece, compiled, inputs)
@@ -132,6 +132,10 @@ def discount_variants(
     return size
 
 
+def _is_current(training: Training) -> bool:
+    return state.options is not None and state.trainings.get(state.options) is training
+
+
 def _may_compile(frame: Frame) -> bool:
     stance = torch._dynamo.eval_frame._stance.stance
     is_barred = stance in ("eager_on_recompile", "fail_on_recompile")
@@ -143,11 +147,12 @@ def _guard(training: Training, variant: Variant, sources: Sequence[str]) -> None
     advisor = training.advisor(frame.device)
 
     def is_due(*values: int) -> bool:
-        if current_training() is not training:
+        if not _is_current(training):
             return True
         variant.sizes = tuple(zip(variant.symbols, values))
         due = advisor.orders_for(frame, variant.sizes)
-        if due not in frame.compiled_for and not _may_compile(frame):
+        is_missing = due != variant.orders and due not in frame.compiled_for
+        if is_missing and not _may_compile(frame):
             training.pin(frame, "Dynamo may not compile it again")
             due = advisor.orders_for(frame, variant.sizes)
         training.refused = None if due == variant.orders else frame.code

@@ -27,6 +27,10 @@ def limit_in_bytes(limit: int | str, device: torch.device) -> int:
 def _gpu_bytes(device: torch.device) -> tuple[int, int]:
     """Return the device's size, and what this process can have of it."""
     module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info"):
+        raise ValueError(
+            f"memory_limit must be a size on {device.type}, such as '12GiB'"
+        )
     free, total = module.mem_get_info(device)
     fraction = getattr(module, "get_per_process_memory_fraction", lambda _: 1)(device)
     return total, min(free + module.memory_reserved(device), int(fraction * total))

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 class Census:
-    """Holds on to the parameters, so keep it no longer than a step."""
+    """It holds on to the parameters and optimizers until it is released."""
 
     def __init__(self, device: torch.device, known: Iterable[Any] = ()) -> None:
         """``known`` adds objects, since ``gc.freeze()`` hides those made before it."""
@@ -59,6 +59,9 @@ class Census:
             if not getattr(replica, "gradient_as_bucket_view", True)
         )
         return list(storages.values()), sum(borrowed.values()) + buckets
+
+    def release(self) -> None:
+        self.optimizers, self._replicas, self.parameters = [], [], []
 
     def gradient_bytes(self) -> int:
         return bytes_of(_gradients(self.parameters), self.device)

@@ -45,9 +45,6 @@ class Division(NamedTuple):
     def covers(self, frame: Frame, sizes: Values) -> bool:
         return frame in self.tops and frame.growth(self.tops[frame], sizes) <= 1
 
-    def allows(self, counts: Counter[Frame]) -> bool:
-        return any(observation.allows(counts) for observation in self.observations)
-
 
 class _Demand(NamedTuple):
     """A stretch at the largest sizes, as the bytes that it leaves to saved tensors."""

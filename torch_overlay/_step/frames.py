@@ -1,5 +1,6 @@
-"""Dynamo's graphs, and the plans that each has been compiled with."""
+"""Dynamo's graphs, their compiles and their runs."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -22,16 +23,19 @@ class Frame:
     code: CodeType
     device: torch.device
     expected_runs: int
-    pinned_because: str = ""  # why it keeps its first plan, if it must
+    is_pinned: bool = False  # it may not be compiled again
     is_closed: bool = False  # Dynamo has given up compiling its code
     # Of its first plan, by piece. Pieces that cannot be modelled have none.
     footprints: dict[int, Footprint] = field(default_factory=dict)
-    compiled_for: set[Orders] = field(default_factory=set)
+    compiled_for: Counter[Orders] = field(default_factory=Counter)
 
     @property
     def keeps_first_plan(self) -> bool:
-        footprints = self.footprints.values()
-        return bool(self.pinned_because) or all(f.is_default for f in footprints)
+        return self.is_pinned or all(f.is_default for f in self.footprints.values())
+
+    @property
+    def further_compiles(self) -> int:
+        return sum(list(self.compiled_for.values())[1:])
 
     def growth(self, old: Values, new: Values) -> float:
         return max((f.growth(old, new) for f in self.footprints.values()), default=1)
@@ -51,6 +55,18 @@ class Site(NamedTuple):
     @property
     def is_first(self) -> bool:
         return self.piece == next(iter(self.frame.footprints))
+
+
+@dataclass(eq=False)
+class Run:
+    """One call of a site."""
+
+    site: Site
+    name: str
+    sizes: Values
+    held: int  # bytes, by its plan
+    # Tells apart the user's checkpoints, which drop what is saved and rebuild it later.
+    checkpoint: int | None = None
 
 
 @dataclass(eq=False)

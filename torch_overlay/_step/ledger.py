@@ -1,11 +1,10 @@
 """What the observed passes say about the plans that later ones may use."""
 
 import math
-from collections import Counter
 
 from .._core.footprint import Values
 from .division import default_reach, divide, Division, Setting
-from .frames import Frame
+from .frames import DEFAULT, Frame
 from .observation import Observation
 
 
@@ -25,7 +24,7 @@ class Ledger:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.slack = int(limit * _SLACK)
-        self.old_gradients = 0
+        self._old_gradients = 0
         self.division: Division | None = None
         self.trusts_first_sizes = True
         self._resting = 0
@@ -34,18 +33,23 @@ class Ledger:
         self._largest: list[Observation] = []
         self._is_stale = False
         self._witnesses: dict[tuple[Frame, Values], dict[Observation, float]] = {}
+        self._lessons: dict[tuple[Frame, Values], bool] = {}
         self._reaches: dict[Observation, float] = {}
 
     def learn(self, observation: Observation, is_news: bool) -> None:
         """A pass that went as expected changes no share, so it causes no compile."""
         self._all.append(observation)
         if is_news:
-            self._resting = max(self._resting, observation.resting)
-            self.old_gradients = max(self.old_gradients, observation.old_gradients)
+            # The slack takes up small changes, which would move every graph's share.
+            tolerated = self.slack // 2 if self.division else 0
+            if observation.resting > self._resting + tolerated:
+                self._resting = observation.resting
+            self._old_gradients = max(self._old_gradients, observation.old_gradients)
             kept = [each for each in self._largest if not observation.covers(each)]
             self._largest, self._is_stale = [*kept, observation], True
         self._reaches = {o: default_reach(o, self._setting) for o in self._all}
         self._witnesses.clear()
+        self._lessons.clear()
 
     def correct(self, excess: int) -> bool:
         """Aim lower after a planned pass went over the limit, if that can help."""
@@ -96,17 +100,22 @@ class Ledger:
             self._witnesses[frame, sizes] = found if kinds and is_shown else {}
         return self._witnesses[frame, sizes]
 
-    def has_seen(self, frame: Frame, sizes: Values, counts: Counter[Frame]) -> bool:
-        return any(o.reaches(frame, sizes) and o.allows(counts) for o in self._all)
+    def passes_reaching(self, frame: Frame, sizes: Values) -> list[Observation]:
+        return [each for each in self._all if each.reaches(frame, sizes)]
 
     def would_learn_from(self, frame: Frame, sizes: Values) -> bool:
         """True of a pass well above those seen, or one that default plans may fit."""
-        below = [o for o in self._all if frame in o.sizes]
-        if not any(each.reaches(frame, sizes, _NEARLY) for each in below):
+        if (frame, sizes) not in self._lessons:
+            self._lessons[frame, sizes] = self._has_lesson(frame, sizes)
+        return self._lessons[frame, sizes]
+
+    def _has_lesson(self, frame: Frame, sizes: Values) -> bool:
+        seen = [o for o in self._all if frame in o.sizes]
+        if not any(each.reaches(frame, sizes, _NEARLY) for each in seen):
             return True
         if self.witnesses(frame, sizes) or not self.trusts_first_sizes:
             return False
-        growths = {o: frame.growth(o.largest[frame], sizes) for o in below}
+        growths = {o: frame.growth(o.largest[frame], sizes) for o in seen}
         if any(1 / _NEARLY < growth < _NEARLY for growth in growths.values()):
             return False
         return any(
@@ -116,12 +125,12 @@ class Ledger:
     @property
     def _setting(self) -> Setting:
         limit = self.limit - self.slack - sum(self._corrections)
-        return Setting(limit, self._resting, self.old_gradients)
+        return Setting(limit, self._resting, self._old_gradients)
 
     def _with_headroom(self, frame: Frame, sizes: Values) -> Values:
         if self.division and self.division.covers(frame, sizes):
             return self.division.tops[frame]
-        plans = len(frame.compiled_for - {(None,)}) - 1
+        plans = len(frame.compiled_for.keys() - {DEFAULT}) - 1
         headroom = _HEADROOMS[min(plans, len(_HEADROOMS) - 1)]
         return tuple((s, _rounded_up(size)) for s, size in _grown(sizes, headroom))
 

@@ -18,6 +18,8 @@ from .gauges import CpuGauge, Gauge
 from .runs import is_in_backward, untraced
 
 
+DEVICES = ("cpu", "cuda")
+
 _MARK, _FREED = "torch_overlay: mark", "torch_overlay: freed "
 
 

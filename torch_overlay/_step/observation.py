@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from .._core.footprint import Values
 from .._core.planner.surroundings import Phase
-from .frames import Frame, Site
-from .runs import Run
+from .frames import Frame, Run, Site
 
 
 # If more than half of the like modules ran, the others may run next time.

@@ -10,11 +10,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from .._core.planner.surroundings import Phase
 from .._report.step import GraphUse, StepRecord
 from .census import bytes_of, Census, parts_of
-from .frames import Frame
+from .frames import Frame, Run
 from .gauges import Gauge
 from .meter import Meter, Reading
 from .observation import Observation, Stretch
-from .runs import retains_graph, Run, Runs, untraced
+from .runs import retains_graph, Runs, untraced
 
 
 # Dropped outputs below this share of all outputs, such as a loss, change no plan.
@@ -90,7 +90,7 @@ class Recording:
             for i in (0, -1)
         )
         self._resting = max(min(first, last - self._live_outputs()), 0)
-        self._census.parameters.clear()
+        self._census.release()
         return self._split_peak(limit)
 
     def observation(self) -> Observation:

@@ -5,8 +5,8 @@ from typing import Any
 
 from .._core.footprint import Values
 from .._core.orders import Repeated
-from .frames import Frame, Orders, Site, Variant
-from .runs import is_in_backward, Run, Runs
+from .frames import Frame, Orders, Run, Site, Variant
+from .runs import is_in_backward, Runs
 
 
 class RepeatCounter:
@@ -41,6 +41,6 @@ class RepeatCounter:
         return outputs
 
     def _count(self, frame: Frame) -> int:
-        if frame.pinned_because:
+        if frame.is_pinned:
             return frame.expected_runs
         return self._settled.get(frame, frame.expected_runs)

@@ -4,24 +4,13 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, MutableMapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.footprint import Values
-from .frames import Frame, Site
-
-
-@dataclass(eq=False)
-class Run:
-    site: Site
-    name: str
-    sizes: Values
-    held: int  # bytes, by its plan
-    # Tells apart the user's checkpoints, which drop what is saved and rebuild it later.
-    checkpoint: int | None = None
+from .frames import Frame, Run
+from .observation import Observation
 
 
 def is_in_backward() -> bool:
@@ -62,16 +51,24 @@ class Runs:
         self._checkpoint = weakref.ref(checkpoint)
         self.checkpoints += 1
 
-    def with_one_more(
-        self, frame: Frame, allowed: Callable[[Counter[Frame]], bool]
-    ) -> bool:
-        """Say whether the runs of each frame are allowed, if this one runs now."""
-        counts = self._counts.copy()
-        counts[frame] += 1
-        if allowed(counts):
-            return True
-        self._recount()
-        return allowed(self._counts + Counter([frame]))
+    def first_allowing(
+        self, frame: Frame, candidates: Sequence[Observation]
+    ) -> Observation | None:
+        """Return the first pass that had as many runs, with one more of this frame."""
+        for is_exact in (False, True):
+            if is_exact:
+                self._recount()
+            counts = self._counts.copy()
+            counts[frame] += 1
+            for candidate in candidates:
+                if candidate.allows(counts):
+                    return candidate
+        return None
+
+    def goes_on_below(self, frame: Frame, most: int) -> bool:
+        """A quick answer for repeated blocks, which errs towards False."""
+        is_open = bool(self._holding) and not self.had_backward
+        return is_open and self._counts[frame] < most
 
     def call(
         self, run: Run, function: Callable[..., Any], args: Sequence[Any]

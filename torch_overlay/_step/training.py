@@ -48,10 +48,10 @@ class Training:
 
     def extra_compiles(self, code: CodeType) -> int:
         """Return how often this code was compiled only to get another plan."""
-        return sum(len(frame.compiled_for) - 1 for frame in self.frames_of(code))
+        return sum(frame.further_compiles for frame in self.frames_of(code))
 
     def pin(self, frame: Frame, because: str) -> None:
-        frame.pinned_because = because
+        frame.is_pinned = True
         if isinstance(watcher := self.advisor(frame.device), Watcher):
             watcher.warnings.append(words.pinned(because))
 

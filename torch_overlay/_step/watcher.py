@@ -3,7 +3,6 @@
 A pass that is like none measured so far runs on frugal plans, and is measured.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,12 +16,12 @@ from .._report import step as words
 from .._report.step import StepRecord
 from . import meter
 from .census import Census
-from .frames import DEFAULT, Frame, Orders, Site, Variant
+from .frames import DEFAULT, Frame, Orders, Run, Site, Variant
 from .gauges import gauge_for
 from .ledger import Ledger
 from .observation import Observation
 from .recording import Recording
-from .runs import is_in_backward, Run, Runs
+from .runs import is_in_backward, Runs
 
 
 # Forwards that no backward follows would otherwise be recorded without end.
@@ -33,10 +32,14 @@ _PASSES_BEFORE_A_WARNING = 8
 @dataclass
 class _Pass:
     is_news: bool = False
+    accumulates: bool = False
     has_begun: bool = False
     has_compiled: bool = False  # its memory then depends on the compile caches
     is_frugal: bool = True
     witnesses: dict[Observation, float] = field(default_factory=dict)
+    # The observed pass that it has kept to, and the orders given on those grounds.
+    pattern: Observation | None = None
+    admitted: dict[tuple[Frame, Values], Orders] = field(default_factory=dict)
     recording: Recording | None = None
     record: StepRecord | None = None
     was_refused: bool = False
@@ -51,24 +54,30 @@ class Watcher:
         self.warnings: list[str] = []  # for the caller to take
         self.has_checkpoints = False
         self._device, self._gauge = device, gauge_for(device)
+        self._is_metered = device.type in meter.DEVICES
         self._pass = _Pass()
         # A checkpoint runs a forward again, and needs it to save the same tensors.
         self._used: dict[tuple[Frame, Values], Orders] = {}
         self._state_sizes: Any = weakref.WeakKeyDictionary()  # None until it steps
         self._must_relearn = self._wants_to_measure = self._trains_in_backward = False
+        self._knows_accumulation = False
+        # The pass that is being measured. Only its own thread can end that.
+        self._measured: _Pass | None = None
         self._highest = self._gauge.highest()
         self._tolerance = self.ledger.slack
         self._refusals = self._passes_without_backward = 0
 
     def orders_for(self, frame: Frame, sizes: Values) -> Orders:
         """Dynamo asks this of several variants, so asking must commit to none."""
+        if orders := self._admitted(frame, sizes):
+            return orders
         in_backward = is_in_backward()
         if not in_backward:
             self._turn_over()
         if (in_backward or self._runs.checkpoints) and (frame, sizes) in self._used:
             return self._used[frame, sizes]
-        planned = not frame.keeps_first_plan and self._planned(frame, sizes)
-        return planned or self._frugal(frame)
+        planned = None if frame.keeps_first_plan else self._planned(frame, sizes)
+        return planned[0] if planned else self._frugal(frame)
 
     def compiled(self) -> None:
         self._pass.has_compiled = self._wants_to_measure = True
@@ -82,7 +91,7 @@ class Watcher:
         footprint, site = variant.footprints[piece], Site(frame, piece)
         self.has_checkpoints |= footprint.has_checkpoints
         self._trains_in_backward |= in_backward
-        if site.is_first:
+        if site.is_first and not self._admitted(frame, sizes):
             self._enter(variant, args)
             if not in_backward:
                 self._used[frame, sizes] = variant.orders
@@ -101,7 +110,7 @@ class Watcher:
             self._turn_over()
             if self._wants_to_measure:
                 self._measure(args)
-        elif is_new and meter.can_start() and not self._runs.holding:
+        elif is_new and self._is_metered and meter.can_start() and not self._runs:
             census = Census(self._device, args)
             recording = Recording(census, self._gauge, self._runs)
             try:
@@ -125,18 +134,32 @@ class Watcher:
             self.stop_measuring()
 
     def stop_measuring(self, unless_under_way: bool = False) -> None:
-        current, recording = self._pass, self._pass.recording
-        if recording is None or not recording.meter or not recording.meter.can_stop:
+        if (current := self._measured) is None or (
+            recording := current.recording
+        ) is None:
+            return
+        if recording.meter is None or not recording.meter.can_stop:
             return
         if unless_under_way and self._runs.holding and not recording.has_backward:
             return
-        current.record = recording.stop(self.ledger.limit)
+        self._measured, current.record = None, recording.stop(self.ledger.limit)
         self._report(current.record)
 
     def _frugal(self, frame: Frame) -> Orders:
-        return (Frugal(frame.expected_runs, self.ledger.limit),)
+        # Rounded, since "auto" may differ a little from one process to the next.
+        return (Frugal(frame.expected_runs, 2 ** self.ledger.limit.bit_length() // 2),)
 
-    def _planned(self, frame: Frame, sizes: Values) -> Orders | None:
+    def _admitted(self, frame: Frame, sizes: Values) -> Orders | None:
+        """Return what an earlier run of this pass got, if one more may have it too."""
+        pattern, orders = self._pass.pattern, self._pass.admitted.get((frame, sizes))
+        if pattern and self._runs.goes_on_below(frame, pattern.most_runs[frame]):
+            return orders
+        return None
+
+    def _planned(
+        self, frame: Frame, sizes: Values
+    ) -> tuple[Orders, Observation] | None:
+        """Return the orders for a run, with the observed pass that vouches for them."""
         current, division = self._pass, self.ledger.division
         if division is None or current.is_news:
             return None
@@ -144,57 +167,54 @@ class Watcher:
         if not current.has_begun:
             witnesses = self.ledger.witnesses(frame, sizes)
         if witnesses:
-            fitting = [w for w, r in witnesses.items() if w.reaches(frame, sizes, r)]
-            if self._runs.with_one_more(
-                frame, lambda counts: any(each.allows(counts) for each in fitting)
-            ):
-                return DEFAULT
+            orders = DEFAULT
+            like = [
+                w for w, reach in witnesses.items() if w.reaches(frame, sizes, reach)
+            ]
         elif division.covers(frame, sizes):
-            is_allowed = self._runs.with_one_more(frame, division.allows)
-            return division.orders[frame] if is_allowed else None
-        return None
+            orders, like = division.orders[frame], list(division.observations)
+        else:
+            return None
+        pattern = self._runs.first_allowing(frame, like)
+        return None if pattern is None else (orders, pattern)
 
     def _enter(self, variant: Variant, args: Sequence[Any]) -> None:
-        frame, sizes, current, ledger = (
-            variant.frame,
-            variant.sizes,
-            self._pass,
-            self.ledger,
-        )
-        is_frugal = variant.orders == self._frugal(frame)
-        is_planned = not is_frugal
-        if frame.keeps_first_plan:
-            is_planned = self._planned(frame, sizes) is not None
-        is_instructive = False
-        if is_planned and not current.has_begun:
-            current.witnesses = ledger.witnesses(frame, sizes)
-            is_instructive = ledger.would_learn_from(frame, sizes)
-        elif not is_planned and (ledger.division or not self._has_seen(frame, sizes)):
+        frame, sizes = variant.frame, variant.sizes
+        current, ledger = self._pass, self.ledger
+        planned, is_instructive = self._planned(frame, sizes), False
+        if planned is None or planned[1] is not current.pattern:
+            current.pattern, current.admitted = planned and planned[1], {}
+        if planned:
+            current.admitted[frame, sizes] = variant.orders
+            if not current.has_begun:
+                current.witnesses = ledger.witnesses(frame, sizes)
+                is_instructive = ledger.would_learn_from(frame, sizes)
+        elif ledger.division or not self._has_seen(frame, sizes):
             if any(frame in each.sizes for each in current.witnesses):
                 ledger.trusts_first_sizes = False
             current.is_news = True
         current.has_begun = True
-        current.is_frugal &= is_frugal
+        current.is_frugal &= variant.orders == self._frugal(frame)
         if current.is_news or is_instructive or self._wants_to_measure:
             self._measure(args)
 
     def _has_seen(self, frame: Frame, sizes: Values) -> bool:
-        has_seen = functools.partial(self.ledger.has_seen, frame, sizes)
-        return self._runs.with_one_more(frame, has_seen)
+        like = self.ledger.passes_reaching(frame, sizes)
+        return self._runs.first_allowing(frame, like) is not None
 
     def _measure(self, args: Sequence[Any]) -> None:
         current, misses = self._pass, self._passes_without_backward
-        if current.recording is not None or current.was_refused:
+        if current.recording is not None or current.was_refused or not self._is_metered:
             return
         # An evaluation that forgot no_grad() is measured ever more rarely.
         if misses & (misses - 1):
             current.was_refused = True
-        elif meter.can_start():
+        elif meter.can_start() and self._measured is None:
             census = Census(self._device, args)
             for optimizer in census.optimizers:
                 self._state_sizes.setdefault(optimizer, None)
             current.recording = Recording(census, self._gauge, self._runs)
-            self._refusals = 0
+            self._measured, self._refusals = current, 0
         else:
             current.was_refused = self._wants_to_measure = True
             self._refusals += 1
@@ -215,9 +235,9 @@ class Watcher:
         is_early = accumulates and set(self._state_sizes.values()) == {None}
         if not is_early:
             self.ledger.divide()
-        if (accumulates and not self.ledger.old_gradients) or self._has_grown():
+        if (accumulates and not self._knows_accumulation) or self._has_grown():
             self._must_relearn = True
-        self._pass = _Pass(is_news=self._must_relearn)
+        self._pass = _Pass(is_news=self._must_relearn, accumulates=accumulates)
 
     def _learn(self) -> None:
         current, ledger = self._pass, self.ledger
@@ -235,6 +255,7 @@ class Watcher:
         if excess > 0 and record.graphs and not current.is_frugal and not is_news:
             is_news = ledger.correct(excess)
         ledger.learn(recording.observation(), is_news)
+        self._knows_accumulation |= current.accumulates and is_news
         self._wants_to_measure = False
         self._must_relearn = current.state_grew
         if self.has_checkpoints and excess < 0:

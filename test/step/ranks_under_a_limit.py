@@ -1,0 +1,96 @@
+"""Run by test_counted.py under torchrun. Ranks get different batches and limits."""
+
+import itertools
+import json
+import sys
+import warnings
+from pathlib import Path
+
+from benchmarks import loops
+from counted_cases import Task
+
+import torch
+import torch.distributed as dist
+import torch_overlay
+from torch._functorch import config
+from torch.distributed import _functional_collectives as collectives
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+
+def steps_of(task, model):
+    """Each rank meets its longest batch, and so compiles, at another step."""
+    shares = [(0.5, 0.75, 0.75, 1, 0.5), (1, 1, 0.5, 0.5, 0.75)][dist.get_rank()]
+    for share in itertools.chain(shares, itertools.repeat(1)):
+        task.loss(model, share).backward()
+        yield task.update()
+
+
+def ddp(task, compile):
+    return steps_of(task, DistributedDataParallel(compile(task.model)))
+
+
+def ddp_in_buckets(task, compile):
+    """Compiling the wrapper splits the graph, a piece for each bucket."""
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 2**16
+    model = DistributedDataParallel(task.model, bucket_cap_mb=0.08)
+    model = compile(model)
+    while True:
+        task.loss(model).backward()
+        yield task.update()
+
+
+def fsdp(task, compile):
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for block in task.layers:
+        block.forward = compile(block.forward)
+        fully_shard(block, mesh=mesh)
+    fully_shard(task.model, mesh=mesh)
+    task.optimizer = torch.optim.AdamW(task.model.parameters(), lr=1e-4, eps=1e-4)
+    return steps_of(task, task.model)
+
+
+def collective_in_the_graph(task, compile):
+    def loss(tokens, targets):
+        hidden = task.model.hidden(tokens)
+        mean = hidden.detach().abs().mean((0, 1))
+        scale = collectives.all_reduce(mean, "sum", dist.group.WORLD)
+        return task.model.head(hidden * scale).square().mean()
+
+    return steps_of(task, compile(loss))
+
+
+def agreeing_on_plans(task, compile):
+    with config.patch(_sync_decision_cross_ranks=True):
+        model = compile(task.model)
+        while True:
+            task.loss(model).backward()
+            yield task.update()
+
+
+LOOPS = [ddp, ddp_in_buckets, collective_in_the_graph]
+if hasattr(torch.cpu.Stream, "record_event"):
+    LOOPS.append(fsdp)
+if hasattr(config, "_sync_decision_cross_ranks"):
+    LOOPS.append(agreeing_on_plans)
+
+if __name__ == "__main__":
+    out, backend = sys.argv[1:]
+    dist.init_process_group("gloo")
+    found = {}
+    for loop in LOOPS:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trial = loops.trial(loop, Task, backend, room=[0.3, 0.8][dist.get_rank()])
+        torch_overlay.revert()
+        found[loop.__name__] = {
+            "peaks": [peak / trial.limit for peak in trial.peaks],
+            "measured": trial.status.step.peak / max(trial.peaks),
+            "recomputed": trial.recomputed,
+            "error": trial.error,
+            "reasons": [graph.reason for graph in trial.status.graphs],
+            "warnings": [str(w.message) for w in caught if "overlay" in str(w.message)],
+        }
+    Path(out, f"{dist.get_rank()}.json").write_text(json.dumps(found))
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,160 @@
+"""The census, the meter and a device's capacity."""
+
+import types
+
+import pytest
+from support import live_bytes
+
+import torch
+from torch_overlay._step import capacity, meter
+from torch_overlay._step.census import Census
+from torch_overlay._step.gauges import CpuGauge, GpuGauge
+from torch_overlay._step.watcher import Watcher
+
+
+CPU, GPU, GIB = torch.device("cpu"), torch.device("cuda", 0), 2**30
+
+
+def with_a_gradient():
+    weight = torch.nn.Parameter(torch.ones(250))
+    weight.square().sum().backward()
+    return weight
+
+
+def fake():
+    with torch._subclasses.FakeTensorMode():
+        return torch.ones(250)
+
+
+@pytest.mark.parametrize(
+    "make, size",
+    [
+        (lambda: torch.ones(250), 1000),
+        (lambda: torch.ones(250).chunk(5), 1000),
+        (lambda: torch.ones(1).expand(250), 4),
+        (with_a_gradient, 2000),
+        (lambda: torch.ones(250).to_sparse(), 250 * 12),
+        (lambda: torch.frombuffer(bytearray(1000), dtype=torch.uint8), 1000),
+        (lambda: torch.ones(250, device="meta"), 0),
+        (fake, 0),
+        (lambda: torch.nn.LazyLinear(4), 0),
+    ],
+)
+def test_the_census_counts_each_byte_once(make, size):
+    make()  # whatever it sets up lazily
+    before, made = live_bytes(), make()
+    assert live_bytes() - before == size
+    del made
+
+
+@pytest.mark.parametrize("was_profiled", [False, True])
+def test_an_older_tensor_is_freed_once_whoever_saw_it_allocated(was_profiled):
+    if was_profiled:
+        with torch.profiler.profile(profile_memory=True):
+            old = torch.empty(250)
+    else:
+        old = torch.empty(250)
+    running = meter.Meter(Census(CPU), CpuGauge(CPU))
+    running.mark()
+    new = torch.empty(250)
+    del old
+    running.mark()
+    torch.empty(1000)
+    del new
+    running.mark()
+    readings = running.stop()
+    base = readings[0].start
+    relative = [(start - base, peak - base) for start, peak in readings]
+    assert relative == [(0, 1000), (0, 4000), (-1000, -1000)]
+
+
+@pytest.fixture
+def allocator(monkeypatch):
+    """Stands in for CUDA's statistics, which nothing may reset."""
+    counts = {"current": 100, "peak": 100}
+    statistics = {"allocated_bytes": {"all": counts}}
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda _: statistics)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", None)
+    return counts
+
+
+def test_a_gpus_levels_come_from_its_allocator_and_its_peaks_from_events(
+    allocator, monkeypatch
+):
+    def event(time, name="", change=0):
+        return types.SimpleNamespace(
+            time=time,
+            name=lambda: name,
+            cuda_memory_usage=lambda: change,
+            cpu_elapsed_us=lambda other: other.time - time,
+        )
+
+    running = meter.Meter(Census(GPU), GpuGauge(GPU))
+    running.mark()
+    allocator["current"] = 140
+    running.mark()
+    torch.autograd._disable_profiler_legacy()
+    main = [event(0, meter._MARK), event(1, change=50), event(2, change=-10)]
+    backward = [event(3, meter._MARK), event(4, change=-20), event(5, change=25)]
+    threads = [backward, main]
+    monkeypatch.setattr(torch.autograd, "_disable_profiler_legacy", lambda: threads)
+    assert running.stop() == [(100, 150), (140, 145)]
+
+
+def test_a_gpus_own_peak_shows_what_was_not_measured(allocator):
+    watcher = Watcher(GPU, 1000)
+    allocator["peak"] = 900
+    watcher._check_allocator()
+    assert not watcher.warnings
+    allocator["peak"] = 1200
+    watcher._check_allocator()
+    assert ["(1200 bytes)" in each for each in watcher.warnings] == [True]
+
+
+@pytest.mark.parametrize(
+    "limit, fraction, expected",
+    [("50%", 1, 32), ("auto", 1, 45), ("auto", 0.5, 28), (5 * GIB, 1, 5)],
+)
+def test_a_gpus_limit(monkeypatch, limit, fraction, expected):
+    """Of 64 GiB, 40 are free and this process has reserved 10."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (40 * GIB, 64 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 * GIB)
+    monkeypatch.setattr(
+        torch.cuda, "get_per_process_memory_fraction", lambda _: fraction, raising=False
+    )
+    assert capacity.limit_in_bytes(limit, GPU) == expected * GIB
+
+
+@pytest.mark.parametrize(
+    "groups, ranks, expected",
+    [
+        ({}, 1, (64, 41)),
+        ({}, 4, (64, 11)),
+        ({"job/memory.max": "max"}, 1, (64, 41)),
+        (
+            {"memory.max": 16 * GIB, "memory.stat": f"file 9\nanon {4 * GIB}"},
+            1,
+            (16, 13),
+        ),
+        ({"memory/job/memory.limit_in_bytes": 8 * GIB}, 1, (8, 9)),
+    ],
+)
+def test_the_cpus_size_and_what_can_be_had(
+    tmp_path, monkeypatch, groups, ranks, expected
+):
+    files = {
+        "proc/meminfo": f"MemTotal: {64 * 2**20} kB\nMemAvailable: {40 * 2**20} kB\n",
+        "proc/self/status": f"Name:\tpython\nVmRSS: 9 kB\nRssAnon:\t{2**20} kB\n",
+        "proc/self/cgroup": "3:cpu:/job\n2:memory:/job\n0::/job\n",
+        **{f"sys/fs/cgroup/{name}": text for name, text in groups.items()},
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert capacity._cpu_bytes(tmp_path) == tuple(each * GIB for each in expected)
+
+
+def test_a_share_of_an_unknown_machine_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="Give a size"):
+        capacity._cpu_bytes(tmp_path)

@@ -1,0 +1,276 @@
+"""What watching a step says, and what it leaves alone."""
+
+import gc
+import json
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from support import chain, chain_inputs, gradients, live_bytes, python
+
+import torch
+import torch_overlay
+from torch.profiler import profile, ProfilerActivity, schedule
+from torch_overlay._cli.probe import observe
+from torch_overlay._step import watcher
+
+
+class Script:
+    def __init__(self, backend="aot_eager"):
+        self.inputs = chain_inputs(layers=8, rows=4096)
+        self.optimizer = torch.optim.SGD(self.inputs[1:], 1e-6)
+        self.loss = torch.compile(chain, backend=backend)
+
+    def train(self, steps=1):
+        for _ in range(steps):
+            self.loss(*self.inputs).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.inputs[0].grad = None
+
+
+@pytest.fixture
+def script():
+    """Under a limit that needs some recomputation, whatever other tests still hold."""
+    script = Script()
+    torch_overlay.apply(memory_limit=live_bytes() + 3 * 2**20)
+    return script
+
+
+@contextmanager
+def said():
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages += [str(w.message) for w in caught if "torch_overlay" in str(w.message)]
+
+
+def reasons():
+    return [graph.reason for graph in torch_overlay.status().graphs]
+
+
+def test_a_settled_step_is_not_measured(script, monkeypatch):
+    script.train(4)
+    assert "its share of memory_limit" in reasons()[-1]
+    monkeypatch.setattr(watcher, "Recording", None)
+    script.train(20)
+    assert len(reasons()) == 2
+
+
+def test_status_sets_the_peak_beside_the_limit(script):
+    assert "no step has been measured yet" in str(torch_overlay.status())
+    script.train(4)
+    status = torch_overlay.status()
+    peak, _ = observe(script.train)
+    assert status.step.limit == status.options["memory_limit"]
+    assert status.step.peak - status.step.resting == pytest.approx(peak, rel=0.01)
+    assert [(each.name, each.runs) for each in status.step.graphs] == [("0/1", 1)]
+    assert "rests between steps" in str(status)
+
+
+@pytest.mark.parametrize("start", [0, 1, 2])
+def test_a_profiler_may_start_between_a_forward_and_its_backward(script, start):
+    script.train(start)
+    loss = script.loss(*script.inputs)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        loss.backward()
+    names = {event.name for event in profiler.events()}
+    assert "aten::mm" in names and not any("overlay" in name for name in names)
+    script.train(5)
+    assert "its share of memory_limit" in reasons()[-1]
+
+
+def test_a_scheduled_profiler_records_each_of_its_steps(script):
+    counts = []
+
+    def count(profiler):
+        counts.append(
+            sum(e.name == "Optimizer.step#SGD.step" for e in profiler.events())
+        )
+
+    plan = schedule(wait=1, warmup=1, active=2)
+    with profile(schedule=plan, on_trace_ready=count) as profiler:
+        for _ in range(12):
+            script.train()
+            profiler.step()
+    assert counts == [2, 2, 2]
+    assert "its share of memory_limit" in reasons()[-1]
+
+
+def test_under_a_lasting_profiler_plans_stay_frugal_with_a_warning(script):
+    with said() as messages, profile():
+        script.train(10)
+    assert ["while a profiler runs" in each for each in messages] == [True]
+    assert ["save little" in each for each in reasons()] == [True]
+
+
+@pytest.mark.parametrize("leave", [torch_overlay.revert, torch.compiler.reset])
+def test_no_profiler_is_left_running(script, leave):
+    loss = script.loss(*script.inputs)
+    assert torch.autograd._profiler_enabled()
+    leave()
+    assert not torch.autograd._profiler_enabled()
+    loss.backward()
+
+
+def test_compiled_code_keeps_working_after_revert(script):
+    script.train(4)
+    expected, _ = observe(script.train)
+    torch_overlay.revert()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert observe(script.train)[0] == expected
+
+
+def test_a_loader_that_forks_does_not_inherit_the_profiler(script):
+    loss = script.loss(*script.inputs)
+    loader = torch.utils.data.DataLoader(
+        [0],
+        num_workers=1,
+        collate_fn=lambda _: torch.autograd._profiler_enabled(),
+        multiprocessing_context="fork",
+    )
+    assert torch.autograd._profiler_enabled() and list(loader) == [False]
+    loss.backward()
+
+
+@pytest.mark.parametrize("stance", ["eager_on_recompile", "fail_on_recompile"])
+def test_a_graph_that_may_not_compile_again_keeps_its_first_plan(script, stance):
+    script.train()
+    frugal, _ = observe(script.train)
+    with said() as messages, torch.compiler.set_stance(stance):
+        script.train(4)
+        assert observe(script.train)[0] == frugal
+    assert ["keeps its first plan" in each for each in messages] == [True]
+
+
+def test_reaching_the_recompile_limit_is_said():
+    torch_overlay.apply(memory_limit="100GiB")
+    loss = torch.compile(chain, backend="aot_eager", dynamic=False)
+    with said() as messages, torch._dynamo.config.patch(cache_size_limit=1):
+        for rows in (8, 16):
+            loss(*chain_inputs(2, rows)).backward()
+    assert ["recompile_limit" in each for each in messages] == [True]
+
+
+def test_a_script_that_compiles_nothing_is_told(script):
+    script.loss = chain
+    with said() as messages:
+        script.train(5)
+    assert ["no training graph has been compiled" in m for m in messages] == [True]
+
+
+@pytest.mark.parametrize("body", ["import torch", "import torch._dynamo"])
+def test_run_says_so_at_the_end(tmp_path, body):
+    (tmp_path / "idle.py").write_text(body)
+    result = python(
+        "-m", "torch_overlay", "run", "--memory-limit=auto", tmp_path / "idle.py"
+    )
+    assert result.returncode == 0
+    assert result.stderr.count("memory_limit is unused") == 1
+
+
+def test_a_backend_without_the_partitioner_is_named():
+    torch_overlay.apply(memory_limit="100GiB")
+    with said() as messages:
+        Script("eager").train(4)
+    assert "memory_limit is unused, since the backend 'eager'" in messages[0]
+
+
+def test_an_evaluation_over_the_limit_is_said(script):
+    with said() as messages, torch.no_grad():
+        script.loss(torch.ones(2**16, 16), *script.inputs[1:])
+        torch_overlay.status()
+    assert ["a step took" in each for each in messages] == [True]
+
+
+@pytest.mark.parametrize(
+    "cause, advice",
+    [("resting", "lighter optimizer"), ("outside", "the loss above all")],
+)
+def test_the_warning_names_the_largest_cause(script, cause, advice):
+    kept = torch.ones(2**25 if cause == "resting" else 1)
+    with said() as messages:
+        for _ in range(4):
+            loss = script.loss(*script.inputs) * kept[0]
+            (loss + torch.ones(2**25 if cause == "outside" else 1)[0]).backward()
+            script.optimizer.step()
+    assert [advice in each for each in messages] == [True]
+
+
+def test_watching_keeps_no_tensor_alive(script):
+    script.train(3)
+    gc.disable()
+    try:
+        passing = torch.ones(8)
+        storage = torch.multiprocessing.reductions.StorageWeakRef(
+            passing.untyped_storage()
+        )
+        script.loss(passing.new_ones(64, 16), *script.inputs[1:]).backward()
+        del passing
+        assert storage.expired()
+    finally:
+        gc.enable()
+
+
+def test_a_model_that_is_deleted_after_a_measured_step_is_freed():
+    torch_overlay.apply(memory_limit="100GiB")
+    script = Script()
+    script.train(2)
+    weight = weakref.ref(script.inputs[1])
+    del script
+    gc.collect()
+    assert weight() is None
+
+
+def test_training_in_another_thread(script):
+    script.train(1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(script.train, 4).result()
+        assert not pool.submit(torch.autograd._profiler_enabled).result()
+    assert "its share of memory_limit" in reasons()[-1]
+
+
+def test_compiled_autograd(script):
+    expected = gradients(chain(*script.inputs), script.inputs)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        for _ in range(4):
+            script.optimizer.zero_grad()
+            script.loss(*script.inputs).backward()
+    torch.testing.assert_close([w.grad for w in script.inputs[1:]], list(expected[1:]))
+    assert "its share of memory_limit" in reasons()[-1]
+
+
+SECOND_RUN = """
+import json, torch, torch_overlay
+from torch._dynamo.utils import counters
+
+def loss(x, *weights):
+    for weight in weights:
+        x = (x @ weight).cos()
+    return x.sum()
+
+torch_overlay.apply(memory_limit="2.5MiB")
+weights = [torch.randn(16, 16, requires_grad=True) for _ in range(8)]
+optimizer, compiled = torch.optim.Adam(weights), torch.compile(loss)
+for rows in (512, 600, 600, 600, 4096, 4096, 4096):
+    compiled(torch.randn(rows, 16), *weights).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+status = torch_overlay.status()
+print(json.dumps([[g.from_cache for g in status.graphs], status.step.peak]))
+"""
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its cache is off by default")
+def test_a_second_run_finds_every_plan_in_the_cache(tmp_path):
+    runs = [
+        python("-c", SECOND_RUN, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+        for _ in range(2)
+    ]
+    assert runs[0].returncode == 0, runs[0].stderr[-3000:]
+    (first, peak), (second, again) = (json.loads(run.stdout) for run in runs)
+    assert (first, second) == ([False] * 4, [True] * 4)
+    assert again == peak <= 2.5 * 2**20
