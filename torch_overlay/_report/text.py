@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 
-_DYNAMO_WORDS = ("_buffers", "_modules", "_parameters", "slice", "None")
+_DYNAMO_WORDS = ("__dict__", "_buffers", "_modules", "_parameters", "slice", "None")
 
 
 def format_bytes(count: float) -> str:
