@@ -40,8 +40,8 @@ def dynamic_sizes(module: fx.GraphModule) -> dict[Any, tuple[int, str]]:
     return sizes
 
 
-def like_modules() -> int:
-    """Guess a graph's runs, from how many modules are like the one that is running."""
+def like_modules() -> tuple[type | None, int]:
+    """Return the running module's class, and how many like it its model has."""
     running = []
     frame = inspect.currentframe()
     while frame is not None:
@@ -49,14 +49,14 @@ def like_modules() -> int:
             running.append(_unwrapped(frame.f_locals["self"]))
         frame = frame.f_back
     if not running:
-        return 1
+        return None, 1
     own, model = running[0], running[-1]
     alike = (
         each
         for each in model.modules()
         if type(each) is type(own) and _outline(each) == _outline(own)
     )
-    return max(sum(1 for _ in alike), 1)
+    return type(own), max(sum(1 for _ in alike), 1)
 
 
 def why_pinned(devices: list[torch.device], is_replayed: bool) -> str:

@@ -46,8 +46,8 @@ def compiling(
         return
     devices, code = traced_frame.devices_of(module), output.root_tx.f_code
     key = code, traced_frame.digest_of(module)
-    runs = traced_frame.like_modules()
-    frame = training.frames.get(key) or Frame(code, devices[0], runs)
+    owner, runs = traced_frame.like_modules()
+    frame = training.frames.get(key) or Frame(code, owner, devices[0], runs)
     sources = traced_frame.dynamic_sizes(module)
     sizes = tuple((symbol, size) for symbol, (size, _) in sources.items())
     variant = Variant(frame, name, (None,), tuple(sources), sizes, is_training)

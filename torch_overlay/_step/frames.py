@@ -21,6 +21,7 @@ class Frame:
     """One graph as Dynamo traced it. DDP compiles it in several pieces."""
 
     code: CodeType
+    owner: type | None  # of the module that ran it; several may share the code
     device: torch.device
     expected_runs: int
     is_pinned: bool = False  # it may not be compiled again

@@ -56,7 +56,8 @@ class Observation:
         """How many times more runs a pass may have, as when layers are dropped."""
         ratios = []
         for frame in self.sizes:
-            ran = sum(n for f, n in self.counts.items() if f.code is frame.code)
+            alike = (f for f in self.counts if f.code is frame.code)
+            ran = sum(self.counts[f] for f in alike if f.owner is frame.owner)
             ratios.append(frame.expected_runs / max(ran, 1))
         return max((r for r in ratios if 1 < r <= _MOST_CROWDING), default=1)
 
