@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import peak_report, step_report
+from benchmarks import floor_report, peak_report, step_report
 from benchmarks.loops import LOOPS
 from benchmarks.named_models import build
 from benchmarks.tensor_bytes import restart_with_the_counter
@@ -77,6 +77,16 @@ class Bench:
             }
 
 
+def _rows(arguments: argparse.Namespace) -> tuple[str, Iterator[Row]]:
+    where = arguments.backend, arguments.device
+    if arguments.floor:
+        return "floor", floor_report.rows(*where)
+    if arguments.loops is not None:
+        return "loops", step_report.rows(arguments.loops or LOOP_NAMES, *where)
+    benches = (Bench(spec, *where) for spec in arguments.models)
+    return "peak", (row for bench in benches for row in bench.run(arguments.budgets))
+
+
 def _saved(folder: Path, kind: str) -> dict[str, Any]:
     paths = sorted(folder.glob(f"{kind}-*.json"))
     return {p.stem.partition("-")[2]: json.loads(p.read_text()) for p in paths}
@@ -90,6 +100,11 @@ def main() -> None:
         nargs="*",
         choices=LOOP_NAMES,
         help="train under memory_limit instead, in these loops or in all",
+    )
+    parser.add_argument(
+        "--floor",
+        action="store_true",
+        help="compare ways to fit a real vocabulary instead",
     )
     parser.add_argument("--budgets", nargs="+", type=float, default=BUDGETS)
     parser.add_argument(
@@ -109,20 +124,20 @@ def main() -> None:
     where = torch.cuda.get_device_name() if arguments.device == "cuda" else "one thread"
     facts = {"machine": f"{describe_machine()}, {where}", "backend": arguments.backend}
     facts["device"] = arguments.device
+    kind, measured = _rows(arguments)
     rows: list[Row] = []
-    if arguments.loops is not None:
-        names = arguments.loops or LOOP_NAMES
-        for row in step_report.rows(names, arguments.backend, arguments.device):
-            rows.append(row)
-            save_run(arguments.out / f"loops-{name}.json", facts, rows)
-    for spec in arguments.models if arguments.loops is None else ():
-        rows += Bench(spec, arguments.backend, arguments.device).run(arguments.budgets)
-        save_run(arguments.out / f"peak-{name}.json", facts, rows)
+    for row in measured:
+        rows.append(row)
+        save_run(arguments.out / f"{kind}-{name}.json", facts, rows)
 
-    runs, loop_runs = (_saved(arguments.out, kind) for kind in ("peak", "loops"))
-    if not runs and not loop_runs:
+    runs = _saved(arguments.out, "peak")
+    sections = [
+        report.section(*run)
+        for kind, report in [("floor", floor_report), ("loops", step_report)]
+        for run in _saved(arguments.out, kind).items()
+    ]
+    if not runs and not sections:
         parser.error(f"no models were named, and {arguments.out} holds no saved run")
-    sections = [step_report.section(*each) for each in loop_runs.items()]
     page = peak_report.page(runs, sections)
     (arguments.out / "peak.md").write_text(page)
     if plotted := runs.get("cpu-aot_eager") or runs.get(name):

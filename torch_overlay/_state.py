@@ -58,6 +58,7 @@ class Partitioning:
     largest_sizes: dict[str, int] = field(
         default_factory=dict
     )  # that it is planned for
+    traced: Any = None  # the JointGraph before tiling, if it was tiled
     order: Any = None  # what the whole step asks of the plan
     default: list[Any] = field(default_factory=list)  # what PyTorch's own plan saves
     choice: Any = None  # the core's BudgetChoice or PeakChoice

@@ -383,6 +383,18 @@ def compiled(function):
     return torch.compile(function, backend=BACKEND)
 
 
+def check_a_limit_below_the_logits_is_met_from_the_first_step():
+    def task(by_hand=False):
+        return Task(by_hand, vocabulary=2048)
+
+    for loop in (loops.whole, loops.lengths):
+        trial = holds(loop, task, most_recomputed=1, room=-2.5)
+        assert trial.limit < 0.55 * trial.by_hand_peak
+        assert "runs in tiles" in trial.status.graphs[-1].tiling
+    trial = holds(loops.whole, task, steps=4, room=1.1)
+    assert (trial.recomputed, trial.status.graphs[-1].tiling) == (0, "")
+
+
 def check_both_limits_hold():
     trial = holds(loops.whole, most_recomputed=1, room=2, peak_limit="4MiB")
     assert max(trial.peaks) - trial.status.step.resting <= 1.01 * 4 * 2**20

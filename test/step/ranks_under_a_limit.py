@@ -1,5 +1,6 @@
 """Run by test_counted.py under torchrun. Ranks get different batches and limits."""
 
+import functools
 import itertools
 import json
 import sys
@@ -68,9 +69,20 @@ def agreeing_on_plans(task, compile):
             yield task.update()
 
 
-LOOPS = [ddp, ddp_in_buckets, collective_in_the_graph]
+def tiled_ddp(task, compile):
+    return ddp(task, compile)
+
+
+def tiled_fsdp(task, compile):
+    task.model.forward = compile(task.model.forward)
+    fully_shard(task.model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    task.optimizer = torch.optim.AdamW(task.model.parameters(), lr=1e-4, eps=1e-4)
+    return steps_of(task, task.model)
+
+
+LOOPS = [ddp, ddp_in_buckets, collective_in_the_graph, tiled_ddp]
 if hasattr(torch.cpu.Stream, "record_event"):
-    LOOPS.append(fsdp)
+    LOOPS += [fsdp, tiled_fsdp]
 if hasattr(config, "_sync_decision_cross_ranks"):
     LOOPS.append(agreeing_on_plans)
 
@@ -81,13 +93,20 @@ if __name__ == "__main__":
     for loop in LOOPS:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            trial = loops.trial(loop, Task, backend, room=[0.3, 0.8][dist.get_rank()])
+            task, rooms = Task, [0.3, 0.8]
+            if loop.__name__.startswith("tiled"):
+                task, rooms = (
+                    functools.partial(Task, vocabulary=2048, layers=2),
+                    [-6, 1.3],
+                )
+            trial = loops.trial(loop, task, backend, room=rooms[dist.get_rank()])
         torch_overlay.revert()
         found[loop.__name__] = {
             "peaks": [peak / trial.limit for peak in trial.peaks],
             "measured": trial.status.step.peak / max(trial.peaks),
             "recomputed": trial.recomputed,
             "error": trial.error,
+            "tiling": trial.status.graphs[-1].tiling,
             "reasons": [graph.reason for graph in trial.status.graphs],
             "warnings": [str(w.message) for w in caught if "overlay" in str(w.message)],
         }

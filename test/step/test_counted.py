@@ -62,6 +62,17 @@ def test_ranks_with_plans_of_their_own(ranks, loop):
 
 
 @pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize("loop", ["tiled_ddp", "tiled_fsdp"])
+def test_one_rank_may_tile_alone(ranks, loop):
+    if loop not in ranks[0]:
+        pytest.skip(f"this release cannot run {loop} on the CPU")
+    assert ["runs in tiles" in rank[loop]["tiling"] for rank in ranks] == [True, False]
+    for rank in ranks:
+        assert max(rank[loop]["peaks"]) <= 1
+        assert rank[loop]["error"] < 1e-5
+
+
+@pytest.mark.xdist_group("ranks")
 def test_ranks_that_exchange_their_plans_compile_once_and_say_so(ranks):
     if "agreeing_on_plans" not in ranks[0]:
         pytest.skip("this release does not exchange plans")

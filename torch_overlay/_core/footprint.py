@@ -18,6 +18,9 @@ Values = tuple[tuple[Any, int], ...]
 
 # Tensors whose kind of size makes up less of a graph than this cannot set its growth.
 _NEGLIGIBLE_SHARE = 0.02
+# What a loss may hold beyond what it saves, in copies of its logits: three in fp32 when
+# those are in half precision.
+_UNTILED_COPIES = 6
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Footprint:
         return self._at(sizes)[0]
 
     def held_by_default(self, sizes: Values) -> int:
-        """Return what PyTorch's default plan saves, beyond the graph's inputs."""
+        """Return what PyTorch's default plan saves, and holds for not tiling."""
         return self._at(sizes)[1]
 
     def volume(self, sizes: Values) -> int:
@@ -63,9 +66,12 @@ class Footprint:
 
 
 def footprint_of(
-    joint: JointGraph, saved: list[fx.Node], default: list[fx.Node]
+    joint: JointGraph,
+    saved: list[fx.Node],
+    default: list[fx.Node],
+    untiled: list[fx.Node],
 ) -> Footprint:
-    """Only for a graph that can be modelled."""
+    """``untiled`` has the matmuls that the default plan runs whole, unlike this one."""
     given, returned = _storages(joint, joint.inputs), _storages(joint, joint.outputs)
 
     def total(nodes: Iterable[fx.Node], *others: Mapping[StorageWeakRef, Any]) -> Any:
@@ -86,10 +92,11 @@ def footprint_of(
                     traced[symbol] = joint.sizes.evaluate(symbol, size.node.shape_env)
             kinds[kind] = kinds.get(kind, 0) + factor
     return Footprint(
-        _storages(joint, saved).keys() == _storages(joint, default).keys(),
+        not untiled
+        and _storages(joint, saved).keys() == _storages(joint, default).keys(),
         any(map(is_checkpointed, joint.graph.nodes)),
         total(saved, given, returned),
-        total(default, given),
+        total(default, given) + _UNTILED_COPIES * total(untiled),
         tuple(kind * factor for kind, factor in kinds.items()),
         traced,
     )

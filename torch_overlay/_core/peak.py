@@ -36,6 +36,10 @@ class PeakChoice(NamedTuple):
     peak: int  # of one run, without its surroundings
     limit: int | None  # None if the budget decided; below the peak if out of reach
     is_default: bool
+    # The graph that ``saved`` belongs to, which is another if it was tiled.
+    joint: JointGraph
+    obligations: Obligations
+    tiling: str = ""  # what was tiled, or why not
 
 
 class PeakPlanning:
@@ -54,6 +58,7 @@ class PeakPlanning:
         self._joint, self._obligations, self._stock = joint, obligations, stock
         self._dry_run = dry_run
         self._checked: dict[tuple[frozenset[int], bool], Phases] = {}
+        self._within: dict[int, Plan] = {}
         self.reader = GraphReader(joint, obligations, costs)
         self.planner = Planner(
             _surrounded(self.reader.graph, order),
@@ -68,11 +73,16 @@ class PeakPlanning:
         """
         if budget is not None:
             plan = self.planner.for_budget(budget)
-            if limit is None or self._true_peak(plan) <= limit:
+            if limit is None or self.true_peak(plan) <= limit:
                 return self._choice(plan, None)
         if limit is None:
             raise ValueError("a limit or a budget is needed")
-        return self._choice(checked_within(self.planner, limit, self._true_peak), limit)
+        return self._choice(self.checked(limit), limit)
+
+    def checked(self, limit: int) -> Plan:
+        if limit not in self._within:
+            self._within[limit] = checked_within(self.planner, limit, self.true_peak)
+        return self._within[limit]
 
     def choose_frugal(self) -> PeakChoice:
         """Return the lowest skeleton, with none of its room spent."""
@@ -84,9 +94,9 @@ class PeakPlanning:
 
         def meets_both(plan: Plan) -> bool:
             saves_little = sum(sizes[tensor] for tensor in plan.saved) <= saved_bytes
-            return saves_little and self._true_peak(plan) <= limit
+            return saves_little and self.true_peak(plan) <= limit
 
-        best = checked_within(planner, limit, self._true_peak)
+        best = self.checked(limit)
         if not meets_both(best):
             low, high = planner.lowest.peak, best.peak
             sparse = (*planner.skeletons, simulate(planner.graph, frozenset()))
@@ -117,12 +127,14 @@ class PeakPlanning:
             self._checked[key] = self._dry_run(self._nodes(plan), key[1], surroundings)
         return self._checked[key]
 
-    def _true_peak(self, plan: Plan) -> int:
+    def true_peak(self, plan: Plan) -> int:
         return self.planner.graph.surroundings.peak(self._true_phases(plan))
 
     def _choice(self, plan: Plan, limit: int | None) -> PeakChoice:
         peak, is_default = self._true_phases(plan).peak, self.planner.is_default(plan)
-        return PeakChoice(self._nodes(plan), peak, limit, is_default)
+        return PeakChoice(
+            self._nodes(plan), peak, limit, is_default, self._joint, self._obligations
+        )
 
 
 def _surrounded(graph: OpGraph, order: Order) -> OpGraph:

@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from torch import fx
-
 from .graph.sizes import Sizes
 from .peak import PeakChoice
 
@@ -35,23 +33,25 @@ class SizeSearch(NamedTuple):
     varying: Mapping[Any, Varying]
     fixed: Mapping[Any, int]  # symbols to plan at these values, whatever the scale
     choose: Callable[[Sizes], PeakChoice]
-    simulated_peak: Callable[[list[fx.Node], Sizes], int]
+    simulated_peak: Callable[
+        [PeakChoice | None, Sizes], int
+    ]  # None is the default plan
 
     def choice_and_range(
-        self, limit: int, default: list[fx.Node], default_limit: int, headroom: float
+        self, limit: int, default_limit: int, headroom: float
     ) -> tuple[PeakChoice, SizeRange]:
-        """Serve all sizes at which ``default`` fits, or else up to ``headroom``.
+        """Serve all sizes at which the default plan fits, or else up to ``headroom``.
 
         Where the limit allows less, serve the sizes that it allows. If it is out of
         reach even at the traced sizes, the range has no top.
         """
-        free_until = self._largest_scale(default, default_limit)
+        free_until = self._largest_scale(None, default_limit)
         is_last = headroom >= LARGEST_SCALE
         scale = free_until if free_until >= 1 and not is_last else headroom
         choice = self.choose(self._at(scale))
         if choice.peak > limit:
-            simulated = self.simulated_peak(choice.saved, self._at(scale))
-            reach = self._largest_scale(choice.saved, limit * simulated // choice.peak)
+            simulated = self.simulated_peak(choice, self._at(scale))
+            reach = self._largest_scale(choice, limit * simulated // choice.peak)
             for smaller in sorted(
                 {max(min(reach, scale), 1), 1} - {scale}, reverse=True
             ):
@@ -63,11 +63,11 @@ class SizeSearch(NamedTuple):
         floor = math.prod(self._values(free_until).values()) if has_floor else 0
         return choice, SizeRange(most, floor)
 
-    def _largest_scale(self, saved: list[fx.Node], limit: int) -> float:
+    def _largest_scale(self, choice: PeakChoice | None, limit: int) -> float:
         """Return 0 if there is none."""
 
         def fits(scale: float) -> bool:
-            return self.simulated_peak(saved, self._at(scale)) <= limit
+            return self.simulated_peak(choice, self._at(scale)) <= limit
 
         if fits(1):
             low, high = 1.0, float(LARGEST_SCALE)

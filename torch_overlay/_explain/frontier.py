@@ -39,6 +39,7 @@ class FrontierPoint:
     memory: tuple[int, ...]  # held while each op of the step runs
     backward_begins: int  # an index into memory
     at_peak: tuple[HeldTensor, ...]  # their sizes add up to the peak
+    is_tiled: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,13 +52,15 @@ class Frontier:
     autocast: str | None
     weight_bytes: int  # of all that the step reads, its inputs too
     trained: tuple[TracedWeight, ...]
+    tiling: str = ""  # what the lowest plan tiles, or why not
 
     def __repr__(self) -> str:
         rows = [
             [
                 format_bytes(point.peak),
                 f"{point.recomputed:.1%}",
-                format_bytes(sum(tensor.bytes for tensor in point.saved)),
+                format_bytes(sum(tensor.bytes for tensor in point.saved))
+                + "  (tiled)" * point.is_tiled,
             ]
             for point in self.points
         ]
@@ -69,6 +72,7 @@ class Frontier:
                 f"Modelled for {self.device} under {self.backend}{autocast}. Weights "
                 f"and inputs take {format_bytes(self.weight_bytes)} beside the peak.",
                 format_table(["peak", "recomputed", "saved"], rows),
+                *([f"In the lowest plan, {self.tiling}."] if self.tiling else []),
                 _largest("lowest plan saves", lowest.saved),
                 _largest("live at its peak", lowest.at_peak),
                 _largest("default plan saves", default.saved),

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from .._core.budget import StockChoice
+from .._core.forms import Form, Forms
 from .._core.graph.joint import JointGraph
 from .._core.peak import PeakPlanning
 from .._core.planner.liveness import live_at_peak, Plan
@@ -26,24 +27,32 @@ def frontier_of(
     costs = dataclasses.replace(
         setting.cost_model(), cpu_stands_for_gpu=traced.stands_in
     )
-    obligations = find_obligations(joint, True, setting.replay_devices(joint))
-    try:
-        planning = PeakPlanning(
-            joint, obligations, costs, stock, dp_knapsack_sliding_hirschberg
+
+    def plan(form: JointGraph, is_tiled: bool) -> PeakPlanning:
+        obligations = find_obligations(form, True, setting.replay_devices(form))
+        return PeakPlanning(
+            form, obligations, costs, stock, dp_knapsack_sliding_hirschberg
         )
+
+    try:
+        forms = Forms(joint, plan)
     except CannotModel as cause:
         raise ValueError(f"explain() cannot model this step: {cause}") from None
-    progress(f"planning {len(planning.reader.graph.ops)} ops")
-    plans = planning.planner.frontier(progress)
+    graph = forms.plain.planning.reader.graph
+    progress(f"planning {len(graph.ops)} ops")
+    points = tuple(
+        _point(*each, graph.forward_cost) for each in forms.frontier(progress)
+    )
     autocast = traced.autocast
     trained = (n.meta["val"] for n, g in zip(joint.inputs, joint.gradients) if g)
     return Frontier(
-        points=tuple(_point(planning.reader, plan) for plan in plans),
+        points=points,
         device=traced.device,
         backend=traced.backend,
         autocast=_name_of(autocast) if autocast else None,
         weight_bytes=joint.sizes.total_bytes(joint.inputs),
         trained=tuple(TracedWeight(tuple(w.shape), _name_of(w.dtype)) for w in trained),
+        tiling=forms.lowest().description or forms.refusal,
     )
 
 
@@ -51,17 +60,19 @@ def _name_of(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _point(reader: GraphReader, plan: Plan) -> FrontierPoint:
+def _point(form: Form, plan: Plan, forward_cost: float) -> FrontierPoint:
+    reader = form.planning.reader
     at_peak = _describe(reader, live_at_peak(reader.graph, plan))
     if (scratch := plan.peak - sum(tensor.bytes for tensor in at_peak)) > 0:
         at_peak += (HeldTensor("(within the op)", "scratch", (), scratch),)
     return FrontierPoint(
         peak=plan.peak,
-        recomputed=plan.cost / (reader.graph.forward_cost or 1),
+        recomputed=form.cost(plan) / (forward_cost or 1),
         saved=_describe(reader, plan.saved),
         memory=tuple(plan.memory),
         backward_begins=plan.backward_begins,
         at_peak=at_peak,
+        is_tiled=bool(form.description),
     )
 
 

@@ -49,6 +49,9 @@ def choose_saved_values(
     try:
         if options.plans_peak:
             current.choice = peak_choice.choose_for_peak(stock, current, options)
+        if current.choice and current.choice.joint.graph is not joint_graph:
+            current.traced, current.obligations = joint, current.choice.obligations
+            current.joint = dataclasses.replace(current.choice.joint, sizes=joint.sizes)
         if current.choice is None:
             current.choice = choose_for_budget(joint, obligations, memory_budget, stock)
     except BaseException:
@@ -86,13 +89,17 @@ def extract_modules(
 ) -> Modules:
     """Edit the graphs only here, after the ranks may have exchanged their choices."""
     current = state.partitioning.get()
-    if current is None or current.joint.graph is not joint_module.graph:
+    if (
+        current is None
+        or (current.traced or current.joint).graph is not joint_module.graph
+    ):
         return stock(joint_module, saved_values, saved_sym_nodes, *args, **kwargs)
     state.partitioning.set(None)
 
     def extract(tensors: list[fx.Node]) -> Halves:
         saved_values[:] = tensors  # PyTorch's caller reads both lists afterwards
-        modules = stock(joint_module, saved_values, saved_sym_nodes, *args, **kwargs)
+        module = joint.graph.owning_module if current.traced else joint_module
+        modules = stock(module, saved_values, saved_sym_nodes, *args, **kwargs)
         return Halves(*modules, joint.output_count)
 
     joint, choice = current.joint, current.choice
@@ -101,7 +108,7 @@ def extract_modules(
     footprint = peak_choice.footprint(current, saved_values)
     variants.keep_footprint(footprint)
     halves = split(joint, current.obligations, saved_values, extract)
-    randomness.clear_checkpoint_marks(joint.graph)
+    randomness.clear_checkpoint_marks(joint_module.graph)
     is_planned = isinstance(choice, PeakChoice) and inductor.is_compiling()
     if is_planned and peak_choice.needs_protection(joint, choice.is_default):
         inductor.protect(halves)

@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,6 +14,7 @@ from torch._functorch import partitioners
 from .._core.budget import choose_for_budget, StockChoice
 from .._core.dry_run import lowered_phases
 from .._core.footprint import Footprint, footprint_of
+from .._core.forms import Forms
 from .._core.graph.halves import Halves
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
@@ -21,6 +23,8 @@ from .._core.orders import Frugal, Order, Repeated, Share
 from .._core.peak import peak_of, PeakChoice, PeakPlanning, phases_of
 from .._core.planner.surroundings import Phases, Surroundings
 from .._core.reader import CannotModel, ReaderBug
+from .._core.rewrites.regions import widening_matmuls
+from .._core.rules.obligations import find_obligations, Obligations
 from .._core.size_range import SizeSearch
 from .._core.split import split
 from .._options import Options
@@ -73,16 +77,22 @@ def _choose_at(
 ) -> PeakChoice:
     joint = dataclasses.replace(current.joint, sizes=sizes)
     costs, limit, order = setting.cost_model(), options.peak_limit, current.order
-    dry_run = functools.partial(_dry_run, current, joint) if costs.inductor else None
     # The step is measured anyway, and a first compile should be quick.
-    if options.memory_limit and not isinstance(order, Share) and limit is None:
-        dry_run = None
+    is_quick = options.memory_limit and not isinstance(order, Share) and limit is None
 
-    def planning(order: Order) -> PeakPlanning:
-        obligations = current.obligations
+    def plan(order: Order, form: JointGraph, is_tiled: bool) -> PeakPlanning:
+        obligations, dry_run = current.obligations, None
+        if is_tiled:
+            obligations = find_obligations(form, True, setting.replay_devices(form))
+        if costs.inductor and not is_quick:
+            dry_run = functools.partial(_dry_run, current, form, obligations, is_tiled)
         return PeakPlanning(
-            joint, obligations, costs, stock, counted_solver, dry_run, order
+            form, obligations, costs, stock, counted_solver, dry_run, order
         )
+
+    def planning(order: Order) -> Forms:
+        planner = functools.partial(plan, order)
+        return Forms(joint, planner, costs.inductor, setting.may_tile())
 
     budget = current.budget if options.planner == "peak" else None
     if isinstance(order, Share):
@@ -102,7 +112,7 @@ def _choose_at(
 
 
 def _choose_within(
-    planning: PeakPlanning,
+    planning: Forms,
     limit: int | None,
     budget: float | None,
     stock: StockChoice,
@@ -144,17 +154,20 @@ def _choose_for_range(
 ) -> PeakChoice:
     joint, costs = current.joint, setting.cost_model()
 
-    def simulated_peak(saved: list[fx.Node], sizes: Sizes) -> int:
-        resized = dataclasses.replace(joint, sizes=sizes)
-        return peak_of(saved, resized, current.obligations, costs)
+    @functools.cache
+    def default() -> list[fx.Node]:
+        return stock(joint.graph, joint.node_info, 1)
+
+    def simulated_peak(choice: PeakChoice | None, sizes: Sizes) -> int:
+        resized = dataclasses.replace(choice.joint if choice else joint, sizes=sizes)
+        if choice is None:
+            return peak_of(default(), resized, current.obligations, costs)
+        return peak_of(choice.saved, resized, choice.obligations, costs)
 
     if dynamic.varying:
         search = SizeSearch(dynamic.varying, dynamic.fixed, choose, simulated_peak)
-        default = stock(joint.graph, joint.node_info, 1)
         default_limit = int(limit * _TRUSTED_SHARE) if costs.inductor else limit
-        choice, sizes = search.choice_and_range(
-            limit, default, default_limit, headroom()
-        )
+        choice, sizes = search.choice_and_range(limit, default_limit, headroom())
         dynamic.keep_to(sizes)
         most = {**sizes.most, **dynamic.fixed}
     else:
@@ -188,7 +201,14 @@ def footprint(current: Partitioning, saved: list[fx.Node]) -> Footprint | None:
     """Return None unless the step has a say in this graph's plan."""
     if not isinstance(current.choice, PeakChoice) or state.variant.get() is None:
         return None
-    return footprint_of(current.joint, saved, current.default)
+    untiled = (
+        widening_matmuls(
+            dataclasses.replace(current.traced, sizes=current.choice.joint.sizes)
+        )
+        if current.traced
+        else []
+    )
+    return footprint_of(current.joint, saved, current.default, untiled)
 
 
 def needs_protection(joint: JointGraph, is_default: bool) -> bool:
@@ -199,6 +219,8 @@ def needs_protection(joint: JointGraph, is_default: bool) -> bool:
 def _dry_run(
     current: Partitioning,
     joint: JointGraph,
+    obligations: Obligations,
+    is_tiled: bool,
     saved: list[fx.Node],
     is_default: bool,
     surroundings: Surroundings,
@@ -207,8 +229,8 @@ def _dry_run(
     # Inductor partitions small graphs of its own, for its patterns.
     token = state.partitioning.set(None)
     try:
-        halves = _split_aside(current, saved)
-        if needs_protection(joint, is_default):
+        halves = _split_aside(joint, obligations, saved)
+        if needs_protection(joint, is_default and not is_tiled):
             inductor.protect(halves)
         return lowered_phases(joint, halves, costs, surroundings, lowering.lower)
     except Exception as error:
@@ -217,32 +239,34 @@ def _dry_run(
             f"Inductor could not be asked for a graph's peak ({error!r:.200}), so it "
             f"is taken to be {_UNCHECKED_MARGIN} times the simulated one."
         )
-        simulated = phases_of(saved, joint, current.obligations, costs)
+        simulated = phases_of(saved, joint, obligations, costs)
         return Phases(*(int(_UNCHECKED_MARGIN * each) for each in simulated))
     finally:
         state.partitioning.reset(token)
 
 
-def _split_aside(current: Partitioning, saved: list[fx.Node]) -> Halves:
-    joint = current.joint
+def _split_aside(
+    joint: JointGraph, obligations: Obligations, saved: list[fx.Node]
+) -> Halves:
     tensors = [n for n in saved if isinstance(n.meta.get("val"), torch.Tensor)]
     sizes = [n for n in saved if partitioners.is_sym_node(n)]
+    module: Any = joint.graph.owning_module
     plain = {*tensors, *sizes}
     opaque = [n for n in saved if n not in plain]
 
     def extract(tensors: list[fx.Node]) -> Halves:
         modules = partitioners._extract_fwd_bwd_modules(
-            joint.graph.owning_module,
+            module,
             tensors + opaque,
             sizes,
             num_fwd_outputs=joint.output_count,
         )
         # PyTorch lets an input share its metadata with the joint graph's node.
-        for node in (node for module in modules for node in module.graph.nodes):
+        for node in (node for half in modules for node in half.graph.nodes):
             node.meta = dict(node.meta)
         return Halves(*modules, joint.output_count)
 
-    return split(joint, current.obligations, tensors, extract)
+    return split(joint, obligations, tensors, extract)
 
 
 def _raise_if_bug(cause: CannotModel) -> None:

@@ -53,6 +53,7 @@ def describe(
         reason=reason,
         warnings=(*warnings, *unvalued_op_warnings(recomputed, is_peak_planned)),
         rereads=names_of(rereads),
+        tiling=choice.tiling if is_peak_planned else "",
     )
 
 

@@ -1,6 +1,7 @@
 """Reading from PyTorch's state what the core must be told."""
 
 import torch
+from torch._functorch import config
 
 from .._core.costs.model import CostModel
 from .._core.graph.joint import JointGraph
@@ -17,6 +18,11 @@ def cost_model() -> CostModel:
         threads=torch.get_num_threads(),
         frees_tangents=torch_release() >= (2, 13),
     )
+
+
+def may_tile() -> bool:
+    """Ranks that exchange their choices name nodes of the graph as it was traced."""
+    return not getattr(config, "_sync_decision_cross_ranks", False)
 
 
 def current_accelerators() -> list[torch.device]:

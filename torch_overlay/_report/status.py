@@ -24,6 +24,7 @@ class GraphRecord:
     warnings: tuple[str, ...] = ()
     from_cache: bool = False
     rereads: tuple[str, ...] = ()
+    tiling: str = ""
 
     def __str__(self) -> str:
         allowed = f" ({format_bytes(self.budget_bytes)})" if self.budget_bytes else ""
@@ -36,6 +37,7 @@ class GraphRecord:
         if self.from_cache:
             facts.append("from the compile cache")
         text = f"graph {self.name}: {', '.join(facts)}; {self.reason}"
+        text += f"; {self.tiling}" if self.tiling else ""
         if self.rereads:
             hidden = len(self.rereads) - _REREADS_SHOWN
             text += f"; the backward rereads {', '.join(self.rereads[:_REREADS_SHOWN])}"

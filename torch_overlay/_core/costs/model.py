@@ -9,6 +9,8 @@ from torch import fx
 from ..graph.joint import JointGraph
 from ..graph.nodes import op_name, tensors_of
 from ..graph.sizes import Sizes
+from ..rewrites import tile_op
+from ..rewrites.program import parse
 from .call import Call, call_of
 from .cpu_scratch import cpu_scratch
 from .flops import flops_of, has_flop_formula, is_custom
@@ -32,7 +34,8 @@ class CostModel:
 
     def rerun_cost(self, node: fx.Node, sizes: Sizes) -> float:
         """Return the cost of a costly op, and 0 for a cheap one."""
-        if self.estimator is None or op_name(node).startswith("higher_order::"):
+        is_opaque = op_name(node).startswith(("higher_order::", tile_op.NAME))
+        if self.estimator is None or is_opaque:
             return flops_of(node, sizes)
         return self.estimator(node) if has_flop_formula(node) or is_custom(node) else 0
 
@@ -44,6 +47,11 @@ class CostModel:
         return self.kernel_scratch(call_of(node, sizes), results[0].device)
 
     def kernel_scratch(self, call: Call, device: torch.device) -> int:
+        if call.name == tile_op.NAME:
+            program = parse(call.arguments["text"])
+            rows = call.arguments["inputs"][program.is_tiled.index(True)].shape[0]
+            tile_bytes = min(rows, program.tile_rows) * program.bytes_per_row
+            return tile_bytes + program.shared_bytes
         return (
             gpu_scratch(call)
             if self._is_gpu(device)

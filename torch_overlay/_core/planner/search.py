@@ -32,6 +32,7 @@ class Planner:
         """``default_saved`` gives PyTorch's own plan, which is slow to compute."""
         self.graph, self._default_saved, self._solve = graph, default_saved, solve
         self._segments = Segments(graph)
+        self._within: dict[int, Plan] = {}
 
     @cached_property
     def default(self) -> Plan:
@@ -72,8 +73,12 @@ class Planner:
 
     def within(self, limit: int) -> Plan:
         """Return the plan that fits with the least recomputation, or the lowest."""
-        starts = self._promising(limit)
-        return self._best_from(starts, limit) if starts else self.lowest
+        if limit not in self._within:
+            starts = self._promising(limit)
+            self._within[limit] = (
+                self._best_from(starts, limit) if starts else self.lowest
+            )
+        return self._within[limit]
 
     def _promising(self, limit: int) -> list[Plan]:
         """Return the skeletons that fit, by their likely cost with their room spent."""

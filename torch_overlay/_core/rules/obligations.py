@@ -17,6 +17,7 @@ from ..graph.nodes import (
     results_of,
     was_traced_in_backward,
 )
+from ..rewrites import tile_op
 from . import randomness
 from .inputs import guarded_inputs, GuardedInputs, users_snapshots
 
@@ -78,7 +79,8 @@ def _is_forced(node: fx.Node) -> bool:
         return not op_name(node).startswith("aten::") or not is_view(node)
     if _is_collective(node):
         return not getattr(config, "unsafe_allow_optimization_of_collectives", False)
-    return op_name(node) == "higher_order::with_effects"
+    # Tiles would all run again for the sake of a few narrow results.
+    return op_name(node) in ("higher_order::with_effects", tile_op.NAME)
 
 
 def _is_collective(node: fx.Node) -> bool:

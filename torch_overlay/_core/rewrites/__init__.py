@@ -1,0 +1,1 @@
+"""Changing a joint graph, so that a lower plan exists."""

@@ -1,0 +1,188 @@
+"""Editing a copy of a joint graph, and keeping it fit for the partitioner."""
+
+import copy
+import dataclasses
+import functools
+import heapq
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx, SymInt
+from torch._guards import detect_fake_mode
+
+from ..costs.call import Layout
+from ..graph.joint import JointGraph
+from ..graph.nodes import tangent_dependents, tensors_of
+from ..rules.randomness import is_random
+
+
+_ATEN = torch.ops.aten
+_INHERITED = ("partitioner_tag", "nn_module_stack", "fwd_nn_module_stack", "custom")
+
+
+class CannotTile(Exception):
+    """Says why, as the end of a sentence."""
+
+
+class Editor:
+    def __init__(self, joint: JointGraph) -> None:
+        self._source, root = joint, joint.graph.owning_module
+        assert root is not None
+        self.graph: fx.Graph = copy.deepcopy(joint.graph)
+        self._module = fx.GraphModule(root, self.graph)
+        self._module.meta = root.meta
+        self._copy_of = dict(zip(joint.graph.nodes, self.graph.nodes))
+        self.fake_mode: Any = detect_fake_mode(
+            [t for n in joint.inputs for t in tensors_of(n)]
+        )
+        self.output = self.graph.find_nodes(op="output")[0]
+        # New nodes go before this one, and belong to its half and its module.
+        self.anchor = self.output
+        self._is_forward = {n: joint.in_forward(o) for o, n in self._copy_of.items()}
+        self._ordered = self._order_sensitive()
+
+    def copy_of(self, node: fx.Node) -> fx.Node:
+        return self._copy_of[node]
+
+    def in_forward(self, node: fx.Node) -> bool:
+        return self._is_forward[node]
+
+    def emit(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        """Add a call. Symbolic sizes in lists become nodes."""
+        args = tuple(
+            list(map(self.size, a)) if isinstance(a, list) else a for a in args
+        )
+        with self.graph.inserting_before(self.anchor):
+            node = self.graph.call_function(target, args, kwargs)
+        values, named = fx.map_arg((args, kwargs), lambda each: each.meta["val"])
+        with self.fake_mode, torch._C._DisableAutocast():
+            node.meta["val"] = target(*values, **named)
+        node.meta |= {
+            k: self.anchor.meta[k] for k in _INHERITED if k in self.anchor.meta
+        }
+        self._is_forward[node] = self._is_forward[self.anchor]
+        return node
+
+    def size(self, size: Any) -> Any:
+        if not isinstance(size, SymInt):
+            return size
+        return self._size_from(size.node.expr)
+
+    def view(self, node: fx.Node, shape: list[Any]) -> fx.Node:
+        value = node.meta["val"]
+        if str(list(value.shape)) == str(shape):
+            return node
+        sizes = self._source.sizes
+        if not Layout(
+            sizes.shape(value), sizes.strides(value), value.dtype
+        ).is_contiguous:
+            node = self.emit(
+                _ATEN.clone.default, node, memory_format=torch.contiguous_format
+            )
+        return self.emit(_ATEN.view.default, node, shape)
+
+    def convert(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        if node.meta["val"].dtype == dtype:
+            return node
+        return self.emit(torch.ops.prims.convert_element_type.default, node, dtype)
+
+    def replace(self, old: fx.Node, new: Any) -> None:
+        for user in list(old.users):
+            given = user.args, user.kwargs
+            user.args, user.kwargs = fx.map_arg(given, lambda n: new if n is old else n)
+        self.erase_unused([old])
+
+    def erase_unused(self, nodes: Iterable[fx.Node]) -> None:
+        pending = list(nodes)
+        for node in pending:
+            is_erasable = node.op == "call_function" and not node._erased
+            if is_erasable and not node.users and not node.is_impure():
+                pending += node.all_input_nodes
+                self.graph.erase_node(node)
+
+    def finish(self) -> JointGraph:
+        self.sort()
+        kept = [node for node in self._ordered if not node._erased]
+        if [node for node in self._order_sensitive() if node in self._ordered] != kept:
+            raise CannotTile("that would reorder random or effectful ops")
+        self._module.recompile()
+        joint = dataclasses.replace(self._source, graph=self.graph)
+        return dataclasses.replace(joint, node_info=self._node_info(joint))
+
+    def _size_from(self, expression: Any) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        for node in self.graph.find_nodes(op="placeholder"):
+            value = node.meta.get("val")
+            if isinstance(value, SymInt) and value.node.expr == expression:
+                return node
+        if not (expression.is_Add or expression.is_Mul):
+            raise CannotTile(f"the size {expression} is no sum or product of inputs")
+        combine = operator.add if expression.is_Add else operator.mul
+        terms = map(self._size_from, expression.args)
+        return functools.reduce(lambda a, b: self.emit(combine, a, b), terms)
+
+    def _order_sensitive(self) -> list[fx.Node]:
+        calls = (node for node in self.graph.nodes if node.op == "call_function")
+        return [node for node in calls if is_random(node) or node.is_impure()]
+
+    def sort(self) -> None:
+        """Delay each node that now comes before one of its inputs."""
+        nodes = list(self.graph.nodes)
+        places = {node: place for place, node in enumerate(nodes)}
+        waiting = {node: len(node.all_input_nodes) for node in nodes}
+        ready = [places[node] for node in nodes if not waiting[node]]
+        while ready:
+            node = nodes[heapq.heappop(ready)]
+            del waiting[node]
+            if node is not self.output:
+                self.output.prepend(node)
+            for user in node.users:
+                waiting[user] -= 1
+                if not waiting[user]:
+                    heapq.heappush(ready, places[user])
+        if waiting:
+            raise CannotTile("its results are needed to make its own operands")
+
+    def _node_info(self, joint: JointGraph) -> Any:
+        """Classify the nodes as the partitioner did. Its fields vary by release."""
+        old, nodes = self._source.node_info, list(self.graph.nodes)
+
+        def copies(originals: Any) -> list[fx.Node]:
+            return [n for o in originals if not (n := self._copy_of[o])._erased]
+
+        forward = {*copies(old._required_fw_nodes), *joint.outputs}
+        for node in reversed(nodes):
+            if node in forward:
+                forward.update(node.all_input_nodes)
+        closure = tangent_dependents(self.graph) | {
+            *copies(getattr(old, "tangents_closure", ()))
+        }
+        backward = closure | {
+            *copies(old.required_bw_nodes),
+            *filter(None, joint.gradients),
+        }
+        members = {
+            "_required_fw_nodes": forward,
+            "required_bw_nodes": backward,
+            "tangents_closure": closure,
+            "unclaimed_nodes": set(nodes) - forward - backward,
+            "static_lifetime_input_nodes": {
+                *copies(getattr(old, "static_lifetime_input_nodes", ()))
+            },
+        }
+        fields = {
+            name: type(getattr(old, name))(node for node in nodes if node in chosen)
+            for name, chosen in members.items()
+            if hasattr(old, name)
+        }
+        for node in reversed(nodes):
+            distances = (user.dist_from_bw + 1 for user in node.users)  # type: ignore[attr-defined]
+            is_far = node in forward or node is self.output
+            node.dist_from_bw = min([10**9, *distances]) if is_far else 0
+        order = {n: i for i, n in enumerate(filter(forward.__contains__, nodes))}
+        return dataclasses.replace(
+            old, inputs=copies(old.inputs), fw_order=order, **fields
+        )

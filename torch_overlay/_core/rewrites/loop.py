@@ -1,0 +1,231 @@
+"""Putting one op in the place of the nodes that lie between some wide tensors' ends.
+
+In a tile, every tensor is viewed as [rows, ...]. The ops around the new one flatten its
+operands' leading dimensions, and give its results theirs back.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .editor import CannotTile, Editor
+from .program import last_reads, parse, Program, Result, Step, Value
+from .regions import is_flip, Region, shape_of
+from .tile_op import OP, summing_dtype
+
+
+_ATEN, _CPU = torch.ops.aten, torch.device("cpu")
+_FAKE_ROWS = 7
+
+
+class Loop:
+    """A program under construction. Its values are renumbered at the end."""
+
+    def __init__(self, editor: Editor, region: Region) -> None:
+        self.editor, self.region = editor, region
+        self.values: dict[fx.Node, Value] = {}
+        self.totals: dict[fx.Node, Result] = {}
+        self.flops_per_row = 0
+        self._inputs: dict[tuple[fx.Node, bool], Value] = {}
+        self._flattened: dict[tuple[Any, str], Value] = {}
+        self._steps: dict[Value, Step] = {}
+        self._row_bytes: dict[Value, int] = {}
+
+    def step(
+        self, op: Any, *args: Any, like: fx.Node | None = None, **kwargs: Any
+    ) -> Value:
+        """Its result takes as much room as ``like``, or none."""
+        value = self._next_value()
+        name = "getitem" if op is operator.getitem else str(op)
+        self._steps[value] = Step(name, args, kwargs)
+        self._row_bytes[value] = 0 if like is None else self._bytes_per_row(like)
+        return value
+
+    def shared(self, node: fx.Node) -> Value:
+        self.check_outside(node)
+        return self._input(node, False)
+
+    def check_outside(self, node: fx.Node) -> None:
+        if node in self.values or node in self.totals:
+            raise CannotTile(f"all rows of {node.name} are needed at once")
+
+    def rows(self, node: fx.Node, leading: list[Any]) -> Value:
+        """Return a tensor whose first dimensions are, or broadcast to, ``leading``."""
+        shape = shape_of(node)
+        if node in self.values and self.region.same(shape[: len(leading)], leading):
+            return self.values[node]
+        self.check_outside(node)
+        if (node, str(leading)) not in self._flattened:
+            flat = self._flatten(node, leading)
+            self._flattened[node, str(leading)] = self._input(flat, True)
+        return self._flattened[node, str(leading)]
+
+    def in_part(self, rank: int) -> Value:
+        """Return which rows are no junk, with ``rank`` dimensions."""
+        assert self.region.part is not None
+        shape, device = self.region.part.shape, self.region.seed.meta["val"].device
+        if (None, "") not in self._flattened:
+            ones = self.editor.emit(
+                _ATEN.full.default, shape, 1, dtype=torch.bool, device=device
+            )
+            self._flattened[None, ""] = self.rows(ones, shape)
+        return self.step(
+            _ATEN.reshape.default, self._flattened[None, ""], [-1] + [1] * (rank - 1)
+        )
+
+    def without_junk(self, value: Value, node: fx.Node) -> Value:
+        lead, is_part = self.region.lead(shape_of(node))
+        if not is_part:
+            return value
+        mask = self.in_part(len(shape_of(node)) - lead + 1)
+        return self.step(_ATEN.where.ScalarOther, mask, value, 0, like=node)
+
+    def install(
+        self,
+        exits: Sequence[fx.Node],
+        tile_rows: Callable[[Program], int],
+        compiles: bool,
+    ) -> int:
+        """Replace these nodes by the results of one op. Return the rows in a tile."""
+        results = [self.totals.get(node) or self._rows_result(node) for node in exits]
+        program = self._program(results, compiles)
+        program = program._replace(tile_rows=tile_rows(program))
+        self._check(parse(program.text()))
+        op = self.editor.emit(OP, [node for node, _ in self._inputs], program.text())
+        for index, (node, result) in enumerate(zip(exits, results)):
+            new = self.editor.emit(operator.getitem, op, index)
+            node.replace_all_uses_with(
+                self._restored(new, node) if result.kind == "rows" else new
+            )
+        self.editor.erase_unused(reversed(exits))
+        return program.tile_rows
+
+    def _check(self, program: Program) -> None:
+        """Run a fake tile, since the op would cast or broadcast a result in silence."""
+        values = ((node.meta["val"], is_tiled) for node, is_tiled in self._inputs)
+        with self.editor.fake_mode, torch._C._DisableAutocast():
+            tile = [
+                v.new_empty(_FAKE_ROWS, *v.shape[1:]) if t else v for v, t in values
+            ]
+            made = iter(program.run_tile(*tile))
+            for kind, _, shape, dtype in program.results:
+                part = next(made)
+                if kind == "product":
+                    part = part.t() @ next(made)
+                if kind == "sum":
+                    part = part.view(shape).to(dtype)
+                wanted = [_FAKE_ROWS] * (kind == "rows") + list(shape)
+                if (list(part.shape), part.dtype) != (wanted, dtype):
+                    raise CannotTile("a tile's result would have another shape or type")
+
+    def _next_value(self) -> Value:
+        return Value(len(self._inputs) + len(self._steps))
+
+    def _input(self, node: fx.Node, is_tiled: bool) -> Value:
+        if is_flip(node) and node.args[0] in self.values:
+            raise CannotTile(f"{node.name} transposes it")
+        if node.meta["val"].device not in (self.region.seed.meta["val"].device, _CPU):
+            raise CannotTile(f"{node.name} is on another device")
+        return self._inputs.setdefault((node, is_tiled), self._next_value())
+
+    def _flatten(self, node: fx.Node, leading: list[Any]) -> fx.Node:
+        emit, rest = self.editor.emit, shape_of(node)[len(leading) :]
+        if not self.region.same(shape_of(node), leading + rest):
+            node = emit(_ATEN.expand.default, node, leading + rest)
+        if self.region.lead(leading + rest)[1]:
+            assert self.region.part is not None
+            whole, dim, start, dropped = part = self.region.part
+            node = self.editor.view(node, part.shape + rest)
+            padding = [0, 0] * (len(whole) + len(rest) - dim - 1) + [
+                start,
+                dropped - start,
+            ]
+            node = emit(_ATEN.constant_pad_nd.default, node, padding)
+        return self.editor.view(node, [self.region.rows, *rest])
+
+    def _restored(self, flat: fx.Node, like: fx.Node) -> fx.Node:
+        shape = shape_of(like)
+        lead, is_part = self.region.lead(shape)
+        if is_part:
+            assert self.region.part is not None
+            whole, dim, start, dropped = self.region.part
+            flat = self.editor.view(flat, whole + shape[lead:])
+            flat = self.editor.emit(
+                _ATEN.slice.Tensor, flat, dim, start, start - dropped or None
+            )
+            flat = self.editor.emit(
+                _ATEN.clone.default, flat, memory_format=torch.contiguous_format
+            )
+        return self.editor.view(flat, shape)
+
+    def _rows_result(self, node: fx.Node) -> Result:
+        shape, value = shape_of(node), node.meta["val"]
+        rest = list(map(int, shape[self.region.lead(shape)[0] :]))
+        return Result("rows", [self.values[node]], rest, value.dtype)
+
+    def _bytes_per_row(self, node: fx.Node) -> int:
+        value = node.meta["val"]
+        tensors = value if isinstance(value, (tuple, list)) else [value]
+        rests = ((list(t.shape), t.element_size()) for t in tensors if t.dim())
+        return sum(
+            math.prod(map(int, s[self.region.lead(s)[0] :])) * n for s, n in rests
+        )
+
+    def _program(self, results: list[Result], compiles: bool) -> Program:
+        numbers = {
+            old: Value(n)
+            for n, old in enumerate((*self._inputs.values(), *self._steps))
+        }
+
+        def renumbered(item: Any) -> Any:
+            return numbers.get(item, item) if isinstance(item, Value) else item
+
+        steps = [
+            Step(
+                op,
+                list(map(renumbered, args)),
+                {k: renumbered(v) for k, v in kwargs.items()},
+            )
+            for op, args, kwargs in self._steps.values()
+        ]
+        results = [r._replace(values=list(map(renumbered, r.values))) for r in results]
+        program = Program(
+            [t for _, t in self._inputs],
+            steps,
+            results,
+            0,
+            compiles,
+            self.flops_per_row,
+            0,
+            0,
+        )
+        sizes = {numbers[value].number: size for value, size in self._row_bytes.items()}
+        shared = 0
+        for result in results:
+            size = math.prod(result.shape)
+            if result.kind != "rows" and summing_dtype(result.dtype) != result.dtype:
+                shared += size * 4  # a tile's product fits where the rounded total will
+            elif result.kind == "sum":
+                shared += size * result.dtype.itemsize
+        return program._replace(
+            bytes_per_row=_most_live(program, sizes), shared_bytes=shared
+        )
+
+
+def _most_live(program: Program, sizes: dict[int, int]) -> int:
+    """A step with no bytes of its own may be a view, and keeps its operands alive."""
+    held: dict[int, set[int]] = {}
+    most, first = 0, len(program.is_tiled)
+    for index, dying in enumerate(last_reads(program.steps, program.wanted)):
+        number, read = first + index, program.steps[index].args
+        viewed = (held.get(v.number, set()) for v in read if isinstance(v, Value))
+        held[number] = {number} if sizes[number] else set().union(*viewed)
+        most = max(most, sum(sizes[each] for each in set().union(*held.values())))
+        for each in dying:
+            held.pop(each, None)
+    # Some kernels copy an operand.
+    return most + max(sizes.values(), default=0)

@@ -1,0 +1,174 @@
+"""Running the wide regions of a joint graph in tiles of rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from ..costs.flops import flops_of
+from ..graph.joint import JointGraph
+from ..graph.nodes import op_name, results_of
+from .early_gradients import scale_later
+from .editor import CannotTile, Editor
+from .loop import Loop
+from .program import Program
+from .regions import is_flip, MATMULS, Region, widening_matmuls
+from .row_ops import translate
+from .totals import split_totals
+
+
+_TILE_COUNTS = (4, 8, 16, 32)
+_FEWEST_TILE_ROWS = 16
+
+
+class Tiled(NamedTuple):
+    joint: JointGraph
+    rerun_flops: int  # that its backward spends on rebuilding tiles
+    description: str
+
+
+class Request(NamedTuple):
+    tile_bytes: int  # the most that a tile should hold; there are at most 32 anyway
+    early_gradients: bool
+    compiles: bool
+
+
+def tiled(joint: JointGraph, request: Request) -> Tiled:
+    """Tile each region that allows it. If none does, raise ``CannotTile``."""
+    words, refusals, rerun_flops = [], [], 0
+    for name in [seed.name for seed in widening_matmuls(joint)]:
+        seed = next((node for node in joint.graph.nodes if node.name == name), None)
+        if seed is None:
+            continue  # it lay in an earlier region
+        rows, width = joint.sizes.shape(seed.meta["val"])
+        subject = f"the {rows} x {width} result of {name}"
+        try:
+            joint, tile_rows, flops = _with_one_region(joint, seed, request)
+        except CannotTile as cause:
+            refusals.append(f"{subject} is not tiled, since {cause}")
+            continue
+        # The graph as it was traced still works, so a bug here must not stop a compile.
+        except (
+            AttributeError,
+            LookupError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ) as bug:
+            refusals.append(f"{subject} is not tiled, since that failed: {bug!r:.200}")
+            continue
+        rerun_flops += flops
+        words.append(f"{subject} runs in tiles of {tile_rows} rows")
+    if not words:
+        raise CannotTile(refusals[0] if refusals else "")
+    return Tiled(joint, rerun_flops, "; ".join(words + refusals[:1]))
+
+
+def _with_one_region(
+    joint: JointGraph, seed: fx.Node, request: Request
+) -> tuple[JointGraph, int, int]:
+    editor = Editor(joint)
+    seed = editor.copy_of(seed)
+    region = Region(seed, joint.sizes)
+    region.find_part()
+    _read_sizes_elsewhere(editor, region)
+    split_totals(editor, region)
+    matmuls = [n for n in region.wide if op_name(n) in MATMULS and editor.in_forward(n)]
+    flops = {node: flops_of(node, joint.sizes) for node in matmuls}
+    rows = joint.sizes.of(region.rows)
+
+    def tile_rows(program: Program) -> int:
+        choices = [max(math.ceil(rows / n), _FEWEST_TILE_ROWS) for n in _TILE_COUNTS]
+        fitting = (
+            n for n in choices if n * program.bytes_per_row <= request.tile_bytes
+        )
+        return next(fitting, choices[-1])
+
+    def run(ends: list[fx.Node], anchor: fx.Node) -> tuple[int, list[fx.Node]]:
+        editor.anchor = anchor
+        return _replace_by_loop(editor, region, ends, tile_rows, request.compiles)
+
+    forward, backward = _ends(editor, region)
+    if request.early_gradients:
+        scale_later(editor, [n for n in backward if n not in region.wide], seed)
+        editor.sort()
+        region = Region(seed, joint.sizes, region.part)
+        size, _ = run(sum(_ends(editor, region), []), seed)
+        return editor.finish(), size, 0
+    size, body = run(backward, backward[0]) if backward else (0, [])
+    if forward := _ends(editor, region)[0]:
+        size = run(forward, forward[0])[0]
+    return editor.finish(), size, sum(flops.get(node, 0) for node in body)
+
+
+def _read_sizes_elsewhere(editor: Editor, region: Region) -> None:
+    for user in [user for node in region.wide for user in node.users]:
+        if isinstance(size := user.meta.get("val"), torch.SymInt):
+            editor.anchor = user
+            editor.replace(user, editor.size(size))
+
+
+def _ends(editor: Editor, region: Region) -> tuple[list[fx.Node], list[fx.Node]]:
+    """Return, by half, what is made from wide tensors but is narrow or returned."""
+    found = set()
+    for node in (each for each in region.wide if not each._erased):
+        for user in node.users:
+            if user is editor.output:
+                found.add(node)
+            elif is_flip(user):
+                if any(op_name(each) not in MATMULS for each in user.users):
+                    raise CannotTile(f"{user.name} transposes it")
+                found.update(user.users)
+            elif user not in region.wide:
+                if not results_of(user):
+                    raise CannotTile(f"{user.name} reads all of it")
+                found.update(results_of(user))
+    ordered = [node for node in editor.graph.nodes if node in found]
+    forward = list(filter(editor.in_forward, ordered))
+    return forward, [node for node in ordered if not editor.in_forward(node)]
+
+
+def _replace_by_loop(
+    editor: Editor,
+    region: Region,
+    ends: Sequence[fx.Node],
+    tile_rows: Callable[[Program], int],
+    compiles: bool,
+) -> tuple[int, list[fx.Node]]:
+    """Return the rows in a tile, and the nodes that now run in the loop."""
+    editor.sort()
+    nodes = list(editor.graph.nodes)
+    # Narrow tensors join the loop if they lie between two of its wide ones.
+    later = set(ends)
+    for node in nodes:
+        if not later.isdisjoint(node.all_input_nodes):
+            later.add(node)
+    inside = set(ends)
+    for node in reversed(nodes):
+        if node in inside:
+            inside.update(
+                each
+                for each in node.all_input_nodes
+                if each in region.wide or each in later or _wraps_wide(each, region)
+            )
+    body = [node for node in nodes if node in inside]
+    loop = Loop(editor, region)
+    for node in body:
+        translate(loop, node)
+    exits = [
+        node
+        for node in body
+        if node in later and (node in ends or node not in region.wide)
+        if any(user not in inside for user in node.users)
+    ]
+    return loop.install(exits, tile_rows, compiles), body
+
+
+def _wraps_wide(node: fx.Node, region: Region) -> bool:
+    """True of a wide tensor's transpose, and of a tuple of results made from one."""
+    is_tuple = isinstance(node.meta.get("val"), (tuple, list))
+    return (is_tuple or is_flip(node)) and any(
+        n in region.wide for n in node.all_input_nodes
+    )
