@@ -137,7 +137,13 @@ def check_lengths():
 
 def check_nothing_is_recomputed_where_the_default_plan_fits():
     for loop in (loops.whole, loops.blocks, loops.two_passes):
-        assert holds(loop, steps=4, room=1.05).recomputed == 0
+        assert holds(loop, steps=5, room=1.05).recomputed == 0
+
+
+def check_a_default_plan_that_barely_fits_is_compiled_once():
+    """Only its share shows that it fits. Then measuring it shows that too."""
+    trial = holds(loops.whole, room=1.2)
+    assert (trial.recomputed, most_compiles(trial.status)) == (0, 2)
 
 
 def check_two_different_graphs_share_the_room():

@@ -136,7 +136,9 @@ def rows(backend: str, device: str) -> Iterator[Row]:
         with torch._inductor.config.patch(chunker):
             ways.append(bench.way("Inductor's auto_chunker", bench.loss, backend))
         limits.append(("auto_chunker's peak", ways[-1].row["peak"]))
-    cases = [(f"Ours, at {name}", bench.loss, limit) for name, limit in limits]
+    cases: list[tuple[str, Any, int]] = [
+        (f"Ours, at {name}", bench.loss, limit) for name, limit in limits
+    ]
     cases.append(("Ours, lowest", bench.loss, 1))
     cases.append(("Ours, lowest, logits returned too", bench.with_logits, 1))
     # Each way is meant to keep its plan, and a limit of 1 asks for the lowest.

@@ -208,7 +208,8 @@ def footprint(current: Partitioning, saved: list[fx.Node]) -> Footprint | None:
         if current.traced
         else []
     )
-    return footprint_of(current.joint, saved, current.default, untiled)
+    default = saved if current.choice.is_default else current.default
+    return footprint_of(current.joint, saved, default, untiled)
 
 
 def needs_protection(joint: JointGraph, is_default: bool) -> bool:

@@ -15,10 +15,10 @@ from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext
 
 from .._core.footprint import Footprint
-from .._core.orders import Order
+from .._core.orders import Order, Share
 from .._report.step import PAST_RECOMPILE_LIMIT
 from .._state import state
-from .._step.frames import Frame, Variant
+from .._step.frames import DEFAULT, Frame, Variant
 from .._step.training import Training
 from .._step.watcher import Watcher
 from . import traced_frame
@@ -65,6 +65,12 @@ def compiling(
         training.frames[key] = frame
         if because := traced_frame.why_pinned(devices, variant.is_replayed):
             training.pin(frame, because)
+    is_default = all(each.is_default for each in variant.footprints.values())
+    # Under peak_limit, a share's plan holds only at the share's sizes.
+    is_unbounded = state.options is not None and state.options.peak_limit is None
+    is_share = any(isinstance(order, Share) for order in variant.orders)
+    if is_share and is_default and is_unbounded and DEFAULT not in frame.compiled_for:
+        frame.default_orders = variant.orders
     frame.compiled_for[variant.orders] += 1
     training.compiled()
     _guard(training, variant, [source for _, source in sources.values()])

@@ -28,6 +28,8 @@ class Frame:
     is_closed: bool = False  # Dynamo has given up compiling its code
     # Of its first plan, by piece. Pieces that cannot be modelled have none.
     footprints: dict[int, Footprint] = field(default_factory=dict)
+    # A share that turned out to allow the default plan spares compiling that again.
+    default_orders: Orders = DEFAULT
     compiled_for: Counter[Orders] = field(default_factory=Counter)
 
     @property

@@ -77,7 +77,9 @@ class Watcher:
         if (in_backward or self._runs.checkpoints) and (frame, sizes) in self._used:
             return self._used[frame, sizes]
         planned = None if frame.keeps_first_plan else self._planned(frame, sizes)
-        return planned[0] if planned else self._frugal(frame)
+        if planned is None:
+            return self._frugal(frame)
+        return frame.default_orders if planned[0] == DEFAULT else planned[0]
 
     def compiled(self) -> None:
         self._pass.has_compiled = self._wants_to_measure = True

@@ -18,7 +18,9 @@ from .program import parse, Program, Result
 NAME = "row_tiles::run"
 
 
-@torch.library.custom_op(NAME, mutates_args=())
+@torch.library.custom_op(
+    NAME, mutates_args=(), schema="(Tensor[] inputs, str text) -> Tensor[]"
+)
 def _run(inputs: list[Tensor], text: str) -> list[Tensor]:
     program = parse(text)
     first = inputs[program.is_tiled.index(True)]
