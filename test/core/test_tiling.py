@@ -177,17 +177,29 @@ def test_returned_logits_cost_one_copy(backend, uses_logits):
     assert_tiled(loss_of(model), compiled, inputs, most)
 
 
-def test_layers_below_returned_logits_are_still_recomputed():
+def test_the_forwards_tiles_never_run_again():
+    """They would make the returned logits again, for the sake of each row's maximum."""
+
     def model(x, weight, bias, labels):
-        for _ in range(24):
-            x = x.repeat(1, 1, 8).sin().unflatten(-1, (8, -1)).sum(-2) @ weight[:WIDTH]
-        logits = x @ weight.T
+        logits = x.sin() @ weight.T
         return entropy(logits, labels), logits
 
-    torch_overlay.apply(peak_limit=1)
-    torch.compile(model, backend="aot_eager_decomp_partition")(*make_inputs())
-    assert "runs in tiles" in last_plan().tiling
-    assert last_plan().saved_bytes < 0.1 * LOGITS_BYTES
+    torch_overlay.apply(memory_limit="100GiB")
+    loss, _ = torch.compile(model, backend="aot_eager_decomp_partition")(*make_inputs())
+    with torch.profiler.profile() as profiler:
+        loss.backward()
+    assert [event.name for event in profiler.events()].count("row_tiles::run") == 1
+
+
+def test_nothing_is_tiled_where_inductor_fits_the_default_plan():
+    inputs = make_inputs()
+    stock = torch.compile(plain)
+    step(stock, inputs)
+    peak, _ = observe(lambda: step(stock, inputs))
+    torch.compiler.reset()
+    torch_overlay.apply(peak_limit=int(1.05 * peak))
+    step(torch.compile(plain), inputs)
+    assert "default plan" in last_plan().reason and not last_plan().tiling
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -401,6 +401,18 @@ def check_a_limit_below_the_logits_is_met_from_the_first_step():
     assert (trial.recomputed, trial.status.graphs[-1].tiling) == (0, "")
 
 
+def check_a_head_that_tiles_leaves_the_room_to_the_layers():
+    def apart(task, compile):
+        hidden = compile(task.model.hidden)
+        loss = compile(lambda x, targets: loss_of(task.model.head(x), targets))
+        while True:
+            loss(hidden(task.tokens()), task.tokens()).backward()
+            yield task.update()
+
+    trial = holds(apart, lambda by_hand=False: Task(by_hand, 2048), steps=5, room=-2)
+    assert trial.recomputed == 0
+
+
 def check_both_limits_hold():
     trial = holds(loops.whole, most_recomputed=1, room=2, peak_limit="4MiB")
     assert max(trial.peaks) - trial.status.step.resting <= 1.01 * 4 * 2**20

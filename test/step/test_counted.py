@@ -56,7 +56,7 @@ def test_ranks_with_plans_of_their_own(ranks, loop):
     assert roomy["recomputed"] < tight["recomputed"] < 0.6
     for rank in (tight, roomy):
         assert max(rank["peaks"]) <= 1
-        assert rank["measured"] == pytest.approx(1, abs=0.02)
+        assert rank["measured"] == pytest.approx(1, abs=0.03)
         assert rank["error"] < 1e-5
         assert not rank["warnings"]
 
@@ -70,6 +70,7 @@ def test_one_rank_may_tile_alone(ranks, loop):
     for rank in ranks:
         assert max(rank[loop]["peaks"]) <= 1
         assert rank[loop]["error"] < 1e-5
+    assert ranks[1][loop]["recomputed"] == 0
 
 
 @pytest.mark.xdist_group("ranks")

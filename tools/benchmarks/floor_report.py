@@ -105,7 +105,7 @@ class _Bench:
         return time.perf_counter() - start
 
     def _checkpoint_layers(self, is_on: bool) -> None:
-        # The model's own switch also adds a hook, which breaks the graph.
+        # The model's own switch leaves a hook behind, which the other ways would run.
         for layer in self.model.model.layers:
             layer.gradient_checkpointing = is_on
             layer._gradient_checkpointing_func = _checkpoint
@@ -127,7 +127,7 @@ def rows(backend: str, device: str) -> Iterator[Row]:
         bench.way("Layers checkpointed by hand", bench.loss, backend, by_hand=True),
         bench.way("And the loss tiled, eager", bench.tiled_by_hand, None, by_hand=True),
     ]
-    limits = [("the peak of checkpointing", ways[1].row["peak"])]
+    limits = []
     if backend == "inductor" and hasattr(torch._inductor.config, "auto_chunker"):
         chunker = {
             "auto_chunker.enable": True,

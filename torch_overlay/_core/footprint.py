@@ -18,9 +18,9 @@ Values = tuple[tuple[Any, int], ...]
 
 # Tensors whose kind of size makes up less of a graph than this cannot set its growth.
 _NEGLIGIBLE_SHARE = 0.02
-# What a loss may hold beyond what it saves, in copies of its logits: three in fp32 when
-# those are in half precision.
-_UNTILED_COPIES = 6
+# What a loss may hold, in copies of its logits: those, and three in fp32 if they are in
+# half precision.
+_UNTILED_COPIES = 7
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Footprint:
     has_checkpoints: bool
     _held: Any
     _held_by_default: Any
+    _untiled: Any
     # The bytes of all tensors, by how they grow: with batch * length, length**2, ...
     _kinds: tuple[Any, ...]
     _traced: Mapping[Any, int]
@@ -41,17 +42,21 @@ class Footprint:
         return self._at(sizes)[0]
 
     def held_by_default(self, sizes: Values) -> int:
-        """Return what PyTorch's default plan saves, and holds for not tiling."""
+        """Return what PyTorch's default plan saves, outside any tiled region."""
         return self._at(sizes)[1]
 
+    def untiled(self, sizes: Values) -> int:
+        """Return the most that the tiled regions would hold if they were not."""
+        return self._at(sizes)[2]
+
     def volume(self, sizes: Values) -> int:
-        return sum(self._at(sizes)[2:])
+        return sum(self._at(sizes)[3:])
 
     def growth(self, old: Values, new: Values) -> float:
         """Return the most that any weighty kind of tensor grows by."""
         if old == new:
             return 1
-        before, after = self._at(old)[2:], self._at(new)[2:]
+        before, after = self._at(old)[3:], self._at(new)[3:]
         least = _NEGLIGIBLE_SHARE * sum(after)
         return max((b / a for a, b in zip(before, after) if b > least), default=1)
 
@@ -60,7 +65,12 @@ class Footprint:
             values = {**self._traced, **dict(sizes)}
             self._known[sizes] = [
                 each if isinstance(each, int) else int(each.xreplace(values))
-                for each in (self._held, self._held_by_default, *self._kinds)
+                for each in (
+                    self._held,
+                    self._held_by_default,
+                    self._untiled,
+                    *self._kinds,
+                )
             ]
         return self._known[sizes]
 
@@ -82,6 +92,13 @@ def footprint_of(
         )
         return sum(size * count for size, count in sizes.items())
 
+    widths = {joint.sizes.shape(node.meta["val"])[-1] for node in untiled}
+
+    def is_wide(node: fx.Node) -> bool:
+        return any(
+            t.dim() > 1 and joint.sizes.shape(t)[-1] in widths for t in tensors_of(node)
+        )
+
     kinds: dict[Any, Any] = {}
     traced = {}
     for size in _storages(joint, joint.graph.nodes).values():
@@ -96,7 +113,8 @@ def footprint_of(
         and _storages(joint, saved).keys() == _storages(joint, default).keys(),
         any(map(is_checkpointed, joint.graph.nodes)),
         total(saved, given, returned),
-        total(default, given) + _UNTILED_COPIES * total(untiled),
+        total([n for n in default if not is_wide(n)], given),
+        _UNTILED_COPIES * total(untiled),
         tuple(kind * factor for kind, factor in kinds.items()),
         traced,
     )

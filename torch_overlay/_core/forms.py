@@ -114,6 +114,8 @@ class Forms:
         plain = self.plain.planning.planner.within(limit)
         if plain.peak <= limit and not plain.cost:
             return self.plain
+        if self.plain.planning.default_surprises(limit):
+            return self.plain
         for tile_bytes in (int(_TILE_SHARE * limit), 0):
             for form in self.tiled_forms(tile_bytes):
                 if plain.peak <= limit and form.rerun_flops >= plain.cost:

@@ -84,6 +84,15 @@ class PeakPlanning:
             self._within[limit] = checked_within(self.planner, limit, self.true_peak)
         return self._within[limit]
 
+    def default_surprises(self, limit: int) -> bool:
+        """Say whether the default plan truly fits, though not in the simulation."""
+        default = self.planner.default
+        # Inductor may update the logits in place, and need little more than it saves.
+        least = self.planner.graph.surroundings.peak(Phases(*[default.phases.held] * 3))
+        if least <= limit < default.peak and self.true_peak(default) <= limit:
+            self._within[limit] = default
+        return self._within.get(limit) is default
+
     def choose_frugal(self) -> PeakChoice:
         """Return the lowest skeleton, with none of its room spent."""
         return self._choice(self.planner.skeletons[0], None)

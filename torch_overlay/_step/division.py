@@ -75,7 +75,9 @@ def divide(
     orders: dict[Frame, Orders] = dict.fromkeys(tops, DEFAULT)
     caps = most
     if any(demand.left(most) < 0 for demand in felt):
-        caps = _caps(felt, least, most)
+        # A graph that can tile is not owed the room to do without.
+        owed = {s: most[s] - s.footprint.untiled(tops[s.frame]) for s in sites}
+        caps = _caps(felt, least, {s: max(owed[s], least[s]) for s in sites}, most)
         for frame in tops:
             pieces = (Site(frame, i) for i in range(max(frame.footprints) + 1))
             orders[frame] = tuple(
@@ -110,7 +112,8 @@ def default_reach(observation: Observation, setting: Setting) -> float:
 def _wanted(site: Site, sizes: Values) -> int:
     if site.frame.keeps_first_plan:
         return site.footprint.held(sizes)
-    return int(site.footprint.held_by_default(sizes) * _DEFAULT_MARGIN)
+    saved = int(site.footprint.held_by_default(sizes) * _DEFAULT_MARGIN)
+    return saved + site.footprint.untiled(sizes)
 
 
 def _demands(
@@ -141,14 +144,17 @@ def _demands(
 
 
 def _caps(
-    demands: list[_Demand], least: Mapping[Site, int], most: Mapping[Site, int]
+    demands: list[_Demand],
+    least: Mapping[Site, int],
+    owed: Mapping[Site, int],
+    most: Mapping[Site, int],
 ) -> dict[Site, int]:
     """Give all graphs the same part of what they want, and then each what is left."""
     part = 1.0
     for demand in demands:
-        if (wanted := demand.left(least) - demand.left(most)) > 0:
+        if (wanted := demand.left(least) - demand.left(owed)) > 0:
             part = min(part, max(demand.left(least), 0) / wanted)
-    even = {s: least[s] + int(part * (most[s] - least[s])) for s in least}
+    even = {s: least[s] + int(part * (owed[s] - least[s])) for s in least}
     caps = dict(even)
     for site in (each for each in caps if not each.frame.keeps_first_plan):
         # A graph's own halves are left to its planner, which knows them better.

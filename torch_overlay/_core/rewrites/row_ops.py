@@ -32,7 +32,7 @@ _ELEMENT_WISE = _names(
 )
 _ALONG_A_DIMENSION = _names(
     "sum mean amax amin max min argmax argmin logsumexp topk "
-    "gather scatter scatter_add "
+    "any all gather scatter scatter_add "
     "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data"
 )
 _FILLS = {"aten::zeros": 0, "aten::new_zeros": 0, "aten::ones": 1, "aten::new_ones": 1}
