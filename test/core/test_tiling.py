@@ -113,7 +113,7 @@ LOSSES = [
     *(tied_and_capped, padded_vocabulary, with_a_z_loss, per_token, preference),
     *(distillation, squared_error, two_heads, with_an_accuracy, clipped_gradient),
 ]
-QUICK_ON_INDUCTOR = (plain, shifted)
+QUICK_ON_INDUCTOR = (shifted,)
 
 
 def on_backends(losses):
@@ -157,7 +157,9 @@ def test_one_compile_serves_changing_sizes(loss, backend):
     assert len(torch_overlay.status().graphs) == 1
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("uses_logits", [False, True])
 def test_returned_logits_cost_one_copy(backend, uses_logits):
     def model(x, weight, bias, labels):

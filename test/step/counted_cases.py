@@ -84,7 +84,6 @@ def holds(loop, task=Task, most_recomputed=0.6, warning=None, **settings):
     shown = (
         f"{[round(p / trial.limit, 3) for p in trial.peaks]}\n{trial.status}\n{said}"
     )
-    print(loop.__name__, f"{trial.recomputed:.2f}", shown, flush=True)
     assert max(trial.peaks) <= trial.limit, shown
     assert trial.recomputed <= most_recomputed, f"{trial.recomputed}, {shown}"
     assert trial.error < 1e-5
@@ -363,7 +362,6 @@ def check_the_users_own_checkpoints():
         return loops.whole(task, compile)
 
     for loop in (around_compiled_blocks, reentrant, inside_the_graph):
-        # Both peaks that the limit is made from are those of checkpointing by hand.
         eager = loops.train(loop, Task(), lambda f: f, 3)
         limit = int(1.2 * max(eager.peaks))
         with (
@@ -373,12 +371,6 @@ def check_the_users_own_checkpoints():
             warnings.simplefilter("always")
             ours = loops.train(loop, Task(), compiled, 6)
             status = torch_overlay.status()
-        print(
-            loop.__name__,
-            [p / limit for p in ours.peaks],
-            ours.flops / eager.flops,
-            status,
-        )
         assert max(ours.peaks) <= limit
         assert abs(status.step.peak / max(ours.peaks) - 1) < 0.02
         assert ours.flops <= eager.flops * 1.001
@@ -454,7 +446,6 @@ def check_a_kernel_that_takes_more_than_predicted_is_corrected():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trial = loops.trial(loop, Task, BACKEND)
-    print([p / trial.limit for p in trial.peaks], trial.status)
     assert trial.peaks[-1] <= trial.limit < max(trial.peaks)
     assert trial.recomputed < 0.6
     assert len(trial.status.graphs) == 3
@@ -496,6 +487,5 @@ if __name__ == "__main__":
             outcomes[name] = globals()[name]()
         except Exception:
             outcomes[name] = traceback.format_exc()
-            print(outcomes[name])
         torch_overlay.revert()
     Path(out).write_text(json.dumps(outcomes))

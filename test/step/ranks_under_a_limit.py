@@ -87,10 +87,10 @@ if hasattr(config, "_sync_decision_cross_ranks"):
     LOOPS.append(agreeing_on_plans)
 
 if __name__ == "__main__":
-    out, backend = sys.argv[1:]
+    out, backend, *names = sys.argv[1:]
     dist.init_process_group("gloo")
     found = {}
-    for loop in LOOPS:
+    for loop in (each for each in LOOPS if each.__name__ in names):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             task, rooms = Task, [0.3, 0.8]

@@ -1,6 +1,7 @@
 """Whole steps, judged by a count of every tensor byte, in a process of their own."""
 
 import ast
+import functools
 import json
 import os
 from pathlib import Path
@@ -16,43 +17,77 @@ NAMES = [
     if isinstance(node, ast.FunctionDef) and node.name.startswith("check_")
 ]
 PATH = os.pathsep.join(map(str, (ROOT, ROOT / "tools")))
-BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+QUICK = [
+    *("check_whole", "check_blocks", "check_breaks", "check_accumulation"),
+    *("check_two_passes", "check_lengths", "check_retain_graph"),
+    "check_a_default_plan_that_barely_fits_is_compiled_once",
+    "check_a_head_that_tiles_leaves_the_room_to_the_layers",
+    "check_a_kernel_that_takes_more_than_predicted_is_corrected",
+    "check_a_limit_out_of_reach_warns_once_with_the_true_peak",
+    "check_our_compiles_never_reach_the_recompile_limit",
+    "check_the_peak_planner_at_budget_0_is_no_higher_than_stock",
+    "check_the_users_own_checkpoints",
+    "check_what_begins_only_after_the_plans_have_settled",
+]
+LOOPS = ["ddp", "fsdp", "ddp_in_buckets", "collective_in_the_graph"]
+QUICK_LOOPS = LOOPS[:1]
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
-def outcomes(request, counter, tmp_path_factory):
-    path = tmp_path_factory.mktemp("counted") / "outcomes.json"
-    arguments = CASES, path, request.param, *NAMES
-    result = python(*arguments, seconds=7200, PYTHONPATH=PATH, **counter)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return json.loads(path.read_text())
+def in_batches(names, quick):
+    """Each batch is one process. Only the first is not slow."""
+    rest = [name for name in names if name not in quick]
+    batches = [("aot_eager", *quick), ("aot_eager", *rest), ("inductor", *names)]
+    return [
+        pytest.param(
+            batch, name, id=f"{batch[0]}-{name}", marks=[pytest.mark.slow] * (index > 0)
+        )
+        for index, batch in enumerate(batches)
+        for name in batch[1:]
+    ]
+
+
+@pytest.fixture(scope="module")
+def outcomes_of(counter, tmp_path_factory):
+    @functools.cache
+    def run(batch):
+        path = tmp_path_factory.mktemp("counted") / "outcomes.json"
+        result = python(CASES, path, *batch, seconds=7200, PYTHONPATH=PATH, **counter)
+        assert result.returncode == 0, result.stderr[-3000:]
+        return json.loads(path.read_text())
+
+    return run
 
 
 @pytest.mark.xdist_group("counted")
-@pytest.mark.parametrize("name", NAMES)
-def test_counted(outcomes, name):
-    assert outcomes[name] is None, outcomes[name]
+@pytest.mark.parametrize("batch, name", in_batches(NAMES, QUICK))
+def test_counted(outcomes_of, batch, name):
+    assert outcomes_of(batch)[name] is None, outcomes_of(batch)[name]
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
-def ranks(request, counter, tmp_path_factory):
-    script, out = (
-        CASES.with_name("ranks_under_a_limit.py"),
-        tmp_path_factory.mktemp("ranks"),
-    )
-    return on_two_ranks(
-        out, script, out, request.param, seconds=3600, PYTHONPATH=PATH, **counter
-    )
+@pytest.fixture(scope="module")
+def ranks_of(counter, tmp_path_factory):
+    @functools.cache
+    def run(batch):
+        out, script = (
+            tmp_path_factory.mktemp("ranks"),
+            CASES.with_name("ranks_under_a_limit.py"),
+        )
+        return on_two_ranks(
+            out, script, out, *batch, seconds=3600, PYTHONPATH=PATH, **counter
+        )
+
+    def results(batch, loop):
+        if loop not in run(batch)[0]:
+            pytest.skip(f"this release cannot run {loop} on the CPU")
+        return [rank[loop] for rank in run(batch)]
+
+    return results
 
 
 @pytest.mark.xdist_group("ranks")
-@pytest.mark.parametrize(
-    "loop", ["ddp", "ddp_in_buckets", "fsdp", "collective_in_the_graph"]
-)
-def test_ranks_with_plans_of_their_own(ranks, loop):
-    if loop not in ranks[0]:
-        pytest.skip(f"this release cannot run {loop} on the CPU")
-    tight, roomy = (rank[loop] for rank in ranks)
+@pytest.mark.parametrize("batch, loop", in_batches(LOOPS, QUICK_LOOPS))
+def test_ranks_with_plans_of_their_own(ranks_of, batch, loop):
+    tight, roomy = ranks_of(batch, loop)
     assert roomy["recomputed"] < tight["recomputed"] < 0.6
     for rank in (tight, roomy):
         assert max(rank["peaks"]) <= 1
@@ -62,22 +97,20 @@ def test_ranks_with_plans_of_their_own(ranks, loop):
 
 
 @pytest.mark.xdist_group("ranks")
-@pytest.mark.parametrize("loop", ["tiled_ddp", "tiled_fsdp"])
-def test_one_rank_may_tile_alone(ranks, loop):
-    if loop not in ranks[0]:
-        pytest.skip(f"this release cannot run {loop} on the CPU")
-    assert ["runs in tiles" in rank[loop]["tiling"] for rank in ranks] == [True, False]
-    for rank in ranks:
-        assert max(rank[loop]["peaks"]) <= 1
-        assert rank[loop]["error"] < 1e-5
-    assert ranks[1][loop]["recomputed"] == 0
+@pytest.mark.parametrize("batch, loop", in_batches(["tiled_ddp", "tiled_fsdp"], []))
+def test_one_rank_may_tile_alone(ranks_of, batch, loop):
+    tight, roomy = ranks_of(batch, loop)
+    assert "runs in tiles" in tight["tiling"] and not roomy["tiling"]
+    for rank in (tight, roomy):
+        assert max(rank["peaks"]) <= 1
+        assert rank["error"] < 1e-5
+        assert rank["recomputed"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("ranks")
-def test_ranks_that_exchange_their_plans_compile_once_and_say_so(ranks):
-    if "agreeing_on_plans" not in ranks[0]:
-        pytest.skip("this release does not exchange plans")
-    for rank in (each["agreeing_on_plans"] for each in ranks):
+def test_ranks_that_exchange_their_plans_compile_once_and_say_so(ranks_of):
+    for rank in ranks_of(("aot_eager", "agreeing_on_plans"), "agreeing_on_plans"):
         assert max(rank["peaks"]) <= 1
         assert len(rank["reasons"]) == 1
         assert ["keeps its first plan" in each for each in rank["warnings"]] == [True]

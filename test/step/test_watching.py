@@ -8,7 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from support import chain, chain_inputs, gradients, live_bytes, python
+from support import (
+    chain,
+    chain_inputs,
+    gradients,
+    live_bytes,
+    needs_data_dependent_shapes,
+    python,
+)
 
 import torch
 import torch_overlay
@@ -177,6 +184,19 @@ def test_a_backend_without_the_partitioner_is_named():
     with said() as messages:
         Script("eager").train(4)
     assert "memory_limit is unused, since the backend 'eager'" in messages[0]
+
+
+@needs_data_dependent_shapes
+def test_a_graph_that_cannot_be_modelled_is_still_measured(script):
+    def loss(x, *weights):
+        return chain(x.repeat(8, 1), *weights) + x[x > 0].sum()
+
+    script.loss = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    shapes = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+    with said() as messages, shapes:
+        script.train(5)
+    assert len(reasons()) == 1 and len(messages) == 2
+    assert "depends on data" in messages[0] and "a step took" in messages[1]
 
 
 def test_an_evaluation_over_the_limit_is_said(script):

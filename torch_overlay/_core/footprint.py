@@ -75,6 +75,11 @@ class Footprint:
         return self._known[sizes]
 
 
+def unknown_footprint() -> Footprint:
+    """For a graph that cannot be modelled. What it saves is measured, like the rest."""
+    return Footprint(True, False, 0, 0, 0, (), {})
+
+
 def footprint_of(
     joint: JointGraph,
     saved: list[fx.Node],

@@ -13,7 +13,7 @@ from torch._functorch import partitioners
 
 from .._core.budget import choose_for_budget, StockChoice
 from .._core.dry_run import lowered_phases
-from .._core.footprint import Footprint, footprint_of
+from .._core.footprint import Footprint, footprint_of, unknown_footprint
 from .._core.forms import Forms
 from .._core.graph.halves import Halves
 from .._core.graph.joint import JointGraph
@@ -198,9 +198,11 @@ def predicted_peak(current: Partitioning, saved: list[fx.Node]) -> int | None:
 
 
 def footprint(current: Partitioning, saved: list[fx.Node]) -> Footprint | None:
-    """Return None unless the step has a say in this graph's plan."""
-    if not isinstance(current.choice, PeakChoice) or state.variant.get() is None:
+    """Return None unless the step follows this graph."""
+    if state.variant.get() is None:
         return None
+    if not isinstance(current.choice, PeakChoice):
+        return unknown_footprint() if isinstance(current.order, Frugal) else None
     untiled = (
         widening_matmuls(
             dataclasses.replace(current.traced, sizes=current.choice.joint.sizes)

@@ -45,7 +45,7 @@ def compiling(
         yield
         return
     devices, code = traced_frame.devices_of(module), output.root_tx.f_code
-    key = code, traced_frame.digest_of(module)
+    key = id(code), traced_frame.digest_of(module)
     owner, runs = traced_frame.like_modules()
     frame = training.frames.get(key) or Frame(code, owner, devices[0], runs)
     sources = traced_frame.dynamic_sizes(module)

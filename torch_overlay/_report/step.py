@@ -21,7 +21,7 @@ PAST_RECOMPILE_LIMIT = (
 )
 CANNOT_MEASURE = (
     "memory_limit cannot measure a step while a profiler runs. Until a step is free of "
-    "one, graphs keep the plans that recompute the most, and the limit is not checked."
+    "one, the limit is not checked, and new kinds of step get plans that save little."
 )
 
 

@@ -136,9 +136,8 @@ class Watcher:
             self.stop_measuring()
 
     def stop_measuring(self, unless_under_way: bool = False) -> None:
-        if (current := self._measured) is None or (
-            recording := current.recording
-        ) is None:
+        current = self._measured
+        if current is None or (recording := current.recording) is None:
             return
         if recording.meter is None or not recording.meter.can_stop:
             return
