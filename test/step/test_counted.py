@@ -19,15 +19,12 @@ NAMES = [
 PATH = os.pathsep.join(map(str, (ROOT, ROOT / "tools")))
 QUICK = [
     *("check_whole", "check_blocks", "check_breaks", "check_accumulation"),
-    *("check_two_passes", "check_lengths", "check_retain_graph"),
+    *("check_two_passes", "check_lengths"),
     "check_a_default_plan_that_barely_fits_is_compiled_once",
-    "check_a_head_that_tiles_leaves_the_room_to_the_layers",
     "check_a_kernel_that_takes_more_than_predicted_is_corrected",
     "check_a_limit_out_of_reach_warns_once_with_the_true_peak",
     "check_our_compiles_never_reach_the_recompile_limit",
     "check_the_peak_planner_at_budget_0_is_no_higher_than_stock",
-    "check_the_users_own_checkpoints",
-    "check_what_begins_only_after_the_plans_have_settled",
 ]
 LOOPS = ["ddp", "fsdp", "ddp_in_buckets", "collective_in_the_graph"]
 QUICK_LOOPS = LOOPS[:1]

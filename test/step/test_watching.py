@@ -238,7 +238,9 @@ def test_watching_keeps_no_tensor_alive(script):
 def test_a_model_that_is_deleted_after_a_measured_step_is_freed():
     torch_overlay.apply(memory_limit="100GiB")
     script = Script()
+    idle = torch.optim.SGD([torch.ones(1, requires_grad=True)])
     script.train(2)
+    assert not idle.state and not torch.autograd._profiler_enabled()
     weight = weakref.ref(script.inputs[1])
     del script
     gc.collect()
@@ -253,6 +255,7 @@ def test_training_in_another_thread(script):
     assert "its share of memory_limit" in reasons()[-1]
 
 
+@pytest.mark.slow
 def test_compiled_autograd(script):
     expected = gradients(chain(*script.inputs), script.inputs)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):

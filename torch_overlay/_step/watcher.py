@@ -132,7 +132,9 @@ class Watcher:
             self._must_relearn = self._pass.state_grew = True
         self._state_sizes[optimizer] = len(optimizer.state)
         self._pass.optimizers_stepped += 1
-        if self._pass.optimizers_stepped >= len(self._state_sizes):
+        # Some never step, such as a trainer's wrapper around the real one.
+        in_use = sum(size is not None for size in self._state_sizes.values())
+        if self._pass.optimizers_stepped >= in_use:
             self.stop_measuring()
 
     def stop_measuring(self, unless_under_way: bool = False) -> None:
