@@ -106,6 +106,10 @@ class State:
             self._records: list[GraphRecord] = []
             self._warned: set[str] = set()
 
+    def stop_measuring(self) -> None:
+        for training in self.trainings.values():
+            training.stop_measuring()
+
     def count_solver_call(self) -> None:
         with self.lock:
             self._solver_calls += 1

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import random
 
+import pytest
 from hypothesis import given, settings, strategies as st
 
 from torch_overlay._core.planner.checked import checked_within
@@ -40,6 +41,19 @@ def random_step(seed, length):
         saveable=frozenset(range(length)),
         required=frozenset(),
     )
+
+
+def surrounded(seed, length):
+    rng = random.Random(seed)
+    copies = rng.choice([0, 1, 5])
+    loads = (
+        Load("forward", copies, rng.randrange(30)),
+        Load("between", copies + 1, rng.randrange(90)),
+        Load("backward", copies, rng.randrange(30)),
+        Load("backward", 0, rng.randrange(60)),
+    )
+    surroundings = Surroundings(loads, rng.random() < 0.5, rng.random() < 0.3)
+    return dataclasses.replace(random_step(seed, length), surroundings=surroundings)
 
 
 def played_out(graph, saved):
@@ -100,16 +114,18 @@ def test_a_limit_is_met_or_gives_the_lowest_plan(seed, limit):
     assert limit < planner.default.peak or plan.cost == 0
 
 
-def test_plans_are_close_to_brute_force():
+@pytest.mark.parametrize("make, spacing", [(random_step, 4), (surrounded, 8)])
+def test_plans_are_close_to_brute_force(make, spacing):
     peaks, costs = [], []
     for seed in range(25):
-        graph = random_step(seed, 10)
+        graph = make(seed, 10)
         subsets = (itertools.combinations(range(10), n) for n in range(11))
         plans = [simulate(graph, set(s)) for s in itertools.chain(*subsets)]
         planner = planner_for(graph)
         peaks.append(planner.lowest.peak / min(plan.peak for plan in plans))
-        for limit in range(planner.lowest.peak, planner.default.peak, 4):
+        for limit in range(planner.lowest.peak, planner.default.peak, spacing):
             best = min(plan.cost for plan in plans if plan.peak <= limit)
+            assert planner.within(limit).peak <= limit
             costs.append((planner.within(limit).cost - best) / graph.forward_cost)
     assert sum(peaks) / len(peaks) < 1.03
     assert sum(costs) / len(costs) < 0.03
@@ -124,19 +140,6 @@ def test_a_checked_plan_fits_whenever_the_lowest_does(seed, limit, error):
     planner = planner_for(random_step(seed, 30))
     plan = checked_within(planner, limit, true_peak)
     assert true_peak(plan) <= max(limit, true_peak(planner.lowest))
-
-
-def surrounded(seed, length):
-    rng = random.Random(seed)
-    copies = rng.choice([0, 1, 5])
-    loads = (
-        Load("forward", copies, rng.randrange(30)),
-        Load("between", copies + 1, rng.randrange(90)),
-        Load("backward", copies, rng.randrange(30)),
-        Load("backward", 0, rng.randrange(60)),
-    )
-    surroundings = Surroundings(loads, rng.random() < 0.5, rng.random() < 0.3)
-    return dataclasses.replace(random_step(seed, length), surroundings=surroundings)
 
 
 @seeded
@@ -156,25 +159,6 @@ def test_a_retained_graph_ends_with_all_that_it_saved(seed, saved):
     plan, last = simulate(graph, saved), alone.ops[-1]
     live = plan.saved | alone.outputs | {*last.reads, *last.makes}
     assert plan.memory[-1] == sum(alone.sizes[tensor] for tensor in live)
-
-
-def test_plans_in_surroundings_are_close_to_brute_force():
-    peaks, costs = [], []
-    for seed in range(25):
-        graph = surrounded(seed, 10)
-        subsets = (itertools.combinations(range(10), n) for n in range(11))
-        plans = [simulate(graph, set(s)) for s in itertools.chain(*subsets)]
-        planner = planner_for(graph)
-        peaks.append(planner.lowest.peak / min(plan.peak for plan in plans))
-        for limit in range(planner.lowest.peak, planner.default.peak, 8):
-            best, plan = (
-                min(p.cost for p in plans if p.peak <= limit),
-                planner.within(limit),
-            )
-            assert plan.peak <= limit
-            costs.append((plan.cost - best) / graph.forward_cost)
-    assert sum(peaks) / len(peaks) < 1.03
-    assert sum(costs) / len(costs) < 0.03
 
 
 def test_a_check_that_finds_room_spends_it():

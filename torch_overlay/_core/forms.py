@@ -48,7 +48,7 @@ class Forms:
             form, share = self._for_budget(budget)
             plan = form.planning.planner.for_budget(share)
             if limit is None or form.planning.true_peak(plan) <= limit:
-                return self._finish(form, form.planning.choose(None, share))
+                return self._finish(form, form.planning.choice_of(plan, None))
         if limit is None:
             raise ValueError("a limit or a budget is needed")
         form = self._within(limit)

@@ -74,10 +74,10 @@ class PeakPlanning:
         if budget is not None:
             plan = self.planner.for_budget(budget)
             if limit is None or self.true_peak(plan) <= limit:
-                return self._choice(plan, None)
+                return self.choice_of(plan, None)
         if limit is None:
             raise ValueError("a limit or a budget is needed")
-        return self._choice(self.checked(limit), limit)
+        return self.choice_of(self.checked(limit), limit)
 
     def checked(self, limit: int) -> Plan:
         if limit not in self._within:
@@ -95,7 +95,7 @@ class PeakPlanning:
 
     def choose_frugal(self) -> PeakChoice:
         """Return the lowest skeleton, with none of its room spent."""
-        return self._choice(self.planner.skeletons[0], None)
+        return self.choice_of(self.planner.skeletons[0], None)
 
     def choose_saving_at_most(self, limit: int, saved_bytes: int) -> PeakChoice:
         """Return a choice within the limit that, if possible, saves no more."""
@@ -116,7 +116,7 @@ class PeakPlanning:
                     best, low = plan, middle
                 else:
                     high = middle
-        return self._choice(best, limit)
+        return self.choice_of(best, limit)
 
     @cached_property
     def _default(self) -> list[fx.Node]:
@@ -139,7 +139,7 @@ class PeakPlanning:
     def true_peak(self, plan: Plan) -> int:
         return self.planner.graph.surroundings.peak(self._true_phases(plan))
 
-    def _choice(self, plan: Plan, limit: int | None) -> PeakChoice:
+    def choice_of(self, plan: Plan, limit: int | None) -> PeakChoice:
         peak, is_default = self._true_phases(plan).peak, self.planner.is_default(plan)
         return PeakChoice(
             self._nodes(plan), peak, limit, is_default, self._joint, self._obligations

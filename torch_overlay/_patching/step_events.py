@@ -27,8 +27,7 @@ def listen(is_wanted: bool) -> None:
 
 def give_way(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A thread has one profiler at a time, and the user's comes first."""
-    for training in state.trainings.values():
-        training.stop_measuring()
+    state.stop_measuring()
     return stock(*args, **kwargs)
 
 
@@ -58,6 +57,5 @@ def _note_step(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _abandon() -> None:
-    for training in state.trainings.values():
-        training.stop_measuring()
+    state.stop_measuring()
     state.trainings.clear()

@@ -19,14 +19,14 @@ def install(options: Options) -> None:
     with state.lock:
         _switch_to(_need_of(options))
         if options != state.options:
-            _stop_measuring()
+            state.stop_measuring()
         state.options = options
         _listen(options.memory_limit is not None)
 
 
 def uninstall() -> None:
     with state.lock:
-        _stop_measuring()
+        state.stop_measuring()
         _listen(False)
         _switch_to(Need(0))
         state.clear()
@@ -78,11 +78,6 @@ def _need_of(options: Options | None) -> Need:
     if options.follows_steps:
         need |= Need.STEP
     return need
-
-
-def _stop_measuring() -> None:
-    for training in state.trainings.values():
-        training.stop_measuring()
 
 
 def _listen(is_wanted: bool) -> None:
