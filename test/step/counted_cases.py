@@ -64,8 +64,13 @@ def loss_of(logits, targets):
 
 
 class Task(loops.Task):
-    def __init__(self, by_hand=False, vocabulary=64, layers=6):
-        super().__init__(layers, Shape(32, 1, vocabulary, 8, 128), by_hand=by_hand)
+    def __init__(
+        self, by_hand=False, vocabulary=64, layers=6, shape=None, lightly=False
+    ):
+        shape = shape or Shape(32, 1, vocabulary, 8, 128)
+        super().__init__(layers, shape, by_hand=by_hand)
+        if lightly:
+            self.optimizer = torch.optim.SGD(self.model.parameters(), 1e-3)
 
     def _build(self, layers, by_hand):
         model = Model(layers, self.shape, by_hand)
@@ -122,6 +127,63 @@ def check_breaks():
 
 def check_accumulation():
     settles(loops.accumulation)
+
+
+def heavy_weights(by_hand=False):
+    return Task(by_hand, shape=Shape(256, 1, 64, 2, 64), lightly=True)
+
+
+def holds_gradients_once(loop, make_task=heavy_weights):
+    """The limit is 1.15 times what eager checkpointing takes above the weights."""
+    by_hand = loops.train(loop, make_task(by_hand=True), lambda f: f, 5)
+    weights = sum(w.nbytes for w in make_task().model.parameters())
+    limit = weights + int(1.15 * (max(by_hand.peaks) - weights))
+    assert limit < 2.6 * weights
+    with warnings.catch_warnings(), torch_overlay.applied(memory_limit=limit):
+        warnings.filterwarnings("error", "torch_overlay")
+        ours = loops.train(loop, make_task(), compiled, 5)
+        status = torch_overlay.status()
+    assert max(ours.peaks) <= limit, ([p / limit for p in ours.peaks], status)
+    assert max(abs(a - b) for a, b in zip(ours.weights, by_hand.weights)) < 1e-6
+    assert "adding gradients in place" in status.graphs[-1].reason
+    assert ours.flops < by_hand.flops
+    return status
+
+
+def check_accumulated_gradients_are_held_once():
+    assert most_compiles(holds_gradients_once(loops.accumulation)) == 2
+
+
+def check_gradients_are_held_once_in_other_loops():
+    def zeroed_in_place(task, compile):
+        model = compile(task.model)
+        while True:
+            task.loss(model).backward()
+            task.optimizer.step()
+            yield task.optimizer.zero_grad(set_to_none=False)
+
+    def growing(task, compile):
+        """The first pass of a step, which finds no old gradients, is its largest."""
+        model = compile(task.model)
+        for share in itertools.chain([0.5, 0.5], itertools.repeat(1)):
+            for each in (share, 0.25):
+                task.loss(model, each).backward()
+            yield task.update()
+
+    for loop in (zeroed_in_place, growing):
+        holds_gradients_once(loop)
+
+
+def check_hooked_gradients_are_given_room():
+    def hooked(task, compile):
+        for weight in task.layers[-2:].parameters():
+            weight.register_hook(lambda gradient: gradient.clamp_(-1, 1))
+        return loops.accumulation(task, compile)
+
+    def task(by_hand=False):
+        return Task(by_hand, shape=Shape(128, 1, 64, 4, 128), lightly=True)
+
+    holds(hooked, task, most_recomputed=0.8, steps=4, room=0.5)
 
 
 def check_two_passes():

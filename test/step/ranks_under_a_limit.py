@@ -41,6 +41,24 @@ def ddp_in_buckets(task, compile):
         yield task.update()
 
 
+def no_sync(task, compile, wraps_compiled=True):
+    if wraps_compiled:
+        model = replica = DistributedDataParallel(compile(task.model))
+    else:
+        replica = DistributedDataParallel(task.model, gradient_as_bucket_view=True)
+        model = compile(replica)
+    torch.manual_seed(dist.get_rank())
+    while True:
+        with replica.no_sync():
+            task.loss(model).backward()
+        task.loss(model).backward()
+        yield task.update()
+
+
+def no_sync_in_buckets(task, compile):
+    return no_sync(task, compile, wraps_compiled=False)
+
+
 def fsdp(task, compile):
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
     for block in task.layers:
@@ -80,7 +98,14 @@ def tiled_fsdp(task, compile):
     return steps_of(task, task.model)
 
 
-LOOPS = [ddp, ddp_in_buckets, collective_in_the_graph, tiled_ddp]
+LOOPS = [
+    ddp,
+    ddp_in_buckets,
+    collective_in_the_graph,
+    tiled_ddp,
+    no_sync,
+    no_sync_in_buckets,
+]
 if hasattr(torch.cpu.Stream, "record_event"):
     LOOPS += [fsdp, tiled_fsdp]
 if hasattr(config, "_sync_decision_cross_ranks"):

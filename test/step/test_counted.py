@@ -20,14 +20,18 @@ PATH = os.pathsep.join(map(str, (ROOT, ROOT / "tools")))
 QUICK = [
     *("check_whole", "check_blocks", "check_breaks", "check_accumulation"),
     *("check_two_passes", "check_lengths"),
+    "check_accumulated_gradients_are_held_once",
     "check_a_default_plan_that_barely_fits_is_compiled_once",
     "check_a_kernel_that_takes_more_than_predicted_is_corrected",
     "check_a_limit_out_of_reach_warns_once_with_the_true_peak",
     "check_our_compiles_never_reach_the_recompile_limit",
     "check_the_peak_planner_at_budget_0_is_no_higher_than_stock",
 ]
-LOOPS = ["ddp", "fsdp", "ddp_in_buckets", "collective_in_the_graph"]
-QUICK_LOOPS = LOOPS[:1]
+LOOPS = [
+    *("ddp", "no_sync", "no_sync_in_buckets"),
+    *("fsdp", "ddp_in_buckets", "collective_in_the_graph"),
+]
+QUICK_LOOPS = LOOPS[:2]
 
 
 def in_batches(names, quick):
@@ -91,6 +95,8 @@ def test_ranks_with_plans_of_their_own(ranks_of, batch, loop):
         assert rank["measured"] == pytest.approx(1, abs=0.03)
         assert rank["error"] < 1e-5
         assert not rank["warnings"]
+        if loop == "no_sync":
+            assert "adding gradients in place" in rank["reasons"][-1]
 
 
 @pytest.mark.xdist_group("ranks")

@@ -29,6 +29,7 @@ class Footprint:
 
     is_default: bool  # whether the plan is PyTorch's own
     has_checkpoints: bool
+    offers_gradients: bool
     _held: Any
     _held_by_default: Any
     _untiled: Any
@@ -75,9 +76,9 @@ class Footprint:
         return self._known[sizes]
 
 
-def unknown_footprint() -> Footprint:
+def unknown_footprint(joint: JointGraph) -> Footprint:
     """For a graph that cannot be modelled. What it saves is measured, like the rest."""
-    return Footprint(True, False, 0, 0, 0, (), {})
+    return Footprint(True, False, bool(joint.offered), 0, 0, 0, (), {})
 
 
 def footprint_of(
@@ -117,6 +118,7 @@ def footprint_of(
         not untiled
         and _storages(joint, saved).keys() == _storages(joint, default).keys(),
         any(map(is_checkpointed, joint.graph.nodes)),
+        bool(joint.offered),
         total(saved, given, returned),
         total([n for n in default if not is_wide(n)], given),
         _UNTILED_COPIES * total(untiled),

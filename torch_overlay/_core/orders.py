@@ -36,6 +36,7 @@ class Share(NamedTuple):
     rooms: tuple[Room, ...]
     drops_outputs: bool
     retains_graph: bool
+    offers_gradients: bool = False
     own_limit: int | None = None  # on one run's peak, with its outputs
 
     @property
@@ -57,3 +58,10 @@ class Share(NamedTuple):
 
 # None leaves the graph to the other options.
 Order = Frugal | Repeated | Share | None
+
+
+def offers_gradients(order: Order) -> bool:
+    """An unknown step may turn out to accumulate."""
+    if isinstance(order, Share):
+        return order.offers_gradients
+    return isinstance(order, Frugal)

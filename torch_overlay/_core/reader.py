@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -50,17 +51,21 @@ class GraphReader:
         # For a node that returns a tuple or a dict, the tensors in each of its entries.
         self._entries: dict[fx.Node, dict[Any, tuple[int, ...]]] = {}
         self._backward_start: int | None = None
+        self._offered: set[int] = set()  # what remains of each offered gradient
         self.owners: dict[int, fx.Node] = {}
         self.origins: dict[int, tuple[fx.Node, Tensor]] = {}
         self.sizes_to_save: list[fx.Node] = []
 
         for node in joint.graph.nodes:
             _check_can_model(node)
+        offers = Counter(joint.gradients[position] for position in joint.offered)
         try:
             self._read_inputs()
             for node in joint.graph.nodes:
                 if node not in self._held and node.op != "output":
                     self._read(node)
+                for _ in range(offers[node]):
+                    self._read_offer(node)
             self.graph = self._on_devices(self._finish())
         except (AttributeError, LookupError, RuntimeError, TypeError) as error:
             raise ReaderBug(f"{node.name} cannot be read ({error!r})") from error
@@ -150,6 +155,13 @@ class GraphReader:
         makes = self._held[node]
         self._ops.append(Op(reads, makes, in_forward, cost, scratch, replay_bytes))
 
+    def _read_offer(self, gradient: fx.Node) -> None:
+        value = gradient.meta["val"]
+        size = 0 if self._costs.accumulates else self._joint.sizes.dense_bytes(value)
+        self._offered.add(rest := self._new_tensor(size, value))
+        self.origins[rest] = gradient, value
+        self._ops.append(Op(self._held[gradient], (rest,), False))
+
     def _new_tensors(self, node: fx.Node, value: Any) -> tuple[int, ...]:
         made = []
         for leaf in [value] if isinstance(value, Tensor) else tree_leaves(value):
@@ -182,7 +194,8 @@ class GraphReader:
             if joint.in_forward(node) or not was_traced_in_backward(node)
             if not is_checkpointed(node)
         }
-        gradients = self._all_held(filter(None, joint.gradients))
+        returned = (g for i, g in enumerate(joint.gradients) if i not in joint.offered)
+        gradients = self._all_held(filter(None, returned)) | self._offered
         if not self._costs.lets_go_of_tangents(joint):
             gradients |= frozenset(self._tangents)
         # A last op stands for autograd's taking over of the gradients.

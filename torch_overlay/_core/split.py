@@ -6,6 +6,7 @@ from torch import fx
 
 from .graph.halves import Halves
 from .graph.joint import JointGraph
+from .rewrites import accumulation
 from .rules import inputs, randomness
 from .rules.obligations import Obligations
 
@@ -20,5 +21,6 @@ def split(
     halves = extract(inputs.without_views_of(obligations.inputs.copied, saved_tensors))
     inputs.save_copies(halves, obligations.inputs.copied)
     randomness.replay_repeated_draws(halves)
+    accumulation.offer_gradients(halves, joint)
     halves.recompile()
     return halves

@@ -13,6 +13,7 @@ from torch._inductor import config
 from torch._inductor.virtualized import NullHandler, V
 
 from .._core.costs.flops import has_flop_formula
+from .._core.costs.lowered import is_offered_gradient
 from .._core.graph.halves import Halves
 from .._core.graph.nodes import tangent_dependents
 from .._core.rules.inputs import users_snapshots
@@ -92,6 +93,15 @@ def can_fuse(
 def keep_for_reuse(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     if not _current_stages():
         stock(*args, **kwargs)
+
+
+def buffer_sizes(
+    stock: Callable[..., dict[str, Any]], name_to_buf: dict[str, Any]
+) -> dict[str, Any]:
+    """Inductor orders kernels by these, and should see that an offer frees memory."""
+    sizes = stock(name_to_buf)
+    offered = (n for n, each in name_to_buf.items() if is_offered_gradient(each.node))
+    return sizes | dict.fromkeys(offered, (0, 0))
 
 
 def extend_key(

@@ -1,9 +1,10 @@
-"""What the user calls a graph's inputs."""
+"""What a graph's inputs are in the user's code."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from torch import fx, Tensor
+import torch
+from torch import fx, nn, Tensor
 from torch._guards import TracingContext
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -26,11 +27,28 @@ def text_of(source: Any) -> str:
     return source.name() if callable(source.name) else source.name
 
 
-def _traced_storages() -> Iterator[tuple[StorageWeakRef, str]]:
+def leaves_among(inputs: list[fx.Node]) -> set[fx.Node]:
+    """Return the inputs that are plain leaves, which their fake values do not show."""
+    storages = {
+        StorageWeakRef(fake.untyped_storage())
+        for real, fake, _ in _traced_tensors()
+        if type(real) in (Tensor, nn.Parameter) and real.layout == torch.strided
+        if real.is_leaf and real.requires_grad
+    }
+    return {n for n in inputs if not storages.isdisjoint(Sizes().storages([n]))}
+
+
+def _traced_tensors() -> Iterator[tuple[Tensor, Tensor, Any]]:
     context: Any = TracingContext.try_get()
     for real, origin in getattr(context, "tensor_to_context", {}).items():
         fake = context.fake_mode.fake_tensor_converter._get_memo(real)
-        if fake is not None and (source := getattr(origin, "tensor_source", None)):
+        if fake is not None:
+            yield real, fake, origin
+
+
+def _traced_storages() -> Iterator[tuple[StorageWeakRef, str]]:
+    for _, fake, origin in _traced_tensors():
+        if source := getattr(origin, "tensor_source", None):
             yield from _storages_in(fake, dotted_path(text_of(source)))
 
 

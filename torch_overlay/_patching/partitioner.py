@@ -11,12 +11,15 @@ from .._core.budget import choose_for_budget, StockChoice
 from .._core.graph.halves import Halves
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
+from .._core.orders import offers_gradients
 from .._core.peak import PeakChoice
+from .._core.rewrites.accumulation import worth_offering
 from .._core.rules import randomness
 from .._core.rules.obligations import find_obligations
 from .._core.split import split
 from .._state import Observer, Partitioning, state
 from . import cache, compiles, inductor, peak_choice, records, setting, variants
+from .input_names import leaves_among
 
 
 Modules = tuple[fx.GraphModule, fx.GraphModule]
@@ -40,11 +43,16 @@ def choose_saved_values(
         return stock(joint_graph, node_info, memory_budget)
     if math.isnan(memory_budget):
         raise ValueError("activation_memory_budget must be from 0 to 1, got nan")
+    order = variants.current_order()
+    # A replay of a CUDA graph would not run the op that offers them.
+    if offers_gradients(order) and not inductor.uses_cuda_graphs():
+        offered = worth_offering(joint, leaves_among(joint.inputs))
+        joint = dataclasses.replace(joint, offered=offered)
     # The default plan already keeps what is forced.
     forced_saves = memory_budget < 1 or options.plans_peak
     obligations = find_obligations(joint, forced_saves, setting.replay_devices(joint))
     current = Partitioning(joint, obligations, memory_budget, _is_region(joint_graph))
-    current.order = variants.current_order()
+    current.order = order
     state.partitioning.set(current)
     try:
         if options.plans_peak:

@@ -12,6 +12,7 @@ from torch import fx
 from torch._functorch import partitioners
 
 from .._core.budget import choose_for_budget, StockChoice
+from .._core.costs.model import CostModel
 from .._core.dry_run import lowered_phases
 from .._core.footprint import Footprint, footprint_of, unknown_footprint
 from .._core.forms import Forms
@@ -76,7 +77,9 @@ def _choose_at(
     stock: StockChoice, current: Partitioning, options: Options, sizes: Sizes
 ) -> PeakChoice:
     joint = dataclasses.replace(current.joint, sizes=sizes)
-    costs, limit, order = setting.cost_model(), options.peak_limit, current.order
+    limit, order = options.peak_limit, current.order
+    # peak_limit must hold for a pass with no old gradients too.
+    costs = dataclasses.replace(setting.cost_model(), accumulates=limit is None)
     # The step is measured anyway, and a first compile should be quick.
     is_quick = options.memory_limit and not isinstance(order, Share) and limit is None
 
@@ -85,7 +88,9 @@ def _choose_at(
         if is_tiled:
             obligations = find_obligations(form, True, setting.replay_devices(form))
         if costs.inductor and not is_quick:
-            dry_run = functools.partial(_dry_run, current, form, obligations, is_tiled)
+            dry_run = functools.partial(
+                _dry_run, current, form, obligations, costs, is_tiled
+            )
         return PeakPlanning(
             form, obligations, costs, stock, counted_solver, dry_run, order
         )
@@ -202,7 +207,11 @@ def footprint(current: Partitioning, saved: list[fx.Node]) -> Footprint | None:
     if state.variant.get() is None:
         return None
     if not isinstance(current.choice, PeakChoice):
-        return unknown_footprint() if isinstance(current.order, Frugal) else None
+        return (
+            unknown_footprint(current.joint)
+            if isinstance(current.order, Frugal)
+            else None
+        )
     untiled = (
         widening_matmuls(
             dataclasses.replace(current.traced, sizes=current.choice.joint.sizes)
@@ -223,12 +232,12 @@ def _dry_run(
     current: Partitioning,
     joint: JointGraph,
     obligations: Obligations,
+    costs: CostModel,
     is_tiled: bool,
     saved: list[fx.Node],
     is_default: bool,
     surroundings: Surroundings,
 ) -> Phases:
-    costs = setting.cost_model()
     # Inductor partitions small graphs of its own, for its patterns.
     token = state.partitioning.set(None)
     try:

@@ -87,6 +87,8 @@ def _peak_reason(choice: PeakChoice, order: Order) -> tuple[str, list[str]]:
         )
     if choice.is_default:
         reason += ", which gives PyTorch's default plan"
+    if isinstance(order, Share) and choice.joint.offered:
+        reason += ", adding gradients in place"
     return reason, warnings
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._state import state
-from .._step.runs import untraced
+from .._step.callbacks import untraced
 from .variants import current_training
 
 

@@ -142,6 +142,12 @@ SEAMS = [
         need=Need.PEAK,
     ),
     Seam(
+        "torch._inductor.memory:compute_size_for_scheduler_buffer",
+        "name_to_buf",
+        inductor.buffer_sizes,
+        need=Need.STEP,
+    ),
+    Seam(
         "torch._dynamo.backends.common:aot_module_simplified",
         "mod, args, ...",
         variants.compile_piece,

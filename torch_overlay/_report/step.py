@@ -58,7 +58,7 @@ class StepRecord:
         )
 
 
-def over_the_limit(step: StepRecord, has_checkpoints: bool) -> str:
+def over_the_limit(step: StepRecord, has_checkpoints: bool, held_twice: int) -> str:
     causes = [
         (
             step.resting,
@@ -82,6 +82,11 @@ def over_the_limit(step: StepRecord, has_checkpoints: bool) -> str:
     size, cause, advice = max(causes)
     if has_checkpoints:
         advice += " Turning off the model's own checkpointing may allow a lower plan."
+    if held_twice:
+        advice += (
+            f" {format_bytes(held_twice)} of gradients could not be added in place, as "
+            "with hooks on their parameters, or autograd.grad()."
+        )
     return (
         f"{_excess(step.peak, step.limit)} The largest part, {format_bytes(size)}, is "
         f"{cause}. {advice}"

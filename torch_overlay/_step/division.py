@@ -1,5 +1,6 @@
 """Dividing the room under a limit among the graphs of the observed passes."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -27,9 +28,11 @@ class Setting(NamedTuple):
     resting: int
     old_gradients: int  # the most that a pass has begun with
 
-    def fixed_bytes(self, observation: Observation, stretch: Stretch) -> int:
-        """Return the bytes that do not grow with the batch."""
-        gradients = int(stretch.gradients * observation.crowding)
+    def fixed_bytes(
+        self, observation: Observation, stretch: Stretch, fresh: int = 0
+    ) -> int:
+        """Return the bytes that do not grow with the batch, with these gradients."""
+        gradients = int(stretch.gradients * observation.crowding) + fresh
         if observation.old_gradients < self.old_gradients:
             gradients = max(gradients, self.old_gradients)
         return self.resting + gradients
@@ -53,6 +56,7 @@ class _Demand(NamedTuple):
     copies: Mapping[Site, int]
     at_start: int
     at_peak: int
+    unspared: int  # of the gradients that it offers, the bytes that take room even so
 
     def taken(self, held: Mapping[Site, int], but: Site | None = None) -> int:
         return sum(n * held[site] for site, n in self.copies.items() if site != but)
@@ -61,6 +65,12 @@ class _Demand(NamedTuple):
         """Saving more tensors raises a half's peak by no more than their size."""
         own = held[self.stretch.site] if self.stretch.site else 0
         return self.at_peak - self.taken(held) - own
+
+    def given(self, offers: bool) -> "_Demand":
+        """A plan that offers its gradients leaves room for none of them."""
+        if offers:
+            return self._replace(at_start=self.at_start - self.unspared)
+        return self._replace(at_peak=self.at_peak - self.stretch.offers.added)
 
 
 def divide(
@@ -74,14 +84,19 @@ def divide(
     felt = [d for d in demands if d.copies or d.stretch.site]
     orders: dict[Frame, Orders] = dict.fromkeys(tops, DEFAULT)
     caps = most
-    if any(demand.left(most) < 0 for demand in felt):
+    offering = {site for site in sites if _should_offer(site, felt, least)}
+    # PyTorch's own backward would hold what these passes added in place.
+    if any(demand.left(most) < demand.stretch.offers.added for demand in felt):
+        felt = [d.given(offers=d.stretch.site in offering) for d in felt]
         # A graph that can tile is not owed the room to do without.
         owed = {s: most[s] - s.footprint.untiled(tops[s.frame]) for s in sites}
         caps = _caps(felt, least, {s: max(owed[s], least[s]) for s in sites}, most)
         for frame in tops:
             pieces = (Site(frame, i) for i in range(max(frame.footprints) + 1))
             orders[frame] = tuple(
-                _share(site, felt, caps, tops[frame]) if site in sites else None
+                _share(site, felt, caps, tops[frame], site in offering)
+                if site in sites
+                else None
                 for site in pieces
             )
     starts = (
@@ -105,8 +120,23 @@ def default_reach(observation: Observation, setting: Setting) -> float:
             held = sum(observation.crowded(n) * wanted[s] for s, n in sites.items())
             growing = held + max(stretch.peak, 0) * observation.crowding
             room = setting.limit - setting.fixed_bytes(observation, stretch)
+            room -= stretch.offers.added
             reach = min(reach, room / max(growing, 1))
     return reach
+
+
+def _should_offer(
+    site: Site, demands: list[_Demand], least: Mapping[Site, int]
+) -> bool:
+    """Offer gradients if most are spared, or if holding them twice cannot fit."""
+    own = [
+        d for d in demands if (d.stretch.site, d.stretch.phase) == (site, "backward")
+    ]
+    if not own or not all(any(d.stretch.offers) for d in own):
+        return False
+    return all(2 * d.unspared < sum(d.stretch.offers) for d in own) or any(
+        max(d.left(least), 0) < d.stretch.offers.added for d in own
+    )
 
 
 def _wanted(site: Site, sizes: Values) -> int:
@@ -139,7 +169,9 @@ def _demands(
             runs = observation.crowded(stretch.holding[stretch.site] + 1)
             copies[stretch.site] = runs - 1
         rooms = room(stretch, stretch.start), room(stretch, stretch.peak)
-        demands.append(_Demand(stretch, copies, *rooms))
+        fixed = functools.partial(setting.fixed_bytes, observation, stretch)
+        unspared = stretch.offers.refused + fixed(stretch.offers.fresh) - fixed()
+        demands.append(_Demand(stretch, copies, *rooms, unspared))
     return demands
 
 
@@ -172,7 +204,11 @@ def _caps(
 
 
 def _share(
-    site: Site, demands: list[_Demand], caps: Mapping[Site, int], sizes: Values
+    site: Site,
+    demands: list[_Demand],
+    caps: Mapping[Site, int],
+    sizes: Values,
+    offers_gradients: bool,
 ) -> Share:
     own = [demand for demand in demands if demand.stretch.site == site]
     rooms = {
@@ -194,4 +230,5 @@ def _share(
         tuple(tightest),
         any(demand.stretch.drops_outputs for demand in own),
         any(demand.stretch.retains_graph for demand in own),
+        offers_gradients,
     )

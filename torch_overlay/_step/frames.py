@@ -9,6 +9,7 @@ import torch
 
 from .._core.footprint import Footprint, Values
 from .._core.orders import Order
+from .accumulator import Accumulator
 
 
 # One for each piece of a graph. The last also serves any further pieces.
@@ -68,6 +69,8 @@ class Run:
     name: str
     sizes: Values
     held: int  # bytes, by its plan
+    offers_gradients: bool = False
+    accumulator: Accumulator | None = None
     # Tells apart the user's checkpoints, which drop what is saved and rebuild it later.
     checkpoint: int | None = None
 

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import _profiler
 
+from .callbacks import untraced
 from .census import Census
 from .gauges import CpuGauge, Gauge
-from .runs import is_in_backward, untraced
+from .runs import is_in_backward
 
 
 DEVICES = ("cpu", "cuda")

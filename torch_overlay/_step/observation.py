@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .._core.footprint import Values
 from .._core.planner.surroundings import Phase
+from .accumulator import Offers
 from .frames import Frame, Run, Site
 
 
@@ -27,6 +28,7 @@ class Stretch(NamedTuple):
     peak: int
     drops_outputs: bool
     retains_graph: bool
+    offers: Offers = Offers()
 
 
 @dataclass(eq=False)

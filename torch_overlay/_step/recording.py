@@ -9,12 +9,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._core.planner.surroundings import Phase
 from .._report.step import GraphUse, StepRecord
+from .accumulator import Offers
+from .callbacks import untraced
 from .census import bytes_of, Census, parts_of
 from .frames import Frame, Run
 from .gauges import Gauge
 from .meter import Meter, Reading
 from .observation import Observation, Stretch
-from .runs import retains_graph, Runs, untraced
+from .runs import retains_graph, Runs
 
 
 # Dropped outputs below this share of all outputs, such as a loss, change no plan.
@@ -29,6 +31,7 @@ class _Mark(NamedTuple):
     tangents: int = 0
     drops_outputs: bool = False
     retains_graph: bool = False
+    offers: Offers = Offers()
 
     def truly_holding(self) -> list[Run]:
         """Of the user's checkpoints, only the one being rebuilt holds anything."""
@@ -58,6 +61,11 @@ class Recording:
     def has_backward(self) -> bool:
         return any(mark.phase == "backward" for mark in self._marks)
 
+    @property
+    def held_twice(self) -> int:
+        """The most bytes of new gradients that a backward kept beside old ones."""
+        return max(min(mark.offers.refused, mark.gradients) for mark in self._marks)
+
     def call(self, run: Run, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         device = self._census.device
         leaves = {
@@ -76,7 +84,7 @@ class Recording:
         self._outputs[run] = {s: n for o in returned for s, n in o if s not in given}
         if node is not None:
             node.register_prehook(untraced(self._before_backward, run))
-            node.register_hook(untraced(self._after_backward, leaves))
+            node.register_hook(untraced(self._after_backward, run, leaves))
         return outputs
 
     def stop(self, limit: int) -> StepRecord:
@@ -110,6 +118,7 @@ class Recording:
                     reading.peak - known - own,
                     mark.drops_outputs,
                     mark.retains_graph,
+                    mark.offers,
                 )
             )
         # They lie under the next forward, and this one may have had smaller ones.
@@ -141,7 +150,9 @@ class Recording:
         given = bytes_of(tangents, self._census.device)
         self._mark("backward", run, given, drops_outputs, retains_graph())
 
-    def _after_backward(self, leaves: dict[int, int], *gradients: Any) -> None:
+    def _after_backward(self, run: Run, leaves: dict[int, int], *_: Any) -> None:
+        if self.meter is not None and run.accumulator and self._marks[-1].run is run:
+            self._marks[-1] = self._marks[-1]._replace(offers=run.accumulator.offers)
         self._differentiated.update(leaves)
         self._mark("between")
 

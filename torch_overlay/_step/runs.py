@@ -1,6 +1,5 @@
 """Which runs of compiled graphs hold tensors for a backward."""
 
-import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, MutableMapping, Sequence
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .accumulator import Accumulator
+from .callbacks import untraced
 from .frames import Frame, Run
 from .observation import Observation
 
@@ -83,6 +84,8 @@ class Runs:
             self._holding[node] = run
             self._counts[run.site.frame] += run.site.is_first
             node.register_prehook(untraced(self._release, weakref.ref(node)))
+            if run.offers_gradients:
+                run.accumulator = Accumulator(node)
         return outputs, node
 
     def _dropped_tensors(self) -> int:
@@ -95,16 +98,6 @@ class Runs:
 
     def _recount(self) -> None:
         self._counts = Counter(r.site.frame for r in self.holding if r.site.is_first)
-
-
-def untraced(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """Bind a callback, which may run where Dynamo would otherwise compile it."""
-    return functools.partial(_call_untraced, function, *args)
-
-
-@torch.compiler.disable
-def _call_untraced(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
 
 
 def _node_behind(outputs: Sequence[Any], earliest: int) -> Any:

@@ -97,7 +97,8 @@ class Watcher:
             self._enter(variant, args)
             if not in_backward:
                 self._used[frame, sizes] = variant.orders
-        run = Run(site, variant.name, sizes, footprint.held(sizes))
+        held = footprint.held(sizes)
+        run = Run(site, variant.name, sizes, held, footprint.offers_gradients)
         if (recording := self._pass.recording) is None or recording.meter is None:
             return self._runs.call(run, function, args)[0]
         if len(recording) > _MOST_MARKS:
@@ -118,7 +119,7 @@ class Watcher:
             try:
                 return function(*args)
             finally:
-                self._report(recording.stop(self.ledger.limit))
+                self._finish(recording)
         return function(*args)
 
     def checkpoint_began(self, checkpoint: Any) -> None:
@@ -145,8 +146,7 @@ class Watcher:
             return
         if unless_under_way and self._runs.holding and not recording.has_backward:
             return
-        self._measured, current.record = None, recording.stop(self.ledger.limit)
-        self._report(current.record)
+        self._measured, current.record = None, self._finish(recording)
 
     def _frugal(self, frame: Frame) -> Orders:
         # Rounded, since "auto" may differ a little from one process to the next.
@@ -285,9 +285,12 @@ class Watcher:
             if measured <= self.ledger.limit:
                 self.warnings.append(words.unmeasured(self._highest, self.ledger.limit))
 
-    def _report(self, record: StepRecord) -> None:
+    def _finish(self, recording: Recording) -> StepRecord:
+        record = recording.stop(self.ledger.limit)
         earlier = self.record.peak if self.record else 0
         if record.peak > earlier:
             self.record = record
         if record.peak > record.limit >= earlier:
-            self.warnings.append(words.over_the_limit(record, self.has_checkpoints))
+            causes = self.has_checkpoints, recording.held_twice
+            self.warnings.append(words.over_the_limit(record, *causes))
+        return record

@@ -10,6 +10,7 @@ from collections import Counter
 from typing import Any, cast
 
 from ..graph.sizes import Sizes
+from ..rewrites import accumulation
 from .call import call_of, Layout
 from .heap import Block, Heap
 from .model import CostModel
@@ -137,6 +138,8 @@ class LoweredRun:
             return sum(map(self._blocks_for, self._parts[name]), ())
         if self._real_name(name) != name or not isinstance(layout, ir.FixedLayout):
             return ()
+        if self._costs.accumulates and is_offered_gradient(buffer):
+            return ()
         if name not in self._blocks:
             size = self._number(layout.storage_size()) * layout.dtype.itemsize
             size = self._costs.allocated(size, layout.device)
@@ -182,6 +185,14 @@ class LoweredRun:
     def _assign(self, name: str, blocks: tuple[Block, ...]) -> None:
         self._names.add(name)
         self._heap.assign((self, name), blocks)
+
+
+def is_offered_gradient(buffer: Any) -> bool:
+    """Say whether one of Inductor's buffers is the result of an offer."""
+    from torch._inductor import ir
+
+    kernel = buffer.inputs[0] if isinstance(buffer, ir.MultiOutput) else buffer
+    return getattr(kernel, "op_overload", None) is accumulation.OP
 
 
 def _is_tensor(value: Any) -> bool:

@@ -9,7 +9,7 @@ from torch import fx
 from ..graph.joint import JointGraph
 from ..graph.nodes import op_name, tensors_of
 from ..graph.sizes import Sizes
-from ..rewrites import tile_op
+from ..rewrites import accumulation, tile_op
 from ..rewrites.program import parse
 from .call import Call, call_of
 from .cpu_scratch import cpu_scratch
@@ -31,6 +31,8 @@ class CostModel:
     cpu_stands_for_gpu: bool = False
     # Whether autograd lets go of a tangent when the backward has read it.
     frees_tangents: bool = False
+    # Whether a gradient that is offered finds an old one to be added to.
+    accumulates: bool = False
 
     def rerun_cost(self, node: fx.Node, sizes: Sizes) -> float:
         """Return the cost of a costly op, and 0 for a cheap one."""
@@ -47,6 +49,8 @@ class CostModel:
         return self.kernel_scratch(call_of(node, sizes), results[0].device)
 
     def kernel_scratch(self, call: Call, device: torch.device) -> int:
+        if call.name == accumulation.NAME:
+            return 0
         if call.name == tile_op.NAME:
             program = parse(call.arguments["text"])
             rows = call.arguments["inputs"][program.is_tiled.index(True)].shape[0]

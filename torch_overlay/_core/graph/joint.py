@@ -19,6 +19,8 @@ class JointGraph:
     node_info: Any  # the partitioner's NodeInfo
     output_count: int  # of the forward; the gradients follow them
     sizes: Sizes = field(default_factory=Sizes)
+    # The positions of the inputs whose gradients leave the backward as they are made.
+    offered: frozenset[int] = frozenset()
 
     @property
     def inputs(self) -> list[fx.Node]:
@@ -45,6 +47,14 @@ class JointGraph:
     def gradients(self) -> list[fx.Node | None]:
         """One for each input, and then the tokens of any effects."""
         return self._returned[self.output_count :]
+
+    @property
+    def returned_gradients(self) -> list[tuple[fx.Node, fx.Node]]:
+        """Each input whose gradient is not offered, with that gradient."""
+        pairs = enumerate(zip(self.inputs, self.gradients))
+        return [
+            (x, g) for position, (x, g) in pairs if g and position not in self.offered
+        ]
 
     @cached_property
     def _returned(self) -> list[Any]:

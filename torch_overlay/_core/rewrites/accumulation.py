@@ -1,0 +1,95 @@
+"""Letting a backward part with each gradient as soon as it is made.
+
+A compiled backward returns its gradients all at once, beside the old ones. The op here
+offers one to the ``take_gradient`` of the autograd node that is running. If that takes
+it, the result is a zero that needs no memory. Otherwise it is a copy. Either way the
+sum is right, and the compiler may treat the op as it does any other.
+"""
+
+from collections.abc import Iterable, Set
+from itertools import accumulate
+
+import torch
+from torch import fx, Tensor
+
+from ..costs.flops import has_flop_formula
+from ..graph.halves import Halves
+from ..graph.joint import JointGraph
+from ..graph.sizes import is_dense
+
+
+NAME = "accumulation::offer"
+
+# The smallest gradients are not worth a call each, up to this share of all the bytes.
+_NEGLIGIBLE_SHARE = 0.01
+
+
+@torch.library.custom_op(
+    NAME,
+    mutates_args=(),
+    schema="(Tensor gradient, int[] strides, int edge, int edges) -> Tensor",
+)
+def _offer(gradient: Tensor, strides: list[int], edge: int, edges: int) -> Tensor:
+    node = torch._C._current_autograd_node()
+    take = getattr(node, "take_gradient", None)
+    if take is None or not take(node, gradient, edge, edges):
+        return _laid_out(gradient, strides).copy_(gradient)
+    zero = torch._efficientzerotensor(
+        gradient.numel(), dtype=gradient.dtype, device=gradient.device
+    )
+    return zero.as_strided(gradient.shape, strides)
+
+
+def _laid_out(gradient: Tensor, strides: list[int], *edges: int) -> Tensor:
+    return gradient.new_empty_strided(gradient.shape, strides)
+
+
+_offer.register_fake(_laid_out)
+OP = torch.ops.accumulation.offer.default
+
+
+def worth_offering(joint: JointGraph, leaves: Set[fx.Node]) -> frozenset[int]:
+    """Return the positions of those of these inputs whose gradients should be."""
+    order = {node: position for position, node in enumerate(joint.graph.nodes)}
+    # What comes after the last costly op is returned at once anyway.
+    end = max((order[node] for node in order if has_flop_formula(node)), default=0)
+    sizes = {
+        position: leaf.meta["val"].nbytes
+        for position, (leaf, gradient) in enumerate(zip(joint.inputs, joint.gradients))
+        if leaf in leaves and gradient in joint.after_tangent and order[gradient] < end
+        if all(_is_plain(each.meta["val"]) for each in (leaf, gradient))
+        if is_dense(leaf.meta["val"].shape, leaf.meta["val"].stride())
+    }
+    rising = sorted(sizes, key=sizes.__getitem__)
+    negligible = _NEGLIGIBLE_SHARE * sum(sizes.values())
+    totals = accumulate(sizes[position] for position in rising)
+    return frozenset(p for p, total in zip(rising, totals) if total > negligible)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided:
+        return False
+    return all(isinstance(size, int) for size in tensor.shape)
+
+
+def offer_gradients(halves: Halves, joint: JointGraph) -> None:
+    graph = halves.backward.graph
+    output = graph.find_nodes(op="output")[0]
+    returned = list(output.args[0])
+    # An autograd node has an edge for each input that is a tensor.
+    edges = list(accumulate(_are_tensors(joint.inputs), initial=0))
+    for position in sorted(joint.offered):
+        gradient, leaf = returned[position], joint.inputs[position].meta["val"]
+        strides = list(leaf.stride())
+        with graph.inserting_after(gradient):
+            returned[position] = graph.call_function(
+                OP,
+                (gradient, strides, edges[position], edges[-1]),
+            )
+        with leaf.fake_mode:
+            returned[position].meta["val"] = _laid_out(gradient.meta["val"], strides)
+    output.args = (tuple(returned),)
+
+
+def _are_tensors(nodes: Iterable[fx.Node]) -> list[bool]:
+    return [isinstance(node.meta.get("val"), Tensor) for node in nodes]
