@@ -24,7 +24,8 @@ def random_step(seed, length):
     ops = []
     for index in range(length):
         reads = {index - 1, index - rng.choice([1, 1, 3])} & set(range(index))
-        ops.append(Op(tuple(sorted(reads)), (index,), True, rng.choice([0, 10, 30])))
+        cost = rng.choice([0, 10, 30])
+        ops.append(Op(tuple(sorted(reads)), (index,), True, cost, time=cost or 2))
     sizes = [rng.choice([4, 4, 16]) for _ in range(length - 1)] + [1]
     for index in reversed(range(length)):
         gradient = [len(ops) - 1] if len(ops) > length else []
@@ -124,9 +125,9 @@ def test_plans_are_close_to_brute_force(make, spacing):
         planner = planner_for(graph)
         peaks.append(planner.lowest.peak / min(plan.peak for plan in plans))
         for limit in range(planner.lowest.peak, planner.default.peak, spacing):
-            best = min(plan.cost for plan in plans if plan.peak <= limit)
+            best = min(plan.time for plan in plans if plan.peak <= limit)
             assert planner.within(limit).peak <= limit
-            costs.append((planner.within(limit).cost - best) / graph.forward_cost)
+            costs.append((planner.within(limit).time - best) / graph.forward_time)
     assert sum(peaks) / len(peaks) < 1.03
     assert sum(costs) / len(costs) < 0.03
 

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from .costs.fusion import fused_nodes
 from .costs.handover import handover_bytes
 from .costs.model import CostModel
+from .costs.timing import Fused
 from .graph.joint import JointGraph
 from .graph.nodes import (
     is_checkpointed,
@@ -60,6 +61,7 @@ class GraphReader:
             _check_can_model(node)
         offers = Counter(joint.gradients[position] for position in joint.offered)
         try:
+            self._fused = self._fused_among(lambda _: True)
             self._read_inputs()
             for node in joint.graph.nodes:
                 if node not in self._held and node.op != "output":
@@ -149,11 +151,16 @@ class GraphReader:
         in_forward, replay_bytes = self._joint.in_forward(node), 0
         if node not in self._obligations.records:
             replay_bytes = self._obligations.random_bytes.get(node, 0)
-        cost = self._costs.rerun_cost(node, sizes) if in_forward else 0
+        cost = time = 0.0
+        if in_forward:
+            cost = self._costs.rerun_cost(node, sizes)
+            time = self._costs.rerun_time(node, cost, sizes, self._fused)
         # A replay sets the generator's current state aside while it runs.
         scratch = self._costs.scratch_bytes(node, sizes) + replay_bytes
         makes = self._held[node]
-        self._ops.append(Op(reads, makes, in_forward, cost, scratch, replay_bytes))
+        self._ops.append(
+            Op(reads, makes, in_forward, cost, scratch, replay_bytes, time)
+        )
 
     def _read_offer(self, gradient: fx.Node) -> None:
         value = gradient.meta["val"]
@@ -204,13 +211,9 @@ class GraphReader:
             self._sizes.append(size)
             self._devices.append(device)
             self._ops.append(Op(tuple(gradients), (len(self._sizes) - 1,), False))
-        fused_in_forward, fused_in_backward = (
-            self._all_held(fused_nodes(joint, runs) if self._costs.inductor else ())
-            for runs in (joint.in_forward, lambda _: True)
-        )
         return OpGraph(
             sizes=self._sizes,
-            ops=self._ops,
+            ops=_timed_by_cost(self._ops) if self._costs.estimator else self._ops,
             backward_start=self._backward_start or 0,
             outputs=self._all_held(filter(joint.in_forward, joint.outputs)) - copies,
             gradients=gradients,
@@ -218,9 +221,12 @@ class GraphReader:
             saveable=frozenset(saveable) | required,
             required=required,
             copies=copies,
-            fused_in_forward=fused_in_forward,
-            fused_in_backward=fused_in_backward,
+            fused_in_forward=self._all_held(self._fused_among(joint.in_forward)),
+            fused_in_backward=self._all_held(self._fused),
         )
+
+    def _fused_among(self, runs: Callable[[fx.Node], bool]) -> Fused:
+        return fused_nodes(self._joint, runs) if self._costs.inductor else {}
 
     def _all_held(self, nodes: Iterable[fx.Node]) -> frozenset[int]:
         return frozenset(tensor for node in nodes for tensor in self._held[node])
@@ -246,6 +252,13 @@ class GraphReader:
 
         apart = [counting([device]) for device in devices] if len(devices) > 1 else []
         return dataclasses.replace(counting(devices), on_each_device=tuple(apart))
+
+
+def _timed_by_cost(ops: list[Op]) -> list[Op]:
+    """The user's estimates divide the costly ops' time, whatever their unit."""
+    costly = [op for op in ops if op.cost]
+    unit = sum(op.time for op in costly) / (sum(op.cost for op in costly) or 1)
+    return [op._replace(time=op.cost * unit) if op.cost else op for op in ops]
 
 
 def _check_can_model(node: fx.Node) -> None:

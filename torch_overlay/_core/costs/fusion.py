@@ -40,10 +40,14 @@ def is_generated(node: fx.Node) -> bool:
     return node.target in lowerings and not has_flop_formula(node)
 
 
-def fused_nodes(joint: JointGraph, runs: Callable[[fx.Node], bool]) -> set[fx.Node]:
-    """Return the nodes that take no room in a graph of the nodes that ``runs``."""
+def fused_nodes(
+    joint: JointGraph, runs: Callable[[fx.Node], bool]
+) -> dict[fx.Node, set[fx.Node]]:
+    """Return the nodes that take no room in a graph of the nodes that ``runs``.
+
+    Each comes with the buffers that it is computed from.
+    """
     nodes = list(filter(runs, joint.graph.nodes))
-    fused: set[fx.Node] = set()
     reads: dict[fx.Node, set[fx.Node]] = {}
     for node in filter(_is_element_wise, nodes):
         readers = {each for each in _readers(node) if runs(each) or each.op == "output"}
@@ -53,8 +57,7 @@ def fused_nodes(joint: JointGraph, runs: Callable[[fx.Node], bool]) -> set[fx.No
         buffers = set().union(*(reads.get(source, {source}) for source in sources))
         if len(buffers) <= (_MOST_SHARED_READS if len(readers) > 1 else _MOST_READS):
             reads[node] = buffers
-            fused.add(node)
-    return fused
+    return reads
 
 
 def _is_element_wise(node: fx.Node) -> bool:

@@ -16,6 +16,7 @@ from .cpu_scratch import cpu_scratch
 from .flops import flops_of, has_flop_formula, is_custom
 from .fusion import is_generated
 from .gpu_scratch import gpu_scratch
+from .timing import Fused, time_of
 
 
 # The caching allocator rounds each request up to a multiple of this.
@@ -40,6 +41,11 @@ class CostModel:
         if self.estimator is None or is_opaque:
             return flops_of(node, sizes)
         return self.estimator(node) if has_flop_formula(node) or is_custom(node) else 0
+
+    def rerun_time(self, node: fx.Node, cost: float, sizes: Sizes, fused: Fused) -> int:
+        flops = int(cost) if self.estimator is None else flops_of(node, sizes)
+        on_gpu = any(self._is_gpu(each.device) for each in tensors_of(node))
+        return time_of(node, flops, sizes, fused, on_gpu)
 
     def scratch_bytes(self, node: fx.Node, sizes: Sizes) -> int:
         """Return what an op holds while it runs, beyond its operands and results."""

@@ -100,8 +100,8 @@ class Segments:
         graph = dataclasses.replace(graph, surroundings=Surroundings())
         self.cuts = cuts = Cuts(graph)
         # Of equally small cuts, prefer those that spare costly ops: each earns that
-        # cost as a discount, and all the discounts together are worth under one byte.
-        self._byte_price = 2 * graph.forward_cost or 1
+        # time as a discount, and all the discounts together are worth under one byte.
+        self._byte_price = 2 * graph.forward_time or 1
         offers = costly_ops(graph, simulate(graph, frozenset()))
         spared = {min(tensors): value for tensors, value in offers.items()}
         self._discounts: list[float] = [0] * len(cuts)

@@ -38,7 +38,7 @@ def descend(
 def _height(plan: Plan) -> tuple[int, int, float]:
     # Like layers reach the same peak, and lowering one of them is progress.
     ties = plan.memory.count(plan.memory[plan.fullest]) if plan.memory else 0
-    return plan.peak, ties, plan.cost
+    return plan.peak, ties, plan.time
 
 
 def _neighbours(graph: OpGraph, plan: Plan, cuts: Cuts) -> Iterator[frozenset[int]]:

@@ -14,6 +14,7 @@ class Plan:
     saved: frozenset[int]
     peak: int  # with the surroundings, which ``memory`` leaves out
     cost: float
+    time: float
     # A moment is one op's run. The forward's come first, then those in ``backward``.
     memory: list[int]
     backward: list[int]
@@ -45,7 +46,7 @@ def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
     ) -> dict[int, int]:
         until = {}
         for moment, index in enumerate(order, start):
-            reads, makes, _, _, scratch, _ = ops[index]
+            reads, makes, _, _, scratch, _, _ = ops[index]
             for tensor in reads:
                 until[tensor] = moment
             for tensor in makes:
@@ -88,11 +89,11 @@ def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
         if not is_output and tensor not in not_in_backward:
             changes[moment + 1] -= sizes[tensor]
 
-    cost, held = 0.0, sum(sizes[tensor] for tensor in used - kept)
+    cost, time, held = 0.0, 0.0, sum(sizes[tensor] for tensor in used - kept)
     for moment, index in enumerate(backward, len(forward)):
         op = ops[index]
         if op.in_forward:
-            cost += op.cost
+            cost, time = cost + op.cost, time + op.time
             if op.replay_bytes:
                 held += op.replay_bytes
                 changes[bisect_left(forward, index)] += op.replay_bytes
@@ -112,6 +113,7 @@ def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
         used,
         graph.surroundings.peak(phases),
         cost,
+        time,
         memory,
         backward,
         forward_until,

@@ -18,6 +18,7 @@ class Op(NamedTuple):
     cost: float = 0  # of running it again, in FLOPs; 0 if it is cheap
     scratch: int = 0  # bytes held only while it runs
     replay_bytes: int = 0  # of the generator's state, kept if it runs again
+    time: float = 0  # of running it again, which a plan keeps low
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class OpGraph:
     @cached_property
     def forward_cost(self) -> float:
         return sum(op.cost for op in self.ops if op.in_forward)
+
+    @cached_property
+    def forward_time(self) -> float:
+        return sum(op.time for op in self.ops if op.in_forward)
 
     @cached_property
     def read_by_backward(self) -> frozenset[int]:

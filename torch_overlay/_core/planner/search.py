@@ -8,13 +8,15 @@ from .cuts import Segments
 from .descent import descend
 from .liveness import Plan, simulate
 from .op_graph import OpGraph
-from .spending import costly_ops, each_of, Offers, Solver, spend
+from .spending import all_ops, costly_ops, Offers, Solver, spend
 
 
 # Limits tried for a frontier, evenly spaced on a logarithmic scale.
 _FRONTIER_LIMITS = 12
 # Below this share of the forward's cost, a plan that reruns nothing costly may fit.
 _NEARLY_FREE = 0.08
+# Times are rough, so a plan that reruns more FLOPs must take under this share.
+_CLEARLY_QUICKER = 0.9
 # A budget is resolved to 1/128 of the range of peaks.
 _BUDGET_HALVINGS = 7
 # Each halving tries only as many skeletons as keeps its work near this many ops.
@@ -53,7 +55,7 @@ class Planner:
         if self.graph.surroundings.loads:
             choices.append(frozenset())
         plans = [simulate(self.graph, saved) for saved in dict.fromkeys(choices)]
-        plans.sort(key=_peak_then_cost)
+        plans.sort(key=_peak_then_time)
         return [descend(self.graph, plans[0], segments.cuts), *plans[1:]]
 
     @cached_property
@@ -61,7 +63,8 @@ class Planner:
         plan = self.skeletons[0]
         while (richer := self._spend(plan, plan.peak, costly_ops)).peak < plan.peak:
             plan = richer
-        return min(richer, self.default, key=_peak_then_cost)
+        richer = self._spend(richer, richer.peak, all_ops)
+        return min(richer, self.default, key=_peak_then_time)
 
     @cached_property
     def _sparing_all(self) -> Plan:
@@ -69,10 +72,10 @@ class Planner:
         starts = simulate(self.graph, frozenset()), self.skeletons[0]
         plans = (self._spend(start, sys.maxsize, costly_ops) for start in starts)
         lowered = (descend(self.graph, p, self._segments.cuts, p.cost) for p in plans)
-        return min(lowered, key=_peak_then_cost)
+        return min(lowered, key=_peak_then_time)
 
     def within(self, limit: int) -> Plan:
-        """Return the plan that fits with the least recomputation, or the lowest."""
+        """Return the quickest plan that fits, or else the lowest."""
         if limit not in self._within:
             starts = self._promising(limit)
             self._within[limit] = (
@@ -81,23 +84,25 @@ class Planner:
         return self._within[limit]
 
     def _promising(self, limit: int) -> list[Plan]:
-        """Return the skeletons that fit, by their likely cost with their room spent."""
-        rate = self.graph.forward_cost / self._segments.activation_bytes
+        """Return the skeletons that fit, by their likely time with their room spent."""
+        rate = self.graph.forward_time / self._segments.activation_bytes
         fitting = (plan for plan in self.skeletons if plan.peak <= limit)
-        return sorted(fitting, key=lambda plan: plan.cost + rate * plan.peak)
+        return sorted(fitting, key=lambda plan: plan.time + rate * plan.peak)
 
     def _best_from(self, starts: list[Plan], limit: int) -> Plan:
-        plans = [self._spend(plan, limit, costly_ops) for plan in starts]
-        best = min(plans, key=lambda plan: (plan.cost, plan.peak))
-        if costly_ops(self.graph, best):
-            is_near = best.cost < _NEARLY_FREE * self.graph.forward_cost
-            if not is_near or self._sparing_all.peak > limit:
-                return best
-            best = self._sparing_all
-        # Nothing costly is left to spare, so move towards PyTorch's plan for speed.
-        if self.default.peak <= limit and self.default.cost <= best.cost:
+        """Costly ops come first, since cheap ones would take the room as it appears."""
+        spent = [(self._spend(plan, limit, costly_ops), plan) for plan in starts]
+        best, start = min(spent, key=lambda pair: _time_then_peak(pair[0]))
+        spares_all = not costly_ops(self.graph, best)
+        is_near = not spares_all and best.cost < _NEARLY_FREE * self.graph.forward_cost
+        if is_near and self._sparing_all.peak <= limit:
+            best, spares_all = self._sparing_all, True
+        if spares_all and self.default.peak <= limit and self.default.cost <= best.cost:
             return self.default
-        return self._spend(best, limit, each_of(self.default.saved))
+        best = self._spend(best, limit, all_ops)
+        # A narrow matmul, such as an adapter's, can be quicker than a cheap op.
+        mixed = self._spend(start, limit, all_ops)
+        return mixed if mixed.time < _CLEARLY_QUICKER * best.time else best
 
     def for_budget(self, budget: float) -> Plan:
         """Return a plan from the lowest, at 0, to the default, at 1.
@@ -141,5 +146,9 @@ class Planner:
         return spend(self.graph, plan, limit, offers, self._solve)
 
 
-def _peak_then_cost(plan: Plan) -> tuple[int, float]:
-    return plan.peak, plan.cost
+def _time_then_peak(plan: Plan) -> tuple[float, int]:
+    return plan.time, plan.peak
+
+
+def _peak_then_time(plan: Plan) -> tuple[int, float]:
+    return plan.peak, plan.time

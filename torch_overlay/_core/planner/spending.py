@@ -1,7 +1,7 @@
 """Spending the bytes that a plan leaves under a limit, with the knapsack solver."""
 
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import itemgetter, sub
 from typing import NamedTuple
@@ -32,7 +32,17 @@ class _Item(NamedTuple):
 
 
 def costly_ops(graph: OpGraph, plan: Plan) -> dict[frozenset[int], float]:
-    """Offer, for each costly op that is rerun, the fewest bytes that would spare it.
+    return _offers(graph, plan, only_costly=True)
+
+
+def all_ops(graph: OpGraph, plan: Plan) -> dict[frozenset[int], float]:
+    return _offers(graph, plan, only_costly=False)
+
+
+def _offers(
+    graph: OpGraph, plan: Plan, only_costly: bool
+) -> dict[frozenset[int], float]:
+    """Offer, for each op that is rerun, the fewest bytes that would spare it.
 
     Those are its results, or tensors made from them by cheap ops: saving the residual
     sum after a matmul spares the matmul, and cuts the forward as well.
@@ -41,6 +51,7 @@ def costly_ops(graph: OpGraph, plan: Plan) -> dict[frozenset[int], float]:
     # What to save so that no reader needs a tensor, or None if nothing else will do.
     instead: dict[int, frozenset[int] | None] = dict.fromkeys(graph.gradients)
     offers: dict[frozenset[int], float] = {}
+    costly = set()
     for index in reversed(plan.backward):
         op = graph.ops[index]
         shield: frozenset[int] | None = frozenset() if op.in_forward else None
@@ -53,27 +64,17 @@ def costly_ops(graph: OpGraph, plan: Plan) -> dict[frozenset[int], float]:
             ):
                 choice = frozenset([tensor])
             shield = None if choice is None else shield | choice
+        if shield and op.time:
+            offers[shield] = offers.get(shield, 0) + op.time
         if op.cost and op.in_forward:
-            if shield:
-                offers[shield] = offers.get(shield, 0) + op.cost
+            costly.add(shield)
             shield = None
         for tensor in op.reads:
             others = instead.get(tensor, frozenset())
             instead[tensor] = (
                 None if shield is None or others is None else shield | others
             )
-    return offers
-
-
-def each_of(tensors: Set[int]) -> Offers:
-    """Offer these tensors one by one, at equal value."""
-
-    def offers(graph: OpGraph, plan: Plan) -> dict[frozenset[int], float]:
-        rebuilt = (t for index in plan.backward for t in graph.ops[index].makes)
-        wanted = (tensors & graph.saveable & plan.forward_until.keys()) - plan.saved
-        return {frozenset([t]): 1 for t in rebuilt if t in wanted}
-
-    return offers
+    return {s: time for s, time in offers.items() if s in costly or not only_costly}
 
 
 def spend(
