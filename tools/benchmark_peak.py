@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import floor_report, peak_report, step_report
+from benchmarks import peak_report, step_report, time_report
 from benchmarks.loops import LOOPS
 from benchmarks.named_models import build
+from benchmarks.subjects import SUBJECTS
 from benchmarks.tensor_bytes import restart_with_the_counter
 from reporting import describe_machine, RESULTS, save_run
 
@@ -26,6 +27,7 @@ from torch_overlay._cli.probe import Probe
 
 MODELS = ["llama:32", "gpt2:32", "bert:32", "hf-t5:8", "hf-vit:12", "hf-resnet:12"]
 LOOP_NAMES = [loop.__name__ for loop in LOOPS]
+PLOTTED = [name for name in SUBJECTS if name != "floor"]
 BUDGETS = [0, 0.05, 0.2, 0.4, 0.7, 1]
 
 Row = dict[str, Any]
@@ -77,14 +79,21 @@ class Bench:
             }
 
 
-def _rows(arguments: argparse.Namespace) -> tuple[str, Iterator[Row]]:
+def _rows(arguments: argparse.Namespace) -> Iterator[tuple[str, Row]]:
+    """Yield each row with the kind of run that it is saved in."""
     where = arguments.backend, arguments.device
-    if arguments.floor:
-        return "floor", floor_report.rows(*where)
-    if arguments.loops is not None:
-        return "loops", step_report.rows(arguments.loops or LOOP_NAMES, *where)
-    benches = (Bench(spec, *where) for spec in arguments.models)
-    return "peak", (row for bench in benches for row in bench.run(arguments.budgets))
+    if arguments.floor or arguments.time is not None:
+        for name in ["floor"] if arguments.floor else arguments.time or PLOTTED:
+            rows = time_report.rows(name, *where, arguments.rounds)
+            yield from ((name, row) for row in rows)
+    elif arguments.loops is not None:
+        loops = step_report.rows(arguments.loops or LOOP_NAMES, *where)
+        yield from (("loops", row) for row in loops)
+    else:
+        for spec in arguments.models:
+            yield from (
+                ("peak", row) for row in Bench(spec, *where).run(arguments.budgets)
+            )
 
 
 def _saved(folder: Path, kind: str) -> dict[str, Any]:
@@ -102,10 +111,13 @@ def main() -> None:
         help="train under memory_limit instead, in these loops or in all",
     )
     parser.add_argument(
-        "--floor",
-        action="store_true",
-        help="compare ways to fit a real vocabulary instead",
+        "--time",
+        nargs="*",
+        choices=list(SUBJECTS),
+        help="race the ways to fit these models instead, or those of the plot",
     )
+    parser.add_argument("--floor", action="store_true", help="the same as --time floor")
+    parser.add_argument("--rounds", type=int, default=41, help="of that race")
     parser.add_argument("--budgets", nargs="+", type=float, default=BUDGETS)
     parser.add_argument(
         "--backend", choices=["aot_eager", "inductor"], default="aot_eager"
@@ -116,6 +128,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU and a CUDA build of PyTorch")
+    if arguments.rounds < 2:
+        parser.error("--rounds must be 2 or more, to give a spread")
     if arguments.loops is not None and arguments.device == "cpu":
         restart_with_the_counter()
     torch.set_num_threads(1)
@@ -124,18 +138,25 @@ def main() -> None:
     where = torch.cuda.get_device_name() if arguments.device == "cuda" else "one thread"
     facts = {"machine": f"{describe_machine()}, {where}", "backend": arguments.backend}
     facts["device"] = arguments.device
-    kind, measured = _rows(arguments)
-    rows: list[Row] = []
-    for row in measured:
-        rows.append(row)
-        save_run(arguments.out / f"{kind}-{name}.json", facts, rows)
+    rows: dict[str, list[Row]] = {}
+    for kind, row in _rows(arguments):
+        rows.setdefault(kind, []).append(row)
+        save_run(arguments.out / f"{kind}-{name}.json", facts, rows[kind])
 
     runs = _saved(arguments.out, "peak")
-    sections = [
-        report.section(*run)
-        for kind, report in [("floor", floor_report), ("loops", step_report)]
-        for run in _saved(arguments.out, kind).items()
-    ]
+    races = {
+        f"{kind}-{each}": run
+        for kind in SUBJECTS
+        for each, run in _saved(arguments.out, kind).items()
+    }
+    sections = [time_report.section(*each) for each in races.items()]
+    sections += (
+        step_report.section(*r) for r in _saved(arguments.out, "loops").items()
+    )
+    for each in (name, "cpu-inductor"):
+        if raced := [races[key] for k in PLOTTED if (key := f"{k}-{each}") in races]:
+            time_report.plot(raced, arguments.out / "time.png")
+            break
     if not runs and not sections:
         parser.error(f"no models were named, and {arguments.out} holds no saved run")
     page = peak_report.page(runs, sections)

@@ -24,7 +24,7 @@ def test_every_case_passes_on_the_cpu(tmp_path):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     rows = json.loads((tmp_path / "device-cpu.json").read_text())["rows"]
-    assert sum(row.get("peak over limit", 2) <= 1 for row in rows) == 7
+    assert sum(row.get("peak over limit", 2) <= 1 for row in rows) >= 9
     assert "in a reentrant checkpoint" in (tmp_path / "device-cpu.md").read_text()
 
 

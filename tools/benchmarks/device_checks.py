@@ -1,22 +1,18 @@
 """The cases of ``check_device.py``. Each yields rows, and a row says if it passed."""
 
-import contextlib
 import functools
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 import torch_overlay
-from benchmarks import loops, step_report
+from benchmarks import loops, step_report, subjects
+from benchmarks.race import Race, spread_of
 from torch import Tensor
-from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._cli import models
-from torch_overlay._cli.probe import observe
 
 
 Row = dict[str, Any]
@@ -24,7 +20,10 @@ Row = dict[str, Any]
 _MOST_DRAW_ERROR = 1e-2  # a mask that is drawn again gives about 0.2
 _MOST_GRADIENT_ERROR = 5e-2  # of bf16 under Inductor, against eager
 _MOST_OVER = 1.01
+_MOST_OVER_EAGER = 1.075  # 15% of what lies above the weights, which are half
 _TIMED_ROUNDS = 9
+_STOCK_BUDGET = 0.5
+_WORDS_PER_WIDTH = 63  # as in Llama 3.2 1B
 _LOOP_LAYERS = 4
 _MOST_WEIGHT_ERROR, _MOST_MISREPORTED = 1e-4, 0.02
 
@@ -36,15 +35,9 @@ class Setup(NamedTuple):
     shape: models.Shape
     dtype: torch.dtype
 
-    def compile(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """Compile afresh, and leave earlier compiles of the same function usable."""
-
-        def alone(*inputs: Any) -> Tensor:
-            return function(*inputs)
-
-        alone.__code__ = alone.__code__.replace()
-        mode = "reduce-overhead" if self.cuda_graphs else None
-        return torch.compile(alone, mode=mode, fullgraph=True, dynamic=False)
+    @property
+    def mode(self) -> str | None:
+        return "reduce-overhead" if self.cuda_graphs else None
 
 
 def _noisy_block(x: Tensor, keys: Tensor, weight: Tensor) -> Tensor:
@@ -65,7 +58,9 @@ def draws(setup: Setup) -> Iterator[Row]:
             torch_overlay.applied(planner="peak"),
             config.patch(activation_memory_budget=0),
         ):
-            yield from _draws_on(device, setup.compile(_noisy_block))
+            torch.compiler.reset()
+            block = torch.compile(_noisy_block, mode=setup.mode, fullgraph=True)
+            yield from _draws_on(device, block)
 
 
 def _draws_on(device: str, block: Callable[..., Tensor]) -> Iterator[Row]:
@@ -101,83 +96,82 @@ def _draws_on(device: str, block: Callable[..., Tensor]) -> Iterator[Row]:
         }
 
 
-class _Variant:
-    """One way to run the model, compiled, with its peak and its gradients measured."""
-
-    def __init__(
-        self,
-        setup: Setup,
-        model: Any,
-        batch: Any,
-        by_hand: bool = False,
-        **options: Any,
-    ) -> None:
-        self._model, self._batch, self._by_hand = model, batch, by_hand
-        self._on_cuda, self._loss = setup.device == "cuda", setup.compile(model)
-        skips = counters["inductor"]["cudagraph_skips"]
-        with torch_overlay.applied(**options) if options else contextlib.nullcontext():
-            self.step()
-            records = torch_overlay.status().graphs
-        self.predicted = records[-1].predicted_peak if records else None
-        model.zero_grad()
-        # CUDA graphs record this step. A replay would allocate nothing.
-        self.peak, _ = observe(self.step, self._on_cuda)
-        self.gradients = _gradients(model)
-        self.skipped_cuda_graphs = counters["inductor"]["cudagraph_skips"] > skips
-
-    def step(self) -> None:
-        torch.compiler.cudagraph_mark_step_begin()
-        self._model.checkpoint_each_layer = self._by_hand
-        self._loss(*self._batch).backward()
-        if self._on_cuda:
-            torch.cuda.synchronize()
-
-    def seconds(self) -> float:
-        start = time.perf_counter()
-        self.step()
-        elapsed = time.perf_counter() - start
-        self._model.zero_grad()
-        return elapsed
-
-
-def _gradients(model: Any) -> Tensor:
-    taken = torch.cat([w.grad.flatten().float().cpu() for w in model.parameters()])
-    model.zero_grad()
-    return taken
-
-
 def peaks_and_times(setup: Setup) -> Iterator[Row]:
     """The overlay gets the peak of checkpointing by hand as its limit."""
-    model, batch = models.build("llama", setup.layers, setup.shape)
-    model.to(setup.device, setup.dtype)
-    batch = tuple(tensor.to(setup.device) for tensor in batch)
-    model(*batch).backward()
-    expected = _gradients(model)
+    race = _race(setup, setup.shape)
+    race.add_ours(race.add_by_hand())
+    yield from _judged(race, "step")
 
-    default = _Variant(setup, model, batch)
-    by_hand = _Variant(setup, model, batch, by_hand=True)
-    ours = _Variant(setup, model, batch, peak_limit=by_hand.peak)
-    variants = {"PyTorch's default": default, "by hand": by_hand, "peak_limit": ours}
-    rounds = [[v.seconds() for v in variants.values()] for _ in range(_TIMED_ROUNDS)]
-    for (name, variant), seconds in zip(variants.items(), zip(*rounds)):
-        ratios = [own / each[0] for own, each in zip(seconds, rounds)]
-        error = ((variant.gradients - expected).norm() / expected.norm()).item()
-        low, middle, high = statistics.quantiles(ratios)
+
+def stock_budget(setup: Setup) -> Iterator[Row]:
+    race = _race(setup, setup.shape)
+    race.add_ours(race.add_stock(_STOCK_BUDGET))
+    yield from _judged(race, "budget")
+
+
+def tiling(setup: Setup) -> Iterator[Row]:
+    """With a real vocabulary, the lowest plan must be tiled."""
+    shape = setup.shape._replace(vocabulary=_WORDS_PER_WIDTH * setup.shape.width)
+    race = _race(setup, shape)
+    race.add_by_hand(tiles=True)
+    if chunker := race.add_auto_chunker():
+        race.add_ours(chunker)
+    race.add_ours(None)
+    *others, lowest = _judged(race, "vocabulary")
+    yield from others
+    yield lowest | {"passed": lowest["passed"] and lowest["tiled"]}
+
+
+def _race(setup: Setup, shape: models.Shape) -> Race:
+    subject = subjects.demo(setup.layers, shape).to(setup.device, setup.dtype)
+    race = Race(subject, "inductor", setup.mode)
+    race.add_stock()
+    return race
+
+
+def _judged(race: Race, case: str) -> Iterator[Row]:
+    for way in race.run(_TIMED_ROUNDS):
         row: Row = {
-            "case": f"step, {name}",
-            "passed": error < _MOST_GRADIENT_ERROR,
-            "gradient error": float(f"{error:.1e}"),
-            "peak, MiB": round(variant.peak / 2**20, 1),
-            "time over the default's": f"{middle:.2f} ({low:.2f} to {high:.2f})",
+            "case": f"{case}, {way['way']}",
+            "passed": way["error"] < _MOST_GRADIENT_ERROR,
+            "gradient error": float(f"{way['error']:.1e}"),
+            "peak, MiB": round(way["peak"] / 2**20, 1),
+            "time over the default's": spread_of(way),
         }
-        if setup.cuda_graphs:
-            row["left CUDA graphs"] = variant.skipped_cuda_graphs
-        if variant is ours:
-            predicted = ours.predicted or 0
-            row["predicted over measured"] = round(predicted / ours.peak, 3)
-            row["peak over limit"] = round(ours.peak / by_hand.peak, 3)
-            row["passed"] &= ours.peak <= _MOST_OVER * min(predicted, by_hand.peak)
+        if "left_cuda_graphs" in way:
+            row["left CUDA graphs"] = way["left_cuda_graphs"]
+        if way["kind"] == "ours":
+            most, row["tiled"] = way["predicted"] or 0, way["is_tiled"]
+            row["predicted over measured"] = round(most / way["peak"], 3)
+            if way["limit"] > 1:
+                row["peak over limit"] = round(way["peak"] / way["limit"], 3)
+                most = min(most, way["limit"])
+            row["passed"] &= way["peak"] <= _MOST_OVER * most
         yield row
+
+
+def gradients_held_once(setup: Setup) -> Iterator[Row]:
+    """Weights outweigh activations, and the limit leaves no room for a second copy."""
+    if setup.cuda_graphs:
+        return  # they cannot add gradients in place
+    shape = models.Shape(width=max(setup.shape.width, 256), batch=1, tokens=64)
+
+    def train(compile: loops.Compile, by_hand: bool = False) -> loops.Training:
+        task = loops.Task(_LOOP_LAYERS, shape, setup.device, by_hand)
+        task.optimizer = torch.optim.SGD(task.model.parameters(), 1e-3)
+        return loops.train(loops.accumulation, task, compile, 4)
+
+    by_hand = train(lambda f: f, by_hand=True)
+    limit = int(_MOST_OVER_EAGER * max(by_hand.peaks))
+    with torch_overlay.applied(memory_limit=limit):
+        ours = train(torch.compile)
+    error = max(abs(a - b) for a, b in zip(ours.weights, by_hand.weights))
+    yield {
+        "case": "memory_limit, gradients held once",
+        "passed": max(ours.peaks) <= limit and error < _MOST_WEIGHT_ERROR,
+        "peak over limit": round(max(ours.peaks) / limit, 3),
+        "weight error": float(f"{error:.1e}"),
+    }
 
 
 def _check_loop(loop: loops.Loop, setup: Setup) -> Iterator[Row]:
@@ -205,4 +199,8 @@ def loop_case(loop: loops.Loop) -> Callable[[Setup], Iterator[Row]]:
 
 # The quickest loops to compile come first.
 _LOOPS = sorted(loops.LOOPS, key=lambda loop: loop not in (loops.blocks, loops.breaks))
-CASES = [draws, peaks_and_times, *map(loop_case, _LOOPS)]
+CASES = [
+    *(draws, peaks_and_times, tiling, gradients_held_once),
+    *map(loop_case, _LOOPS),
+    stock_budget,
+]

@@ -31,7 +31,9 @@ class Task:
         torch.manual_seed(0)
         self.model, self.layers = self._build(layers, by_hand)
         self.model.to(device)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, eps=1e-4)
+        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
+            self.model.parameters(), lr=1e-4, eps=1e-4
+        )
 
     def tokens(self, share: float = 1) -> Tensor:
         size = self.shape.batch, int(self.shape.tokens * share)
