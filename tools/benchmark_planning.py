@@ -14,6 +14,7 @@ from torch import fx, Tensor
 from torch_overlay._cli.models import build
 from torch_overlay._core.budget import StockChoice
 from torch_overlay._core.costs.model import CostModel
+from torch_overlay._core.forms import Forms
 from torch_overlay._core.graph.joint import JointGraph
 from torch_overlay._core.peak import peak_of, PeakPlanning
 from torch_overlay._core.rules.obligations import find_obligations
@@ -38,9 +39,10 @@ def time_planners(stock: StockChoice, joint: JointGraph) -> list[str]:
 
     def ours(limit: int | None, budget: float | None) -> object:
         obligations = find_obligations(joint, forced_saves=True)
-        return PeakPlanning(
+        planning = PeakPlanning(
             joint, obligations, CostModel(), stock, dp_knapsack_sliding_hirschberg
-        ).choose(limit, budget)
+        )
+        return Forms(joint, lambda *_: planning, may_tile=False).choose(limit, budget)
 
     obligations = find_obligations(joint, forced_saves=True)
     stock_peak = peak_of(stock_choice(), joint, obligations, CostModel())

@@ -32,14 +32,6 @@ class Observer(NamedTuple):
     cpu_stands_for_gpu: bool = False
 
 
-class Lowering(NamedTuple):
-    """A dry run of Inductor that is under way."""
-
-    module: Any
-    donated: list[int] | None
-    on_lowered: Callable[[Any], None]
-
-
 class CacheLookup(NamedTuple):
     key: str
     tracing_context: ReferenceType[Any]
@@ -53,17 +45,12 @@ class Partitioning:
     joint: Any  # a JointGraph
     obligations: Any
     budget: float
-    is_region: bool  # whether a region of the user's code set the budget
-    region_bytes: int | None = None
-    largest_sizes: dict[str, int] = field(
-        default_factory=dict
-    )  # that it is planned for
+    limiter: Any = None  # the core's, if the peak is planned
     traced: Any = None  # the JointGraph before tiling, if it was tiled
     order: Any = None  # what the whole step asks of the plan
     default: list[Any] = field(default_factory=list)  # what PyTorch's own plan saves
     choice: Any = None  # the core's BudgetChoice or PeakChoice
     unplanned_because: str = ""
-    warnings: list[str] = field(default_factory=list)
     solver_calls: int = 0
     last_solve: str = ""
     min_cuts: dict[tuple[bool, ...], Any] = field(default_factory=dict)
@@ -83,9 +70,6 @@ class State:
             "partitioning", default=None
         )
         self.output_count: ContextVar[int] = ContextVar("output_count")
-        self.lowering: ContextVar[Lowering | None] = ContextVar(
-            "lowering", default=None
-        )
         self.cache_lookup: ContextVar[CacheLookup | None] = ContextVar(
             "cache_lookup", default=None
         )

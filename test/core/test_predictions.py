@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._cli.models import build
 from torch_overlay._cli.probe import observe
-from torch_overlay._patching import lowering
+from torch_overlay._core.inductor import dry_run
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_overlay.*lowest peak")
@@ -123,7 +123,7 @@ def test_inductor_meets_a_limit_that_the_simulation_alone_would_pass():
 
 
 def test_a_dry_run_that_fails_warns_and_keeps_a_margin(monkeypatch):
-    monkeypatch.setattr(lowering, "lower", lambda *_: [][0])
+    monkeypatch.setattr(dry_run, "lower", lambda *_: [][0])
     monkeypatch.delenv("_TORCH_OVERLAY_STRICT")
     inputs = chain_inputs(3)
     with pytest.warns(RuntimeWarning, match="could not be asked.*IndexError"):

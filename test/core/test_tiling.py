@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import torch_overlay
 from torch_overlay._cli.probe import observe
+from torch_overlay._core.rewrites.program import Program
 
 
 BATCH, TOKENS, WIDTH, CLASSES = 3, 171, 8, 1000
@@ -335,3 +336,13 @@ def test_a_tiled_plan_comes_from_the_cache():
         torch.compiler.reset()
         assert_tiled(with_a_bias, torch.compile(with_a_bias), make_inputs())
     assert last_plan().from_cache or torch.__version__ < "2.7"
+
+
+def test_a_tile_that_would_give_another_type_is_refused(monkeypatch):
+    run_tile = Program.run_tile
+    monkeypatch.setattr(
+        Program, "run_tile", lambda *a: [part.double() for part in run_tile(*a)]
+    )
+    torch_overlay.apply(peak_limit=1)
+    torch.compile(plain, backend="aot_eager")(*make_inputs())
+    assert "another shape or type" in last_plan().tiling

@@ -8,8 +8,8 @@ from torch import nn
 from torch._functorch import config
 from torch_overlay._cli.models import build
 from torch_overlay._cli.probe import Probe
-from torch_overlay._core.graph.halves import Halves
-from torch_overlay._patching import peak_choice
+from torch_overlay._core.inductor import barrier
+from torch_overlay._core.limits import Limiter
 
 
 class Branches(nn.Module):
@@ -44,7 +44,6 @@ def test_dead_buffers_are_not_kept_for_reuse():
 
 def test_a_marked_graph_has_a_cache_key_of_its_own():
     from torch._inductor.codecache import compiled_fx_graph_hash
-    from torch_overlay._patching import inductor
 
     def key(module):
         return compiled_fx_graph_hash(module, [], {}, [])[0]
@@ -53,23 +52,23 @@ def test_a_marked_graph_has_a_cache_key_of_its_own():
     stock = key(module)
     torch_overlay.apply(peak_limit="1G")
     assert key(module) == stock
-    inductor.protect(Halves(module, module, 1))
+    barrier.protect(module)
     assert key(module) != stock
 
 
 def test_a_dry_run_leaves_the_joint_graph_as_it_was(monkeypatch):
-    dry_run, changed = peak_choice._dry_run, []
+    dry_run, changed = Limiter.dry_run, []
 
-    def watched(current, joint, *arguments):
+    def watched(limiter, joint, *arguments):
         def metadata():
             return [{k: id(v) for k, v in n.meta.items()} for n in joint.graph.nodes]
 
         before = metadata()
-        peak = dry_run(current, joint, *arguments)
+        peak = dry_run(limiter, joint, *arguments)
         changed.append(metadata() != before)
         return peak
 
-    monkeypatch.setattr(peak_choice, "_dry_run", watched)
+    monkeypatch.setattr(Limiter, "dry_run", watched)
     torch_overlay.apply(planner="peak")
     compiled_step(chain, chain_inputs(3), 0, "inductor", enable_autograd_cache=False)
     assert changed == [False]

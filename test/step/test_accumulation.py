@@ -240,3 +240,12 @@ def test_a_step_over_the_limit_says_if_gradients_were_held_twice():
         for _ in range(3):
             compiled(batch()).backward()
     assert ["hooks on" in str(w.message) for w in caught] == [True]
+
+
+def test_a_graph_for_cuda_graphs_offers_nothing(taken):
+    """A replay would skip the Python that adds the gradients."""
+    settings = {"options": {"triton.cudagraphs": True}}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        as_in_eager(lambda model, run: run(batch()).backward(), "inductor", **settings)
+    assert not taken

@@ -66,7 +66,13 @@ class Race:
                 torch.cuda.synchronize()
 
         skips = counters["inductor"]["cudagraph_skips"]
-        with fresh_inductor_cache() if self._cold else contextlib.nullcontext():
+        with (
+            fresh_inductor_cache() if self._cold else contextlib.nullcontext(),
+            # Without it, a checkpoint around a transformers layer breaks the graph.
+            torch._dynamo.config.patch(
+                skip_fwd_side_effects_in_bwd_under_checkpoint=True
+            ),
+        ):
             start = time.perf_counter()
             step()
             first = time.perf_counter() - start
@@ -104,6 +110,8 @@ class Race:
         settings = {
             "auto_chunker.enable": True,
             "auto_chunker.num_chunk": TILES_BY_HAND,
+            # By default it passes over a head with fewer rows than 8 times its width.
+            "auto_chunker.amplify_ratio_threshold": 3,
         }
         with torch._inductor.config.patch(settings):
             return self.add(

@@ -42,7 +42,7 @@ class Subject:
         return F.pad(self.labels[:, 1:], (0, 1), value=-100)
 
     def checkpointed(self) -> "Subject":
-        """Return a twin on the same weights. A model's own switch breaks the graph."""
+        """Return a twin on the same weights."""
         twin = copy.deepcopy(self.model, {id(w): w for w in self.model.parameters()})
         for layer in twin.get_submodule(self.layers):
             layer.forward = functools.partial(_checkpoint, layer.forward)

@@ -9,7 +9,7 @@ from reporting import markdown_table
 import torch
 from benchmarks.race import Race, Row, spread_of
 from benchmarks.subjects import SUBJECTS
-from torch_overlay._patching import setting
+from torch_overlay._patching import peak_choice
 
 
 _STOCK_BUDGETS = (0.7, 0.4, 0.1)
@@ -56,7 +56,7 @@ def _enter_for_the_floor(race: Race) -> None:
         race.add_ours(chunker)
     race.add_ours(None)
     race.add_ours(None, ", logits returned too", race.subject.with_logits)
-    with mock.patch.object(setting, "may_tile", lambda: False):
+    with mock.patch.object(peak_choice, "may_tile", lambda: False):
         race.add_ours(None, ", with tiling off")
 
 

@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .graph.joint import JointGraph
 from .graph.nodes import is_checkpointed, tensors_of
+from .rewrites.accumulation import has_offers
 
 
 # Each dynamic size's symbol, with its value.
@@ -78,7 +79,7 @@ class Footprint:
 
 def unknown_footprint(joint: JointGraph) -> Footprint:
     """For a graph that cannot be modelled. What it saves is measured, like the rest."""
-    return Footprint(True, False, bool(joint.offered), 0, 0, 0, (), {})
+    return Footprint(True, False, has_offers(joint), 0, 0, 0, (), {})
 
 
 def footprint_of(
@@ -118,7 +119,7 @@ def footprint_of(
         not untiled
         and _storages(joint, saved).keys() == _storages(joint, default).keys(),
         any(map(is_checkpointed, joint.graph.nodes)),
-        bool(joint.offered),
+        has_offers(joint),
         total(saved, given, returned),
         total([n for n in default if not is_wide(n)], given),
         _UNTILED_COPIES * total(untiled),

@@ -13,7 +13,7 @@ from .rewrites.tiling import Request, tiled
 
 # A tile may take this share of a limit. Larger ones read the weights less often.
 _TILE_SHARE = 0.15
-# Tiles take time of their own, so they must lower a peak or a cost at least to this.
+# Tiles take time of their own, so they must lower a peak or a time at least to this.
 _WORTHWHILE = 0.95
 
 
@@ -27,7 +27,7 @@ class Form(NamedTuple):
 
 
 class Forms:
-    """Offers what ``PeakPlanning`` does. A tiled form is made only when it may help."""
+    """A tiled form is made only when it may help."""
 
     def __init__(
         self,
@@ -43,7 +43,8 @@ class Forms:
         self.refusal = ""
         self._made: dict[Request, Form | None] = {}
 
-    def choose(self, limit: int | None, budget: float | None) -> PeakChoice:
+    def choose(self, limit: int | None, budget: float | None = None) -> PeakChoice:
+        """Return a choice that meets both the limit and the budget, where given."""
         if budget is not None:
             form, share = self._for_budget(budget)
             plan = form.planning.planner.for_budget(share)
@@ -61,11 +62,13 @@ class Forms:
             other = lowest.planning.checked(limit)
             if lowest.planning.true_peak(other) < form.planning.true_peak(plan):
                 form = lowest
-        return self._finish(form, form.planning.choose(limit, None))
+        return self._finish(form, form.planning.choose(limit))
 
     def choose_frugal(self) -> PeakChoice:
+        """Return the lowest skeleton, with none of its room spent."""
         form = self._lowest_by(lambda form: form.planning.planner.skeletons[0].peak)
-        return self._finish(form, form.planning.choose_frugal())
+        skeleton = form.planning.planner.skeletons[0]
+        return self._finish(form, form.planning.choice_of(skeleton, None))
 
     def choose_saving_at_most(self, limit: int, saved_bytes: int) -> PeakChoice:
         form = self._within(limit)
@@ -108,7 +111,7 @@ class Forms:
         return best
 
     def _within(self, limit: int) -> Form:
-        """Return the form whose plan fits at the least cost, or else the lowest."""
+        """Return the form whose plan fits in the least time, or else the lowest."""
         if not self._may_tile:
             return self.plain
         plain = self.plain.planning.planner.within(limit)
@@ -118,11 +121,11 @@ class Forms:
             return self.plain
         for tile_bytes in (int(_TILE_SHARE * limit), 0):
             for form in self.tiled_forms(tile_bytes):
-                if plain.peak <= limit and form.rerun_flops >= plain.cost:
+                if plain.peak <= limit and form.rerun_flops >= plain.time:
                     continue
                 if (plan := form.planning.planner.within(limit)).peak <= limit:
-                    is_cheaper = form.cost(plan) < _WORTHWHILE * plain.cost
-                    return form if is_cheaper or plain.peak > limit else self.plain
+                    is_quicker = plan.time + form.rerun_flops < _WORTHWHILE * plain.time
+                    return form if is_quicker or plain.peak > limit else self.plain
             if plain.peak <= limit:
                 return self.plain
         return self.lowest()
@@ -148,5 +151,5 @@ class Forms:
 
     def _finish(self, form: Form, choice: PeakChoice) -> PeakChoice:
         if form is self.plain:
-            return choice._replace(tiling=self.refusal)
-        return choice._replace(is_default=False, tiling=form.description)
+            return choice._replace(rewrite=self.refusal)
+        return choice._replace(is_default=False, rewrite=form.description)

@@ -3,9 +3,16 @@
 An order is all that a plan learns of the step, so it can stand in a cache key.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
-from .planner.surroundings import Load, Phase, Surroundings
+from .planner.op_graph import OpGraph
+from .planner.surroundings import among, Load, Phase, Surroundings
+
+
+# A frugal plan allows for this many more runs than are expected, such as a second
+# forward or a loss outside the graph. That costs a single run little.
+_UNEXPECTED_RUNS = 0.5
 
 
 class Frugal(NamedTuple):
@@ -58,6 +65,22 @@ class Share(NamedTuple):
 
 # None leaves the graph to the other options.
 Order = Frugal | Repeated | Share | None
+
+
+def surrounded(graph: OpGraph, order: Order) -> OpGraph:
+    match order:
+        case Frugal(runs=runs):
+            surroundings = among(runs + _UNEXPECTED_RUNS)
+        case Repeated(runs=runs):
+            surroundings = among(runs)
+        case Share():
+            surroundings = order.surroundings(
+                sum(graph.sizes[t] for t in graph.outputs)
+            )
+        case _:
+            return graph
+    apart = tuple(surrounded(each, order) for each in graph.on_each_device)
+    return dataclasses.replace(graph, surroundings=surroundings, on_each_device=apart)
 
 
 def offers_gradients(order: Order) -> bool:

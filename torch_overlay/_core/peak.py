@@ -1,6 +1,5 @@
 """Choosing what to save so that a joint graph's peak stays within a limit."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
@@ -10,13 +9,12 @@ from torch import fx
 from .budget import StockChoice
 from .costs.model import CostModel
 from .graph.joint import JointGraph
-from .orders import Frugal, Order, Repeated, Share
 from .planner.checked import checked_within
 from .planner.liveness import Plan, simulate
 from .planner.op_graph import OpGraph
 from .planner.search import Planner
 from .planner.spending import Solver
-from .planner.surroundings import among, Phases, Surroundings
+from .planner.surroundings import Phases, Surroundings
 from .reader import GraphReader
 from .rules.obligations import Obligations
 
@@ -26,9 +24,6 @@ DryRun = Callable[[list[fx.Node], bool, Surroundings], Phases]
 
 # A region's budget is met by halving the range of limits this often.
 _SAVED_BYTES_HALVINGS = 6
-# A frugal plan allows for this many more runs than are expected, such as a second
-# forward or a loss outside the graph. That costs a single run little.
-_UNEXPECTED_RUNS = 0.5
 
 
 class PeakChoice(NamedTuple):
@@ -36,10 +31,10 @@ class PeakChoice(NamedTuple):
     peak: int  # of one run, without its surroundings
     limit: int | None  # None if the budget decided; below the peak if out of reach
     is_default: bool
-    # The graph that ``saved`` belongs to, which is another if it was tiled.
+    # The graph that ``saved`` belongs to, which may be a rewritten one.
     joint: JointGraph
     obligations: Obligations
-    tiling: str = ""  # what was tiled, or why not
+    rewrite: str = ""  # what was rewritten, or why not
 
 
 class PeakPlanning:
@@ -53,49 +48,36 @@ class PeakPlanning:
         stock: StockChoice,
         solve: Solver,
         dry_run: DryRun | None = None,
-        order: Order = None,
+        surround: Callable[[OpGraph], OpGraph] = lambda graph: graph,
     ) -> None:
+        """``surround`` adds what else is live while the graph runs."""
         self._joint, self._obligations, self._stock = joint, obligations, stock
         self._dry_run = dry_run
         self._checked: dict[tuple[frozenset[int], bool], Phases] = {}
-        self._within: dict[int, Plan] = {}
         self.reader = GraphReader(joint, obligations, costs)
         self.planner = Planner(
-            _surrounded(self.reader.graph, order),
+            surround(self.reader.graph),
             lambda: self.reader.tensors_in(self._default),
             solve,
         )
 
-    def choose(self, limit: int | None, budget: float | None) -> PeakChoice:
-        """Return a choice that meets both the limit and the budget, where given.
-
-        The limit is on the peak with the order's surroundings.
-        """
-        if budget is not None:
-            plan = self.planner.for_budget(budget)
-            if limit is None or self.true_peak(plan) <= limit:
-                return self.choice_of(plan, None)
-        if limit is None:
-            raise ValueError("a limit or a budget is needed")
+    def choose(self, limit: int) -> PeakChoice:
+        """The limit is on the peak with the surroundings."""
         return self.choice_of(self.checked(limit), limit)
 
     def checked(self, limit: int) -> Plan:
-        if limit not in self._within:
-            self._within[limit] = checked_within(self.planner, limit, self.true_peak)
-        return self._within[limit]
+        if self.default_surprises(limit):
+            return self.planner.default
+        return checked_within(self.planner, limit, self.true_peak)
 
     def default_surprises(self, limit: int) -> bool:
         """Say whether the default plan truly fits, though not in the simulation."""
+        if self._dry_run is None:
+            return False
         default = self.planner.default
         # Inductor may update the logits in place, and need little more than it saves.
         least = self.planner.graph.surroundings.peak(Phases(*[default.phases.held] * 3))
-        if least <= limit < default.peak and self.true_peak(default) <= limit:
-            self._within[limit] = default
-        return self._within.get(limit) is default
-
-    def choose_frugal(self) -> PeakChoice:
-        """Return the lowest skeleton, with none of its room spent."""
-        return self.choice_of(self.planner.skeletons[0], None)
+        return least <= limit < default.peak and self.true_peak(default) <= limit
 
     def choose_saving_at_most(self, limit: int, saved_bytes: int) -> PeakChoice:
         """Return a choice within the limit that, if possible, saves no more."""
@@ -144,22 +126,6 @@ class PeakPlanning:
         return PeakChoice(
             self._nodes(plan), peak, limit, is_default, self._joint, self._obligations
         )
-
-
-def _surrounded(graph: OpGraph, order: Order) -> OpGraph:
-    match order:
-        case Frugal(runs=runs):
-            surroundings = among(runs + _UNEXPECTED_RUNS)
-        case Repeated(runs=runs):
-            surroundings = among(runs)
-        case Share():
-            surroundings = order.surroundings(
-                sum(graph.sizes[t] for t in graph.outputs)
-            )
-        case _:
-            return graph
-    apart = tuple(_surrounded(each, order) for each in graph.on_each_device)
-    return dataclasses.replace(graph, surroundings=surroundings, on_each_device=apart)
 
 
 def phases_of(

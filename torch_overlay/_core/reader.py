@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,14 +15,8 @@ from .costs.handover import handover_bytes
 from .costs.model import CostModel
 from .costs.timing import Fused
 from .graph.joint import JointGraph
-from .graph.nodes import (
-    is_checkpointed,
-    is_view,
-    op_name,
-    subgraphs_of,
-    tensors_of,
-    was_traced_in_backward,
-)
+from .graph.nodes import is_checkpointed, is_view, tensors_of, was_traced_in_backward
+from .graph.ops import op_name, subgraphs_of
 from .planner.op_graph import Op, OpGraph
 from .rules.obligations import Obligations
 
@@ -52,22 +45,18 @@ class GraphReader:
         # For a node that returns a tuple or a dict, the tensors in each of its entries.
         self._entries: dict[fx.Node, dict[Any, tuple[int, ...]]] = {}
         self._backward_start: int | None = None
-        self._offered: set[int] = set()  # what remains of each offered gradient
         self.owners: dict[int, fx.Node] = {}
         self.origins: dict[int, tuple[fx.Node, Tensor]] = {}
         self.sizes_to_save: list[fx.Node] = []
 
         for node in joint.graph.nodes:
             _check_can_model(node)
-        offers = Counter(joint.gradients[position] for position in joint.offered)
         try:
             self._fused = self._fused_among(lambda _: True)
             self._read_inputs()
             for node in joint.graph.nodes:
                 if node not in self._held and node.op != "output":
                     self._read(node)
-                for _ in range(offers[node]):
-                    self._read_offer(node)
             self.graph = self._on_devices(self._finish())
         except (AttributeError, LookupError, RuntimeError, TypeError) as error:
             raise ReaderBug(f"{node.name} cannot be read ({error!r})") from error
@@ -162,19 +151,13 @@ class GraphReader:
             Op(reads, makes, in_forward, cost, scratch, replay_bytes, time)
         )
 
-    def _read_offer(self, gradient: fx.Node) -> None:
-        value = gradient.meta["val"]
-        size = 0 if self._costs.accumulates else self._joint.sizes.dense_bytes(value)
-        self._offered.add(rest := self._new_tensor(size, value))
-        self.origins[rest] = gradient, value
-        self._ops.append(Op(self._held[gradient], (rest,), False))
-
     def _new_tensors(self, node: fx.Node, value: Any) -> tuple[int, ...]:
         made = []
         for leaf in [value] if isinstance(value, Tensor) else tree_leaves(value):
             if isinstance(leaf, Tensor):
+                size = self._joint.sizes.storage_bytes(leaf)
                 made.append(
-                    self._new_tensor(self._joint.sizes.storage_bytes(leaf), leaf)
+                    self._new_tensor(size * self._costs.allocates(node.target), leaf)
                 )
                 self.origins[made[-1]] = node, leaf
         return tuple(made) or (self._new_tensor(0, None),)
@@ -201,8 +184,7 @@ class GraphReader:
             if joint.in_forward(node) or not was_traced_in_backward(node)
             if not is_checkpointed(node)
         }
-        returned = (g for i, g in enumerate(joint.gradients) if i not in joint.offered)
-        gradients = self._all_held(filter(None, returned)) | self._offered
+        gradients = self._all_held(filter(None, joint.gradients))
         if not self._costs.lets_go_of_tangents(joint):
             gradients |= frozenset(self._tangents)
         # A last op stands for autograd's taking over of the gradients.

@@ -1,26 +1,32 @@
 """Splitting a joint graph so that its two halves meet the obligations."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import fx
 
 from .graph.halves import Halves
 from .graph.joint import JointGraph
-from .rewrites import accumulation
-from .rules import inputs, randomness
+from .rules import inputs, replay
 from .rules.obligations import Obligations
 
 
 def split(
     joint: JointGraph,
     obligations: Obligations,
-    saved_tensors: list[fx.Node],
-    extract: Callable[[list[fx.Node]], Halves],
+    extract: Callable[..., tuple[fx.GraphModule, fx.GraphModule]],
+    saved: list[fx.Node],
+    *args: Any,
+    **kwargs: Any,
 ) -> Halves:
-    """``extract`` is the partitioner's own split. The joint graph is not changed."""
-    halves = extract(inputs.without_views_of(obligations.inputs.copied, saved_tensors))
+    """``extract`` is the partitioner's own split, and takes the further arguments.
+
+    It edits ``saved``, as its caller expects. The joint graph is not changed.
+    """
+    saved[:] = inputs.without_views_of(obligations.inputs.copied, saved)
+    modules = extract(joint.graph.owning_module, saved, *args, **kwargs)
+    halves = Halves(*modules, joint.output_count)
     inputs.save_copies(halves, obligations.inputs.copied)
-    randomness.replay_repeated_draws(halves)
-    accumulation.offer_gradients(halves, joint)
+    replay.replay_repeated_draws(halves)
     halves.recompile()
     return halves

@@ -10,8 +10,8 @@ from .._core.graph.joint import JointGraph
 from .._core.peak import PeakPlanning
 from .._core.planner.liveness import live_at_peak, Plan
 from .._core.reader import CannotModel, GraphReader
-from .._core.rules.obligations import find_obligations
-from .._patching import setting
+from .._core.rewrites.own_costs import own_costs
+from .._core.rewrites.tiling import obligations_of
 from .._report.text import dotted_path
 from ..solver import dp_knapsack_sliding_hirschberg
 from .frontier import Frontier, FrontierPoint, HeldTensor, TracedWeight
@@ -24,12 +24,10 @@ def frontier_of(
     stock: StockChoice,
     joint: JointGraph,
 ) -> Frontier:
-    costs = dataclasses.replace(
-        setting.cost_model(), cpu_stands_for_gpu=traced.stands_in
-    )
+    costs = dataclasses.replace(own_costs(), cpu_stands_for_gpu=traced.stands_in)
 
     def plan(form: JointGraph, is_tiled: bool) -> PeakPlanning:
-        obligations = find_obligations(form, True, setting.replay_devices(form))
+        obligations = obligations_of(form)
         return PeakPlanning(
             form, obligations, costs, stock, dp_knapsack_sliding_hirschberg
         )

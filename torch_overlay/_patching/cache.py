@@ -12,10 +12,11 @@ import torch
 from torch._functorch import config
 from torch._guards import TracingContext
 
+from .._core import setting
 from .._core.footprint import Footprint
 from .._report.status import GraphRecord
 from .._state import CacheLookup, state
-from . import compiles, setting, variants
+from . import compiles, variants
 from .dispatch import solver_in_effect
 from .source import source_digest
 

@@ -1,35 +1,16 @@
-"""Keeping Inductor from undoing a peak plan.
+"""The wrappers around Inductor."""
 
-Recomputation does not depend on the gradient, so Inductor may fuse one layer's with
-another's, and then holds both at once. It also keeps dead buffers for later reuse.
-Both are turned off, only in graphs that the peak planner has marked.
-"""
-
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import fx
-from torch._inductor import config
-from torch._inductor.virtualized import NullHandler, V
 
-from .._core.costs.flops import has_flop_formula
-from .._core.costs.lowered import is_offered_gradient
-from .._core.graph.halves import Halves
-from .._core.graph.nodes import tangent_dependents
+from .._core.inductor import barrier, lowering
+from .._core.inductor.lowered import op_behind
+from .._core.rewrites import accumulation
 from .._core.rules.inputs import users_snapshots
 from .source import source_digest
-
-
-_MARK = "torch_overlay_peak_planned"
-
-
-def is_compiling() -> bool:
-    # The partitioner is not told who called it, but only Inductor sets this.
-    return not isinstance(V.fake_mode, NullHandler)
-
-
-def uses_cuda_graphs() -> bool:
-    return is_compiling() and config.triton.cudagraphs
 
 
 def keep_snapshots(stock: Callable[[fx.Graph], None], graph: fx.Graph) -> None:
@@ -46,52 +27,18 @@ def keep_snapshots(stock: Callable[[fx.Graph], None], graph: fx.Graph) -> None:
             node.target = target
 
 
-def protect(halves: Halves) -> None:
-    """Mark the inputs of both halves, since their metadata reaches Inductor."""
-    for module in (halves.forward, halves.backward):
-        for node in module.graph.find_nodes(op="placeholder"):
-            node.meta[_MARK] = True
-
-
-def _is_marked(graph: fx.Graph) -> bool:
-    return any(_MARK in node.meta for node in graph.find_nodes(op="placeholder"))
-
-
-def _current_stages() -> dict[fx.Node, int]:
-    """Return the stages of the graph being compiled, or {} if it is not marked."""
-    lowering: Any = V.graph
-    if not hasattr(lowering, "torch_overlay_stages"):
-        graph = lowering.graph
-        lowering.torch_overlay_stages = _stages(graph) if _is_marked(graph) else {}
-    return lowering.torch_overlay_stages
-
-
-def _stages(graph: fx.Graph) -> dict[fx.Node, int]:
-    """Number each node by the bursts of recomputation that start before it."""
-    stages = {}
-    after_tangent = tangent_dependents(graph)
-    stage, recomputing = 0, True
-    for node in graph.nodes:
-        if has_flop_formula(node):
-            stage += not recomputing and node not in after_tangent
-            recomputing = node not in after_tangent
-        stages[node] = stage
-    return stages
+def lower(stock: Callable[..., Any], graph: Any, *args: Any) -> Any:
+    return lowering.run(functools.partial(stock, graph), graph, *args)
 
 
 def can_fuse(
     stock: Callable[..., bool], scheduler: Any, *args: Any, **kwargs: Any
 ) -> bool:
-    if stages := _current_stages():
-        kernels = (kernel for node in args[:2] for kernel in node.get_nodes())
-        origins = (getattr(kernel.node, "origins", ()) for kernel in kernels)
-        if len({max(stages.get(o, 0) for o in each) for each in origins if each}) > 1:
-            return False
-    return stock(scheduler, *args, **kwargs)
+    return not barrier.bars_fusion(*args[:2]) and stock(scheduler, *args, **kwargs)
 
 
 def keep_for_reuse(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    if not _current_stages():
+    if not barrier.bars_reuse():
         stock(*args, **kwargs)
 
 
@@ -100,7 +47,9 @@ def buffer_sizes(
 ) -> dict[str, Any]:
     """Inductor orders kernels by these, and should see that an offer frees memory."""
     sizes = stock(name_to_buf)
-    offered = (n for n, each in name_to_buf.items() if is_offered_gradient(each.node))
+    offered = (
+        n for n, each in name_to_buf.items() if op_behind(each.node) is accumulation.OP
+    )
     return sizes | dict.fromkeys(offered, (0, 0))
 
 
@@ -108,5 +57,5 @@ def extend_key(
     stock: Callable[..., None], details: Any, gm: Any, *args: Any, **kwargs: Any
 ) -> None:
     stock(details, gm, *args, **kwargs)
-    if isinstance(gm, fx.GraphModule) and _is_marked(gm.graph):
+    if barrier.is_protected(gm):
         details.torch_overlay_peak_planned = source_digest()

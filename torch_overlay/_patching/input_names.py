@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._core.graph.sizes import Sizes
+from .._core.size_guards import text_of
 from .._report.text import dotted_path
 
 
@@ -20,11 +21,6 @@ def names_of(inputs: list[fx.Node]) -> tuple[str, ...]:
         next((known[s] for s in Sizes().storages([node]) if s in known), node.name)
         for node in inputs
     )
-
-
-def text_of(source: Any) -> str:
-    """Return the code for one of Dynamo's sources. Older releases have a method."""
-    return source.name() if callable(source.name) else source.name
 
 
 def leaves_among(inputs: list[fx.Node]) -> set[fx.Node]:

@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import fx
 
+from .._core import limits, setting
 from .._core.budget import choose_for_budget, StockChoice
-from .._core.graph.halves import Halves
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
 from .._core.orders import offers_gradients
 from .._core.peak import PeakChoice
-from .._core.rewrites.accumulation import worth_offering
-from .._core.rules import randomness
+from .._core.rewrites.accumulation import with_offers
 from .._core.rules.obligations import find_obligations
+from .._core.rules.replay import clear_checkpoint_marks
 from .._core.split import split
 from .._state import Observer, Partitioning, state
-from . import cache, compiles, inductor, peak_choice, records, setting, variants
+from . import cache, compiles, our_series, peak_choice, records, variants
 from .input_names import leaves_among
 
 
@@ -39,19 +39,19 @@ def choose_saved_values(
     joint = JointGraph(joint_graph, node_info, state.output_count.get())
     if on_graph := state.observer.get(Observer()).on_graph:
         on_graph(stock, joint)
-    if (options := state.options) is None or memory_budget < 0 or memory_budget > 1:
+    options, is_invalid = state.options, memory_budget < 0 or memory_budget > 1
+    if options is None or is_invalid or our_series.has_a_limit():
         return stock(joint_graph, node_info, memory_budget)
     if math.isnan(memory_budget):
         raise ValueError("activation_memory_budget must be from 0 to 1, got nan")
     order = variants.current_order()
     # A replay of a CUDA graph would not run the op that offers them.
-    if offers_gradients(order) and not inductor.uses_cuda_graphs():
-        offered = worth_offering(joint, leaves_among(joint.inputs))
-        joint = dataclasses.replace(joint, offered=offered)
+    if offers_gradients(order) and not setting.uses_cuda_graphs():
+        joint = with_offers(joint, leaves_among(joint.inputs))
     # The default plan already keeps what is forced.
     forced_saves = memory_budget < 1 or options.plans_peak
     obligations = find_obligations(joint, forced_saves, setting.replay_devices(joint))
-    current = Partitioning(joint, obligations, memory_budget, _is_region(joint_graph))
+    current = Partitioning(joint, obligations, memory_budget)
     current.order = order
     state.partitioning.set(current)
     try:
@@ -66,12 +66,6 @@ def choose_saved_values(
         state.partitioning.set(None)
         raise
     return list(current.choice.saved)
-
-
-def _is_region(graph: fx.Graph) -> bool:
-    """Say whether the budget is one that the user's code set for this graph."""
-    marks = (key for n in graph.nodes for key in (*n.meta, *n.meta.get("custom", ())))
-    return any(str(key).endswith("memory_budget") for key in marks)
 
 
 def solve_min_cut(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -104,22 +98,23 @@ def extract_modules(
         return stock(joint_module, saved_values, saved_sym_nodes, *args, **kwargs)
     state.partitioning.set(None)
 
-    def extract(tensors: list[fx.Node]) -> Halves:
-        saved_values[:] = tensors  # PyTorch's caller reads both lists afterwards
-        module = joint.graph.owning_module if current.traced else joint_module
-        modules = stock(module, saved_values, saved_sym_nodes, *args, **kwargs)
-        return Halves(*modules, joint.output_count)
-
     joint, choice = current.joint, current.choice
     in_backward = joint.backward_nodes(saved_values + saved_sym_nodes)
     peak = peak_choice.predicted_peak(current, saved_values)
     footprint = peak_choice.footprint(current, saved_values)
     variants.keep_footprint(footprint)
-    halves = split(joint, current.obligations, saved_values, extract)
-    randomness.clear_checkpoint_marks(joint_module.graph)
-    is_planned = isinstance(choice, PeakChoice) and inductor.is_compiling()
-    if is_planned and peak_choice.needs_protection(joint, choice.is_default):
-        inductor.protect(halves)
+    halves = split(
+        joint,
+        current.obligations,
+        stock,
+        saved_values,
+        saved_sym_nodes,
+        *args,
+        **kwargs,
+    )
+    clear_checkpoint_marks(joint_module.graph)
+    if isinstance(choice, PeakChoice) and setting.is_inductor_compiling():
+        limits.protect(halves, joint, choice.is_default)
     record = records.describe(current, halves, peak, in_backward)
     cache.remember(record, footprint)
     compiles.report(record)

@@ -8,6 +8,7 @@ from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import base_of
 from .._core.orders import Frugal, Order, Repeated, Share
 from .._core.peak import PeakChoice
+from .._core.rewrites.accumulation import has_offers
 from .._core.rules.obligations import Obligations
 from .._options import Options
 from .._report.status import GraphRecord
@@ -25,35 +26,36 @@ def describe(
     is_peak_planned = isinstance(choice, PeakChoice)
     if is_peak_planned:
         reason, warnings = _peak_reason(choice, current.order)
-        largest = current.largest_sizes.items()
+        region_bytes = current.limiter.region_bytes
+        largest = current.limiter.largest_sizes.items()
         if largest and isinstance(current.order, Share):
             sizes = " and ".join(f"{name} = {size}" for name, size in largest)
             reason += f", in batches no larger than {sizes}"
         elif largest:
             reason += ", while " + " and ".join(f"{name} <= {n}" for name, n in largest)
-        if current.region_bytes is not None and saved_bytes > current.region_bytes:
+        if region_bytes is not None and saved_bytes > region_bytes:
             warnings.append(
                 f"a region's budget of {current.budget:g} allows saving "
-                f"{format_bytes(current.region_bytes)}, but the plan for peak_limit "
+                f"{format_bytes(region_bytes)}, but the plan for peak_limit "
                 f"saves {format_bytes(saved_bytes)}. No plan found meets both."
             )
     else:
         reason, warnings = _budget_reason(current, choice, saved_bytes)
-    warnings += dict.fromkeys(current.warnings)
+    warnings += dict.fromkeys(current.limiter.warnings if current.limiter else ())
     in_halves = {base_of(node).name for node in halves.saved()}
     rereads = [n for n in current.obligations.inputs.exposed if n.name in in_halves]
     recomputed = filter(current.joint.in_forward, in_backward)
     return GraphRecord(
         name=graph_name(),
         budget=current.budget,
-        budget_bytes=current.region_bytes if is_peak_planned else choice.budget_bytes,
+        budget_bytes=region_bytes if is_peak_planned else choice.budget_bytes,
         saved_bytes=saved_bytes,
         predicted_peak=peak,
         solver_ran=current.solver_calls > 0,
         reason=reason,
         warnings=(*warnings, *unvalued_op_warnings(recomputed, is_peak_planned)),
         rereads=names_of(rereads),
-        tiling=choice.tiling if is_peak_planned else "",
+        tiling=choice.rewrite if is_peak_planned else "",
     )
 
 
@@ -87,7 +89,7 @@ def _peak_reason(choice: PeakChoice, order: Order) -> tuple[str, list[str]]:
         )
     if choice.is_default:
         reason += ", which gives PyTorch's default plan"
-    if isinstance(order, Share) and choice.joint.offered:
+    if isinstance(order, Share) and has_offers(choice.joint):
         reason += ", adding gradients in place"
     return reason, warnings
 

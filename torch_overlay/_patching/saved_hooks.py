@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from .._core.graph.halves import Halves
-from .._core.rules.randomness import saved_states
+from .._core.rules.replay import saved_states
 
 
 def inline_hooks(

@@ -42,6 +42,13 @@ class Seam(NamedTuple):
     need: Need = Need.APPLIED
     # The first release that has it, and the first that no longer does.
     releases: tuple[tuple[int, int], tuple[int, int]] = (0, 0), (99, 0)
+    is_from_our_series: bool = False  # only a PyTorch with those patches has it
+
+    @property
+    def applies(self) -> bool:
+        if self.is_from_our_series:
+            return hasattr(*self._place())
+        return self.releases[0] <= torch_release() < self.releases[1]
 
     def difference(self) -> str | None:
         """Say how the installed PyTorch departs from what is expected, if it does."""

@@ -9,7 +9,7 @@ import torch
 from .._errors import UnsupportedTorchError
 from .._options import Options
 from .._state import Observer, state
-from .seam import Need, Seam, torch_release
+from .seam import Need, Seam
 
 
 SUPPORTED_RELEASES = "2.6 to 2.16"
@@ -103,7 +103,7 @@ def _seams() -> list[Seam]:
         from .table import SEAMS
     except ImportError as error:
         raise _unsupported(str(error)) from error
-    return [s for s in SEAMS if s.releases[0] <= torch_release() < s.releases[1]]
+    return [seam for seam in SEAMS if seam.applies]
 
 
 def _unsupported(cause: str) -> UnsupportedTorchError:

@@ -7,7 +7,7 @@ from . import (
     compiles,
     dispatch,
     inductor,
-    lowering,
+    our_series,
     partitioner,
     saved_hooks,
     step_events,
@@ -63,6 +63,19 @@ SEAMS = [
         "joint_graph, node_info, min_cut_options, ...",
         partitioner.solve_min_cut,
     ),
+    Seam(
+        f"{_PARTITIONERS}:_save_random_draws",
+        "saved_values, ...",
+        our_series.save_random_draws,
+        is_from_our_series=True,
+    ),
+    Seam(
+        f"{_PARTITIONERS}:_plan_for_peak_limit",
+        "...",
+        our_series.plan_for_peak_limit,
+        need=Need.APPLIED | Need.OBSERVED,
+        is_from_our_series=True,
+    ),
     Seam(f"{_PARTITIONERS}:get_default_op_list", "", valuation.op_list),
     Seam(f"{_PARTITIONERS}:estimate_runtime", "node", valuation.estimate_runtime),
     Seam(f"{_PARTITIONERS}:_size_of", "node"),
@@ -114,13 +127,7 @@ SEAMS = [
     Seam(
         "torch._inductor.graph:GraphLowering.run",
         "self, args",
-        lowering.run,
-        need=Need.PEAK,
-    ),
-    Seam(
-        "torch._inductor.graph:get_donated_idxs",
-        "",
-        lowering.donated_inputs,
+        inductor.lower,
         need=Need.PEAK,
     ),
     Seam(

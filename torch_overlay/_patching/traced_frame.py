@@ -8,8 +8,8 @@ import torch
 from torch import fx, nn, SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from .._core.size_guards import text_of
 from .._step import meter
-from .input_names import text_of
 
 
 def digest_of(module: fx.GraphModule) -> str:

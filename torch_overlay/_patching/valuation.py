@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch import config, partitioners
+from torch._functorch import config
 
 from .._core.costs.flops import flops_of, has_flop_formula, is_custom, OWN_FORMULAS
-from .._core.graph.nodes import is_checkpointed, op_name, was_traced_in_backward
+from .._core.graph.nodes import is_checkpointed, was_traced_in_backward
+from .._core.graph.ops import op_name
 from .._core.graph.sizes import Sizes
+from .._core.setting import configured_estimator
 
 
 _COSTLY_BUILTINS = (
@@ -27,12 +29,6 @@ _COSTLY_BUILTINS = (
     "aten::mkldnn_rnn_layer",
     "higher_order::triton_kernel_wrapper_functional",
 )
-
-
-def configured_estimator() -> Callable[[fx.Node], float] | None:
-    """Return the estimator that the user chose, or None for the count of FLOPs."""
-    counts_flops = config.activation_memory_budget_runtime_estimator == "flops"
-    return None if counts_flops else partitioners.estimate_runtime
 
 
 def op_list(stock: Callable[[], Any]) -> Any:

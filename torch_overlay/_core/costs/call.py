@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, Tensor
 
-from ..graph.nodes import op_name, tensors_of
+from ..graph.nodes import tensors_of
+from ..graph.ops import op_name
 from ..graph.sizes import is_dense, Sizes
 
 

@@ -10,10 +10,8 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import flop_registry
 
-from ..graph.nodes import op_name
+from ..graph.ops import op_name
 from ..graph.sizes import Sizes
-from ..rewrites import tile_op
-from ..rewrites.program import parse
 
 
 Shape = list[int]
@@ -64,17 +62,11 @@ def is_custom(node: fx.Node) -> bool:
 
 
 def has_flop_formula(node: fx.Node) -> bool:
-    is_own = op_name(node) in OWN_FORMULAS or op_name(node) == tile_op.NAME
-    return is_own or _registered_formula(node) is not None
+    return op_name(node) in OWN_FORMULAS or _registered_formula(node) is not None
 
 
 def flops_of(node: fx.Node, sizes: Sizes) -> int:
     """Return at least 1 for an op with a formula, and 0 for any other."""
-    if op_name(node) == tile_op.NAME:
-        inputs, text = cast(tuple[list[fx.Node], str], node.args)
-        program = parse(text)
-        rows = sizes.shape(inputs[program.is_tiled.index(True)].meta["val"])[0]
-        return max(rows * program.flops_per_row, 1)
     if op_name(node) in OWN_FORMULAS:
         operands, own = OWN_FORMULAS[op_name(node)]
         sources = cast(Iterable[fx.Node], node.args[:operands])

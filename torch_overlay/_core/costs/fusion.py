@@ -11,7 +11,8 @@ import torch
 from torch import fx
 
 from ..graph.joint import JointGraph
-from ..graph.nodes import base_of, is_view, op_name
+from ..graph.nodes import base_of, is_view
+from ..graph.ops import op_name
 from .flops import has_flop_formula
 
 

@@ -16,7 +16,7 @@ def handover_bytes(joint: JointGraph) -> Counter[torch.device]:
     copy or another gradient lies in the same storage.
     """
     sizes = joint.sizes
-    pairs = joint.returned_gradients
+    pairs = [(leaf, g) for leaf, g in zip(joint.inputs, joint.gradients) if g]
     sharers = Counter(base_of(gradient) for _, gradient in pairs)
     lasting: Counter[torch.device] = Counter()
     passing: Counter[torch.device] = Counter()

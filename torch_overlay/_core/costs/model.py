@@ -7,10 +7,9 @@ import torch
 from torch import fx
 
 from ..graph.joint import JointGraph
-from ..graph.nodes import op_name, tensors_of
+from ..graph.nodes import tensors_of
+from ..graph.ops import op_name
 from ..graph.sizes import Sizes
-from ..rewrites import accumulation, tile_op
-from ..rewrites.program import parse
 from .call import Call, call_of
 from .cpu_scratch import cpu_scratch
 from .flops import flops_of, has_flop_formula, is_custom
@@ -32,13 +31,10 @@ class CostModel:
     cpu_stands_for_gpu: bool = False
     # Whether autograd lets go of a tangent when the backward has read it.
     frees_tangents: bool = False
-    # Whether a gradient that is offered finds an old one to be added to.
-    accumulates: bool = False
 
     def rerun_cost(self, node: fx.Node, sizes: Sizes) -> float:
         """Return the cost of a costly op, and 0 for a cheap one."""
-        is_opaque = op_name(node).startswith(("higher_order::", tile_op.NAME))
-        if self.estimator is None or is_opaque:
+        if self.estimator is None or op_name(node).startswith("higher_order::"):
             return flops_of(node, sizes)
         return self.estimator(node) if has_flop_formula(node) or is_custom(node) else 0
 
@@ -55,18 +51,15 @@ class CostModel:
         return self.kernel_scratch(call_of(node, sizes), results[0].device)
 
     def kernel_scratch(self, call: Call, device: torch.device) -> int:
-        if call.name == accumulation.NAME:
-            return 0
-        if call.name == tile_op.NAME:
-            program = parse(call.arguments["text"])
-            rows = call.arguments["inputs"][program.is_tiled.index(True)].shape[0]
-            tile_bytes = min(rows, program.tile_rows) * program.bytes_per_row
-            return tile_bytes + program.shared_bytes
         return (
             gpu_scratch(call)
             if self._is_gpu(device)
             else cpu_scratch(call, self.threads)
         )
+
+    def allocates(self, op: object) -> bool:
+        """Say whether the results of this op take the memory that their sizes say."""
+        return True
 
     def allocated(self, size: int, device: torch.device) -> int:
         """Return the bytes that the allocator counts for a request."""

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping, Set
 import torch
 from torch import fx, Tensor
 
-from ..graph.nodes import argument, base_of, op_name, tensors_of
+from ..graph.nodes import base_of, tensors_of
+from ..graph.ops import argument, op_name
 from ..graph.sizes import Sizes
 
 

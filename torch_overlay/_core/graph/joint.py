@@ -10,6 +10,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from .nodes import tangent_dependents, tensors_of
+from .ops import needed_by
 from .sizes import Sizes
 
 
@@ -19,8 +20,6 @@ class JointGraph:
     node_info: Any  # the partitioner's NodeInfo
     output_count: int  # of the forward; the gradients follow them
     sizes: Sizes = field(default_factory=Sizes)
-    # The positions of the inputs whose gradients leave the backward as they are made.
-    offered: frozenset[int] = frozenset()
 
     @property
     def inputs(self) -> list[fx.Node]:
@@ -48,14 +47,6 @@ class JointGraph:
         """One for each input, and then the tokens of any effects."""
         return self._returned[self.output_count :]
 
-    @property
-    def returned_gradients(self) -> list[tuple[fx.Node, fx.Node]]:
-        """Each input whose gradient is not offered, with that gradient."""
-        pairs = enumerate(zip(self.inputs, self.gradients))
-        return [
-            (x, g) for position, (x, g) in pairs if g and position not in self.offered
-        ]
-
     @cached_property
     def _returned(self) -> list[Any]:
         returned = tree_leaves(self.graph.find_nodes(op="output")[0].args)
@@ -73,12 +64,4 @@ class JointGraph:
 
     def backward_nodes(self, saved: Iterable[fx.Node]) -> set[fx.Node]:
         """Return the nodes that the backward needs and that are not in ``saved``."""
-        available = set(saved)
-        needed: set[fx.Node] = set()
-        pending = [n for n in self.node_info.required_bw_nodes if n.op != "output"]
-        while pending:
-            node = pending.pop()
-            if node not in needed and node not in available:
-                needed.add(node)
-                pending += node.all_input_nodes
-        return needed
+        return needed_by(self.node_info.required_bw_nodes, saved)

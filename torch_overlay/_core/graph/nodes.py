@@ -1,32 +1,13 @@
-"""Questions about a graph's nodes."""
+"""What a node holds, and which half it belongs to."""
 
 import operator
-from typing import Any
 
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-
-def op_name(node: fx.Node) -> str:
-    """Return ``aten::mm`` for any overload of it, and nothing for a Python function."""
-    if isinstance(node.target, torch._ops.OpOverload):
-        return node.target._schema.name
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return f"higher_order::{node.target.name()}"
-    return ""
-
-
-def argument(node: fx.Node, name: str) -> Any:
-    """Return an op's argument by its name in the schema, or None if it has no such."""
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return None
-    for position, parameter in enumerate(node.target._schema.arguments):
-        if parameter.name == name:
-            given = node.args[position : position + 1]
-            return given[0] if given else node.kwargs.get(name, parameter.default_value)
-    return None
+from .ops import op_name
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
@@ -34,23 +15,6 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def subgraphs_of(node: fx.Node) -> list[fx.Graph]:
-    attributes = (
-        operator.attrgetter(str(source.target))(node.graph.owning_module)
-        for source in node.all_input_nodes
-        if source.op == "get_attr"
-    )
-    return [each.graph for each in attributes if isinstance(each, fx.GraphModule)]
-
-
-def results_of(node: fx.Node) -> list[fx.Node]:
-    """Return the nodes that hold an op's results, since no tuple can be saved."""
-    if not isinstance(node.meta.get("val"), (tuple, list, dict)):
-        return [node] if node.meta.get("val") is not None else []
-    parts = (user for user in node.users if user.target is operator.getitem)
-    return [result for part in parts for result in results_of(part)]
 
 
 def is_view(node: fx.Node) -> bool:

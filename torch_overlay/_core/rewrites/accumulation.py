@@ -6,14 +6,15 @@ it, the result is a zero that needs no memory. Otherwise it is a copy. Either wa
 sum is right, and the compiler may treat the op as it does any other.
 """
 
+import dataclasses
 from collections.abc import Iterable, Set
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import fx, Tensor
 
 from ..costs.flops import has_flop_formula
-from ..graph.halves import Halves
 from ..graph.joint import JointGraph
 from ..graph.sizes import is_dense
 
@@ -48,7 +49,34 @@ _offer.register_fake(_laid_out)
 OP = torch.ops.accumulation.offer.default
 
 
-def worth_offering(joint: JointGraph, leaves: Set[fx.Node]) -> frozenset[int]:
+def with_offers(joint: JointGraph, leaves: Set[fx.Node]) -> JointGraph:
+    """Edit the graph in place, so that it offers the gradients of these inputs."""
+    graph, info = joint.graph, joint.node_info
+    output = graph.find_nodes(op="output")[0]
+    returned = list(output.args[0])
+    # An autograd node has an edge for each input that is a tensor.
+    edges = list(accumulate(_are_tensors(joint.inputs), initial=0))
+    for position in _worth_offering(joint, leaves):
+        gradient = returned[joint.output_count + position]
+        leaf = joint.inputs[position].meta["val"]
+        operands = gradient, list(leaf.stride()), edges[position], edges[-1]
+        with graph.inserting_after(gradient):
+            offer: Any = graph.call_function(OP, operands)
+        with leaf.fake_mode:
+            offer.meta["val"] = _laid_out(gradient.meta["val"], operands[1])
+        offer.dist_from_bw = 0
+        info.required_bw_nodes.add(offer)
+        getattr(info, "tangents_closure", set()).add(offer)
+        returned[joint.output_count + position] = offer
+    output.args = (returned,)
+    return dataclasses.replace(joint)  # without what it remembers of the old graph
+
+
+def has_offers(joint: JointGraph) -> bool:
+    return bool(joint.graph.find_nodes(op="call_function", target=OP))
+
+
+def _worth_offering(joint: JointGraph, leaves: Set[fx.Node]) -> list[int]:
     """Return the positions of those of these inputs whose gradients should be."""
     order = {node: position for position, node in enumerate(joint.graph.nodes)}
     # What comes after the last costly op is returned at once anyway.
@@ -63,32 +91,13 @@ def worth_offering(joint: JointGraph, leaves: Set[fx.Node]) -> frozenset[int]:
     rising = sorted(sizes, key=sizes.__getitem__)
     negligible = _NEGLIGIBLE_SHARE * sum(sizes.values())
     totals = accumulate(sizes[position] for position in rising)
-    return frozenset(p for p, total in zip(rising, totals) if total > negligible)
+    return sorted(p for p, total in zip(rising, totals) if total > negligible)
 
 
 def _is_plain(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided:
         return False
     return all(isinstance(size, int) for size in tensor.shape)
-
-
-def offer_gradients(halves: Halves, joint: JointGraph) -> None:
-    graph = halves.backward.graph
-    output = graph.find_nodes(op="output")[0]
-    returned = list(output.args[0])
-    # An autograd node has an edge for each input that is a tensor.
-    edges = list(accumulate(_are_tensors(joint.inputs), initial=0))
-    for position in sorted(joint.offered):
-        gradient, leaf = returned[position], joint.inputs[position].meta["val"]
-        strides = list(leaf.stride())
-        with graph.inserting_after(gradient):
-            returned[position] = graph.call_function(
-                OP,
-                (gradient, strides, edges[position], edges[-1]),
-            )
-        with leaf.fake_mode:
-            returned[position].meta["val"] = _laid_out(gradient.meta["val"], strides)
-    output.args = (tuple(returned),)
 
 
 def _are_tensors(nodes: Iterable[fx.Node]) -> list[bool]:

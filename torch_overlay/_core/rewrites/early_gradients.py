@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..graph.nodes import argument, op_name, tangent_dependents
+from ..graph.nodes import tangent_dependents
+from ..graph.ops import argument, op_name
 from .editor import CannotTile, Editor
 from .row_ops import RESHAPES
 

@@ -15,7 +15,7 @@ from torch._guards import detect_fake_mode
 from ..costs.call import Layout
 from ..graph.joint import JointGraph
 from ..graph.nodes import tangent_dependents, tensors_of
-from ..rules.randomness import is_random
+from ..rules.draws import is_random
 
 
 _ATEN = torch.ops.aten

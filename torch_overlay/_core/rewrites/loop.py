@@ -29,7 +29,6 @@ class Loop:
         self.editor, self.region = editor, region
         self.values: dict[fx.Node, Value] = {}
         self.totals: dict[fx.Node, Result] = {}
-        self.flops_per_row = 0
         self._inputs: dict[tuple[fx.Node, bool], Value] = {}
         self._flattened: dict[tuple[Any, str], Value] = {}
         self._steps: dict[Value, Step] = {}
@@ -193,16 +192,8 @@ class Loop:
             for op, args, kwargs in self._steps.values()
         ]
         results = [r._replace(values=list(map(renumbered, r.values))) for r in results]
-        program = Program(
-            [t for _, t in self._inputs],
-            steps,
-            results,
-            0,
-            compiles,
-            self.flops_per_row,
-            0,
-            0,
-        )
+        is_tiled = [each for _, each in self._inputs]
+        program = Program(is_tiled, steps, results, 0, compiles, 0, 0)
         sizes = {numbers[value].number: size for value, size in self._row_bytes.items()}
         shared = 0
         for result in results:

@@ -41,7 +41,6 @@ class Program(NamedTuple):
     results: Sequence[Result]
     tile_rows: int
     compiles: bool  # whether Inductor generates a full tile's kernels
-    flops_per_row: int
     bytes_per_row: int  # the most that the steps hold
     shared_bytes: int  # for adding up
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import fx, SymInt, Tensor
 
 from ..graph.joint import JointGraph
-from ..graph.nodes import argument, op_name
+from ..graph.ops import argument, op_name
 from ..graph.sizes import Sizes
 from .editor import CannotTile
 

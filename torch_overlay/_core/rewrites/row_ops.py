@@ -1,6 +1,5 @@
 """How each kind of op acts on a tile. One not shown to be row-wise is refused."""
 
-import math
 import operator
 from typing import Any
 
@@ -8,8 +7,8 @@ import torch
 from torch import fx, Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..graph.nodes import argument, op_name
-from ..rules.randomness import is_random
+from ..graph.ops import argument, op_name
+from ..rules.draws import is_random
 from .editor import CannotTile
 from .loop import Loop
 from .program import Result, ROWS, Value
@@ -284,7 +283,6 @@ def _matmul(loop: Loop, node: fx.Node) -> None:
         ]
         shape = list(map(int, shape_of(node)))
         loop.totals[node] = Result("product", values, shape, node.meta["val"].dtype)
-        loop.flops_per_row += 2 * math.prod(shape)
         return
     if len(_leading(loop, left)) != 1:
         raise CannotTile(f"{node.name} mixes rows")
@@ -296,4 +294,3 @@ def _matmul(loop: Loop, node: fx.Node) -> None:
         return _broadcast(loop, source, node) if is_bias else _own_rows(loop, source)
 
     loop.values[node] = _call(loop, node, operand)
-    loop.flops_per_row += 2 * _rest(loop, left)[0] * _rest(loop, node)[0]

@@ -9,13 +9,16 @@ from torch import fx
 
 from ..costs.flops import flops_of
 from ..graph.joint import JointGraph
-from ..graph.nodes import op_name, results_of
+from ..graph.ops import op_name, results_of
+from ..rules.obligations import find_obligations, Obligations
+from ..setting import replay_devices
 from .early_gradients import scale_later
 from .editor import CannotTile, Editor
 from .loop import Loop
 from .program import Program
 from .regions import is_flip, MATMULS, Region, widening_matmuls
 from .row_ops import translate
+from .tile_op import OP
 from .totals import split_totals
 
 
@@ -64,6 +67,11 @@ def tiled(joint: JointGraph, request: Request) -> Tiled:
     if not words:
         raise CannotTile(refusals[0] if refusals else "")
     return Tiled(joint, rerun_flops, "; ".join(words + refusals[:1]))
+
+
+def obligations_of(joint: JointGraph) -> Obligations:
+    """Tiles would all run again for the sake of a few narrow results."""
+    return find_obligations(joint, True, replay_devices(joint), never_rerun=[OP])
 
 
 def _with_one_region(

@@ -5,7 +5,7 @@ import operator
 import torch
 from torch import fx
 
-from ..graph.nodes import argument, op_name
+from ..graph.ops import argument, op_name
 from .editor import Editor
 from .regions import Region, shape_of
 from .tile_op import summing_dtype

@@ -12,13 +12,8 @@ from torch import fx, Tensor
 
 from ..graph.halves import Halves
 from ..graph.joint import JointGraph
-from ..graph.nodes import (
-    base_of,
-    is_checkpointed,
-    is_view,
-    op_name,
-    was_traced_in_backward,
-)
+from ..graph.nodes import base_of, is_checkpointed, is_view, was_traced_in_backward
+from ..graph.ops import op_name
 from ..graph.sizes import is_dense
 
 

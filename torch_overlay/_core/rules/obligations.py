@@ -1,6 +1,6 @@
 """What a plan must keep whatever its budget: random draws and forced saves."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Container, Iterable, Set
 from dataclasses import dataclass, field
 
 import torch
@@ -9,17 +9,11 @@ from torch._functorch import config
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graph.joint import JointGraph
-from ..graph.nodes import (
-    argument,
-    is_checkpointed,
-    is_view,
-    op_name,
-    results_of,
-    was_traced_in_backward,
-)
-from ..rewrites import tile_op
-from . import randomness
+from ..graph.nodes import is_checkpointed, is_view, was_traced_in_backward
+from ..graph.ops import argument, op_name, results_of
+from .draws import is_random
 from .inputs import guarded_inputs, GuardedInputs, users_snapshots
+from .replay import cheapest_record
 
 
 _COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d")
@@ -49,6 +43,7 @@ def find_obligations(
     joint: JointGraph,
     forced_saves: bool,
     replay_devices: Set[torch.device] = frozenset([torch.device("cpu")]),
+    never_rerun: Container[object] = (),
 ) -> Obligations:
     """A draw is replayed only on ``replay_devices``. Elsewhere its result is saved."""
     obligations = Obligations(guarded_inputs(joint))
@@ -61,10 +56,14 @@ def find_obligations(
             was_traced_in_backward(node) or node in joint.after_tangent
         ):
             continue
-        if node in snapshots or (forced_saves and _is_forced(node)):
+        if (
+            node in snapshots
+            or node.target in never_rerun
+            or (forced_saves and _is_forced(node))
+        ):
             obligations.records[node] = results_of(node)
-        elif randomness.is_random(node):
-            record, size = randomness.cheapest_record(node, joint, replay_devices)
+        elif is_random(node):
+            record, size = cheapest_record(node, joint, replay_devices)
             obligations.random_bytes[node] = size
             if record is not None:
                 obligations.records[node] = record
@@ -79,8 +78,7 @@ def _is_forced(node: fx.Node) -> bool:
         return not op_name(node).startswith("aten::") or not is_view(node)
     if _is_collective(node):
         return not getattr(config, "unsafe_allow_optimization_of_collectives", False)
-    # Tiles would all run again for the sake of a few narrow results.
-    return op_name(node) in ("higher_order::with_effects", tile_op.NAME)
+    return op_name(node) == "higher_order::with_effects"
 
 
 def _is_collective(node: fx.Node) -> bool:

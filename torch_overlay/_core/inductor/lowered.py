@@ -9,11 +9,10 @@ import ast
 from collections import Counter
 from typing import Any, cast
 
+from ..costs.call import call_of, Layout
+from ..costs.model import CostModel
 from ..graph.sizes import Sizes
-from ..rewrites import accumulation
-from .call import call_of, Layout
 from .heap import Block, Heap
-from .model import CostModel
 
 
 class LoweredRun:
@@ -138,7 +137,7 @@ class LoweredRun:
             return sum(map(self._blocks_for, self._parts[name]), ())
         if self._real_name(name) != name or not isinstance(layout, ir.FixedLayout):
             return ()
-        if self._costs.accumulates and is_offered_gradient(buffer):
+        if not self._costs.allocates(op_behind(buffer)):
             return ()
         if name not in self._blocks:
             size = self._number(layout.storage_size()) * layout.dtype.itemsize
@@ -187,12 +186,12 @@ class LoweredRun:
         self._heap.assign((self, name), blocks)
 
 
-def is_offered_gradient(buffer: Any) -> bool:
-    """Say whether one of Inductor's buffers is the result of an offer."""
+def op_behind(buffer: Any) -> object:
+    """Return the op that makes one of Inductor's buffers, or None if it has none."""
     from torch._inductor import ir
 
     kernel = buffer.inputs[0] if isinstance(buffer, ir.MultiOutput) else buffer
-    return getattr(kernel, "op_overload", None) is accumulation.OP
+    return getattr(kernel, "op_overload", None)
 
 
 def _is_tensor(value: Any) -> bool:

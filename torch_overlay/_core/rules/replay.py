@@ -14,14 +14,9 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
 from ..graph.halves import Halves
 from ..graph.joint import JointGraph
-from ..graph.nodes import (
-    argument,
-    is_checkpointed,
-    op_name,
-    results_of,
-    subgraphs_of,
-    tensors_of,
-)
+from ..graph.nodes import is_checkpointed, tensors_of
+from ..graph.ops import argument, op_name
+from .draws import is_random, is_seeded, smallest_record
 
 
 # The bytes of the default generator's state, where PyTorch can save and restore it.
@@ -29,29 +24,9 @@ STATE_BYTES = {"cpu": 5056, "cuda": 16, "xpu": 16}
 _STATE_MARK = "is_generator_state"
 
 
-def _is_tagged(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
-def is_random(node: fx.Node) -> bool:
-    # Attention carries the tag even with no dropout, and flash-attn's op lacks it.
-    probability = argument(node, "dropout_p") or node.kwargs.get("dropout_p")
-    if _is_tagged(node):
-        is_builtin = op_name(node).startswith("aten::")
-        return not (is_builtin and argument(node, "dropout_p") == 0)
-    if probability:
-        return True
-    if not isinstance(node.target, torch._ops.HigherOrderOperator):
-        return False
-    wrapped = (getattr(each, "tags", ()) for each in node.args)
-    return any(torch.Tag.nondeterministic_seeded in tags for tags in wrapped) or any(
-        is_random(inner) for graph in subgraphs_of(node) for inner in graph.nodes
-    )
-
-
 def _can_replay(node: fx.Node) -> bool:
     # A custom op may have a generator of its own, and Inductor's seeds are prims.
-    is_builtin = op_name(node).startswith("aten::") and _is_tagged(node)
+    is_builtin = op_name(node).startswith("aten::") and is_seeded(node)
     return is_builtin and argument(node, "generator") is None
 
 
@@ -59,27 +34,11 @@ def _device_of(node: fx.Node) -> torch.device:
     return tensors_of(node)[0].device
 
 
-def _smallest_record(node: fx.Node, joint: JointGraph) -> list[fx.Node]:
-    """Return the op's results, or a smaller tensor, such as a mask, made from them."""
-    best = results_of(node)
-    while len(node.users) == 1:
-        (user,) = node.users
-        is_tensor = isinstance(user.meta.get("val"), torch.Tensor)
-        if not is_tensor or not joint.in_forward(user):
-            break
-        if joint.sizes.total_bytes([user]) < joint.sizes.total_bytes(best):
-            best = [user]
-        if len(user.all_input_nodes) > 1:
-            break
-        node = user
-    return best
-
-
 def cheapest_record(
     node: fx.Node, joint: JointGraph, replay_devices: Set[torch.device]
 ) -> tuple[list[fx.Node] | None, int]:
     """Return what to save for a random op, or None to replay it, and the bytes kept."""
-    record = _smallest_record(node, joint)
+    record = smallest_record(node, joint.in_forward, joint.sizes.total_bytes)
     size = joint.sizes.total_bytes(record)
     # An op that only the backward reads has no forward run to take a state from.
     if (
@@ -101,8 +60,8 @@ def replay_repeated_draws(halves: Halves) -> None:
     cannot restore, and which ``manual_seed`` does not reach.
     """
     forward, backward = halves.forward.graph, halves.backward.graph
-    draws = {n.name: n for n in forward.nodes if _is_tagged(n) and is_random(n)}
-    for repeat in [node for node in backward.nodes if _is_tagged(node)]:
+    draws = {n.name: n for n in forward.nodes if is_seeded(n) and is_random(n)}
+    for repeat in [node for node in backward.nodes if is_seeded(node)]:
         if (draw := draws.get(repeat.name)) is None:
             continue
         state = _record_state(forward, draw)
@@ -142,5 +101,5 @@ def saved_states(halves: Halves) -> list[fx.Node]:
 
 def clear_checkpoint_marks(graph: fx.Graph) -> None:
     """PyTorch goes on to replay the ops that carry such a mark, and must find none."""
-    for node in filter(_is_tagged, graph.nodes):
+    for node in filter(is_seeded, graph.nodes):
         node.meta.pop("recompute", None)

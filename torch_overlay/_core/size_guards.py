@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from torch import SymInt
-from torch._functorch import config
 from torch._guards import CompileContext
 from torch.fx.experimental.symbolic_shapes import free_symbols, StrictMinMaxConstraint
 
-from .._core.graph.joint import JointGraph
-from .._core.graph.nodes import tensors_of
-from .._core.size_range import LARGEST_SCALE, SizeRange, Varying
-from .input_names import text_of
+from .graph.joint import JointGraph
+from .graph.nodes import tensors_of
+from .setting import ranks_exchange_plans
+from .size_range import LARGEST_SCALE, SizeRange, Varying
 
 
 # By how often a frame has been compiled. A narrow range recomputes less, but a frame
@@ -68,6 +67,11 @@ class DynamicSizes:
         return text_of(self._sizes[symbol].node.shape_env.var_to_sources[symbol][0])
 
 
+def text_of(source: Any) -> str:
+    """Return the code for one of Dynamo's sources. Older releases have a method."""
+    return source.name() if callable(source.name) else source.name
+
+
 def headroom() -> float:
     compile_id = CompileContext.current_compile_id()
     earlier = (compile_id and compile_id.frame_compile_id) or 0
@@ -78,7 +82,7 @@ def headroom() -> float:
 
 def _may_guard(size: SymInt) -> bool:
     # Ranks that exchange their choices hang if only some of them compile again.
-    if getattr(config, "_sync_decision_cross_ranks", False):
+    if ranks_exchange_plans():
         return False
     # Dynamo refuses a guard that narrows a range which the user declared.
     for tracked in size.node.shape_env.tracked_fakes or ():

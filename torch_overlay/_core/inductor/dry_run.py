@@ -1,35 +1,21 @@
 """Asking Inductor what it would allocate for a choice of saved tensors."""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import fx
 from torch._functorch import config, partitioners
 
-from .costs.handover import handover_bytes
-from .costs.heap import Block, Heap
-from .costs.lowered import LoweredRun
-from .costs.model import CostModel
-from .graph.halves import Halves
-from .graph.joint import JointGraph
-from .graph.nodes import base_of, tensors_of
-from .planner.surroundings import Phases, Surroundings
-
-
-class Lower(Protocol):
-    def __call__(
-        self,
-        module: fx.GraphModule,
-        inputs: list[Any],
-        donated: list[int] | None,
-        on_lowered: Callable[[Any], None],
-    ) -> None:
-        """Lower a half as Inductor would, and show the ``GraphLowering``.
-
-        ``donated`` lists the inputs that a backward may overwrite; a forward has None.
-        """
+from ..costs.handover import handover_bytes
+from ..costs.model import CostModel
+from ..graph.halves import Halves
+from ..graph.joint import JointGraph
+from ..graph.nodes import base_of, tensors_of
+from ..planner.surroundings import Phases, Surroundings
+from .heap import Block, Heap
+from .lowered import LoweredRun
+from .lowering import lower
 
 
 def lowered_phases(
@@ -37,7 +23,6 @@ def lowered_phases(
     halves: Halves,
     costs: CostModel,
     surroundings: Surroundings,
-    lower: Lower,
 ) -> Phases:
     """Return the bytes on the fullest device. This uses the halves up."""
     heap, saved = Heap(), halves.saved()

@@ -1,12 +1,20 @@
 """Running Inductor as far as its plan of allocations, and no further."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._state import Lowering, state
+
+_REQUEST = "dry_run"
+
+
+class _Request(NamedTuple):
+    module: weakref.ref[fx.GraphModule]  # a copy of it has the metadata too
+    donated: list[int] | None
+    on_lowered: Callable[[Any], None]
 
 
 class _Lowered(BaseException):
@@ -19,12 +27,16 @@ def lower(
     donated: list[int] | None,
     on_lowered: Callable[[Any], None],
 ) -> None:
+    """Lower a half as Inductor would, and show the ``GraphLowering``.
+
+    ``donated`` lists the inputs that a backward may overwrite; a forward has None.
+    """
     # Imported here, since they take seconds and other backends do without them.
     from torch._inductor import compile_fx
     from torch._inductor.debug import DebugContext
     from torch._inductor.utils import BoxedBool
 
-    token = state.lowering.set(Lowering(module, donated, on_lowered))
+    module.meta[_REQUEST] = _Request(weakref.ref(module), donated, on_lowered)
     try:
         with _disable_current_modes(), DebugContext():
             compile_fx.fx_codegen_and_compile(
@@ -38,19 +50,16 @@ def lower(
     except _Lowered:
         pass
     finally:
-        state.lowering.reset(token)
+        del module.meta[_REQUEST]
 
 
-def donated_inputs(stock: Callable[[], list[int] | None]) -> list[int] | None:
-    """PyTorch works these out only after the partitioner has returned."""
-    lowering = state.lowering.get()
-    return stock() if lowering is None else lowering.donated
-
-
-def run(stock: Callable[..., Any], graph: Any, *args: Any) -> Any:
-    result, lowering = stock(graph, *args), state.lowering.get()
-    # Inductor lowers small graphs of its own along the way.
-    if lowering is None or graph.module is not lowering.module:
-        return result
-    lowering.on_lowered(graph)
+def run(interpret: Callable[..., Any], graph: Any, *args: Any) -> Any:
+    """Stands around ``GraphLowering.run``, and ends a dry run there."""
+    request = graph.module.meta.get(_REQUEST)
+    if request is None or request.module() is not graph.module:
+        return interpret(*args)
+    # PyTorch works these out only after the partitioner has returned.
+    graph.bw_donated_idxs = request.donated
+    interpret(*args)
+    request.on_lowered(graph)
     raise _Lowered

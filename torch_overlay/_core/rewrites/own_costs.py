@@ -1,0 +1,40 @@
+"""The cost model for a graph that may hold the rewrites' own ops."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from .. import setting
+from ..costs.call import Call
+from ..costs.model import CostModel
+from ..graph.sizes import Sizes
+from . import accumulation, tile_op
+from .program import parse
+
+
+@dataclass(frozen=True)
+class OwnCosts(CostModel):
+    # Whether a gradient that is offered finds an old one to be added to.
+    accumulates: bool = False
+
+    def rerun_cost(self, node: fx.Node, sizes: Sizes) -> float:
+        """Tiles are always saved, and the user's estimator does not know them."""
+        return 0 if node.target is tile_op.OP else super().rerun_cost(node, sizes)
+
+    def kernel_scratch(self, call: Call, device: torch.device) -> int:
+        if call.name == accumulation.NAME:
+            return 0
+        if call.name != tile_op.NAME:
+            return super().kernel_scratch(call, device)
+        program = parse(call.arguments["text"])
+        rows = call.arguments["inputs"][program.is_tiled.index(True)].shape[0]
+        tile_bytes = min(rows, program.tile_rows) * program.bytes_per_row
+        return tile_bytes + program.shared_bytes
+
+    def allocates(self, op: object) -> bool:
+        return not (self.accumulates and op is accumulation.OP)
+
+
+def own_costs(accumulates: bool = False) -> OwnCosts:
+    return OwnCosts(**vars(setting.cost_model()), accumulates=accumulates)
