@@ -17,6 +17,7 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     *("__main__", "_cli", "__init__", "_api", "_explain", "_autoload", "_patching"),
     *("_state", "_step", "_report", "_options", "_errors", "_core", "solver"),
+    "_solver",
 ]
 
 

@@ -6,17 +6,19 @@ import math
 import random
 import re
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import pytest
+from benchmarks.solver_cases import MODELS
 from hypothesis import given, settings, strategies as st
+from support import ROOT
 
-from torch_overlay import solver
+from torch_overlay._solver import knapsack_hirschberg as basic
+from torch_overlay._solver.knapsack_general import DenseRows, GeneralSolver
 from torch_overlay.solver import dp_knapsack_sliding_hirschberg as solve
 
 
-INSTANCES = Path(__file__).parents[2] / "shared" / "instances"
+PUBLIC = ROOT.parent / "shared/instances/public"
 seeded = settings(max_examples=250, derandomize=True, deadline=None, database=None)
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -77,7 +79,7 @@ def correlated_problems(draw):
 
 
 def dense_rows_only():
-    return mock.patch.object(solver, "_MAX_SPARSE_POINTS", 0)
+    return mock.patch.object(GeneralSolver, "most_points", 0)
 
 
 @seeded
@@ -101,8 +103,8 @@ def test_any_floats_match_brute_force(problem):
 @seeded
 @given(correlated_problems(), st.booleans())
 def test_every_row_form_finds_the_best_value_in_the_least_size(problem, dense):
-    points = 0 if dense else solver._MAX_SPARSE_POINTS
-    with mock.patch.object(solver, "_MAX_SPARSE_POINTS", points):
+    points = 0 if dense else GeneralSolver.most_points
+    with mock.patch.object(GeneralSolver, "most_points", points):
         value, saved = checked(*problem)
     assert (value, sum(problem[0][i] for i in saved)) == full_table(*problem)
 
@@ -119,8 +121,8 @@ def test_units_do_not_change_the_plan(problem, unit):
 @given(correlated_problems(), st.integers(0, 8), st.sampled_from([0, 16, 200]))
 def test_a_limited_plan_fits_and_its_stated_gap_is_true(problem, points, cells):
     optimum = full_table(*problem)[0]
-    limits = {"_MAX_SPARSE_POINTS": points, "_MAX_DENSE_CELLS": cells}
-    with mock.patch.multiple(solver, **limits):
+    limits = {"most_points": points, "most_cells": cells}
+    with mock.patch.multiple(GeneralSolver, **limits):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             value, _ = checked(*problem)
@@ -130,24 +132,46 @@ def test_a_limited_plan_fits_and_its_stated_gap_is_true(problem, points, cells):
     assert value >= optimum * (1 - gap)
 
 
+@seeded
+@given(problems(st.floats(0, 1e300), st.floats(-1, 1e300)))
+def test_the_first_patchs_solver_matches_brute_force(problem):
+    value = basic.dp_knapsack_sliding_hirschberg(*problem)[0]
+    assert value == pytest.approx(brute_force(*problem), 1e-12, 0)
+
+
+@seeded
+@given(correlated_problems(), st.sampled_from([0, 2, 8, 10**6]))
+def test_the_first_patchs_solver_is_exact_or_states_a_true_gap(problem, points):
+    with (
+        mock.patch.object(basic.Solver, "most_points", points),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        value, saved, _ = basic.dp_knapsack_sliding_hirschberg(*problem)
+    size, best = sum(problem[0][i] for i in saved), full_table(*problem)
+    gap = float(re.search(r"within (\S+)", str(caught[0].message))[1]) if caught else 0
+    assert size <= problem[2] and value >= best[0] * (1 - gap)
+    assert points < 10**6 or ((value, size), caught) == (best, [])
+
+
 @pytest.mark.parametrize("rate, by_size", [(5, True), (0.2, False)])
 def test_dense_rows_take_the_narrower_index(rate, by_size):
     sizes = [53, 61, 71, 83, 97, 101, 113]
     values = [int(size * rate) + 1 for size in sizes]
-    row = solver._DenseSearch._row
-    spy = mock.patch.object(solver._DenseSearch, "_row", autospec=True, side_effect=row)
+    row = DenseRows._row
+    spy = mock.patch.object(DenseRows, "_row", autospec=True, side_effect=row)
     with dense_rows_only(), spy as built:
         assert checked(sizes, values, 300)[0] == brute_force(sizes, values, 300)
     assert built.call_args_list[0].args[0].by_size is by_size
 
 
 def test_the_main_path_slides_rows_and_splits():
-    with (
-        mock.patch.object(solver, "_slide", wraps=solver._slide) as slide,
-        mock.patch.object(solver, "_split", wraps=solver._split) as split,
-    ):
+    slide = mock.patch.object(
+        basic.Split, "slide", autospec=True, side_effect=basic.Split.slide
+    )
+    with slide as slid, mock.patch.object(basic, "Split", wraps=basic.Split) as split:
         assert solve([6, 5, 5, 4], [9, 7, 7, 4], 10)[1] == [1, 2]
-    assert slide.called
+    assert slid.called
     assert split.call_count > 1
 
 
@@ -155,7 +179,7 @@ def test_the_work_limit_warns_once_with_a_plan_that_fits():
     rng = random.Random(0)
     sizes = [rng.random() for _ in range(200)]
     with (
-        mock.patch.object(solver, "_MAX_WORK", 10**7),
+        mock.patch.object(GeneralSolver, "work_left", 10**7),
         pytest.warns(RuntimeWarning, match="exact=True") as caught,
     ):
         value, _ = checked(sizes, sizes, 30.0)
@@ -174,16 +198,14 @@ def test_runtimes_whose_sum_overflows():
 
 
 def instances(folder):
-    paths = sorted((INSTANCES / folder).glob("*.json"))
-    absent = pytest.mark.skip(
-        reason=f"shared/instances/{folder} is not beside the repo"
-    )
+    paths = sorted(folder.glob("*.json"))
+    absent = pytest.mark.skip(reason="shared/instances/public is not beside the repo")
     return [pytest.param(p, id=p.stem) for p in paths] or [
-        pytest.param(None, marks=absent)
+        pytest.param(None, marks=absent if folder is PUBLIC else ())
     ]
 
 
-@pytest.mark.parametrize("path", instances("models"))
+@pytest.mark.parametrize("path", instances(MODELS))
 def test_models_are_optimal_in_fractions_and_in_bytes(path):
     model = json.loads(path.read_text())
     unit = model["bytes"][0] / model["memory"][0]
@@ -191,9 +213,11 @@ def test_models_are_optimal_in_fractions_and_in_bytes(path):
         plan = checked(model["memory"], model["runtime"], float(budget))
         assert plan[0] == optimum
         assert plan == checked(model["bytes"], model["runtime"], float(budget) * unit)
+        arguments = model["memory"], model["runtime"], float(budget)
+        assert basic.dp_knapsack_sliding_hirschberg(*arguments)[0] == optimum
 
 
-@pytest.mark.parametrize("path", instances("public"))
+@pytest.mark.parametrize("path", instances(PUBLIC))
 def test_published_optima(path):
     problem = json.loads(path.read_text())
     memory = [weight / 10_000 for weight in problem["weights"]]

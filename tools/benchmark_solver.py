@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import importlib.util
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,13 @@ def main() -> None:
         )
         rows += run_case(case, arguments)
 
+    # Times are compared only within a suite, so the others' rows can stay.
+    if (earlier := arguments.out / "solver.json").exists():
+        ran = {case.suite for case in cases}
+        rows += (
+            r for r in json.loads(earlier.read_text())["rows"] if r["suite"] not in ran
+        )
+        rows.sort(key=lambda row: list(SUITES).index(row["suite"]))
     facts = {
         "date": datetime.date.today().isoformat(),
         "machine": f"{describe_machine()}, one thread",

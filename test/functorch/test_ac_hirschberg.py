@@ -1,4 +1,5 @@
 # Owner(s): ["module: functorch"]
+import inspect
 import itertools
 import math
 import random
@@ -7,15 +8,19 @@ from unittest import mock
 import torch
 from torch._functorch import config, partitioners
 from torch._functorch._activation_checkpointing import knapsack
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
 SOLVER = "dp_knapsack_sliding_hirschberg"
 
 
-def solve(memory, runtime, max_memory):
-    return getattr(knapsack, SOLVER)(memory, runtime, max_memory)
+def solve(*problem, **options):
+    return getattr(knapsack, SOLVER)(*problem, **options)
+
+
+def limits(**values):
+    module = inspect.getmodule(getattr(knapsack, SOLVER))
+    return mock.patch.multiple(module.Solver, **values)
 
 
 class TestHirschbergSolver(TestCase):
@@ -62,11 +67,25 @@ class TestHirschbergSolver(TestCase):
             (([1, math.nan], [1, 1], 1), r"memory\[1\]"),
             (([1, math.inf], [1, 1], 1), r"memory\[1\]"),
             (([1, 1, -1], [1, 1, 1], 1), r"memory\[2\]"),
-            (([1, "2"], [1, 1], 1), r"memory\[1\]"),
             (([1, 1], [math.nan, 1], 1), r"runtime\[0\]"),
             (([1, 1], [1, -math.inf], 1), r"runtime\[1\]"),
             (([1], [1], -1), "max_memory"),
             (([1], [1], math.nan), "max_memory"),
+        ]:
+            with self.assertRaisesRegex(ValueError, message):
+                solve(*problem)
+
+    def test_limit_of_work_warns_with_a_plan_that_fits(self):
+        rng = random.Random(0)
+        sizes = [rng.random() for _ in range(200)]
+        with limits(work_left=10**7), self.assertWarnsRegex(RuntimeWarning, "within"):
+            value, saved, _ = solve(sizes, sizes, 30.0)
+        self.assertLessEqual(math.fsum(sizes[i] for i in saved), 30.0 * (1 + 1e-12))
+        self.assertGreater(value, 29.9)
+
+    def test_general_bad_input_names_its_cause(self):
+        for problem, message in [
+            (([1, "2"], [1, 1], 1), r"memory\[1\]"),
             (([1], [1], None), "max_memory"),
             (([1], [1], "1"), "max_memory"),
             (([1], [1], 10**400), "max_memory"),
@@ -75,12 +94,38 @@ class TestHirschbergSolver(TestCase):
             with self.assertRaisesRegex(ValueError, message):
                 solve(*problem)
 
-    def test_tuples_and_tensors(self):
-        for kind in (tuple, torch.tensor, lambda x: torch.tensor(x).numpy()):
-            plan = solve(kind([2, 3, 4]), kind([2.0, 3.0, 5.0]), 6)
-            self.assertEqual(plan, (7.0, [0, 2], [1]))
+    def test_general_units_do_not_change_the_plan(self):
+        rng = random.Random(0)
+        for _ in range(50):
+            sizes = [rng.randint(3, 12) for _ in range(12)]
+            budget, fractions = rng.randint(1, sum(sizes)), [n / 7 for n in sizes]
+            self.assertEqual(
+                solve(fractions, sizes, budget / 7), solve(sizes, sizes, budget)
+            )
 
-    def test_modes_and_defaults_change_nothing(self):
+    def test_general_dense_rows_finish_what_sparse_ones_cannot(self):
+        sizes = [53, 61, 71, 83, 97, 101, 113]
+        # Rows are indexed by size or by value, whichever is narrower.
+        for rate in (5, 0.2):
+            problem = sizes, [int(size * rate) + 1 for size in sizes], 300
+            expected = solve(*problem)
+            with limits(most_points=0):
+                self.assertEqual(solve(*problem), expected)
+
+    def test_general_exact_lifts_the_limits(self):
+        with limits(work_left=0):
+            plan = solve([6, 5, 5, 4], [9, 7, 7, 4], 10, exact=True)
+        self.assertEqual(plan, (14.0, [1, 2], [3, 0]))
+
+    def test_general_coarsening_narrows_the_gap(self):
+        sizes = [10**9 + 1, 6 * 10**8 + 7, 6 * 10**8 + 11]
+        values = [11 * 10**8 + 3, 6 * 10**8 + 1, 6 * 10**8 + 2]
+        with limits(most_points=0), self.assertWarnsRegex(RuntimeWarning, "e-0"):
+            self.assertEqual(solve(sizes, values, 13 * 10**8)[1], [1, 2])
+
+    def test_general_modes_and_defaults_change_nothing(self):
+        from torch._subclasses.fake_tensor import FakeTensorMode
+
         # Even sizes under an odd budget defeat the bound, so tensor rows are built.
         sizes = [*range(100, 400, 2), 5001]
         problem = torch.tensor(sizes), sizes, 5003
@@ -93,6 +138,11 @@ class TestHirschbergSolver(TestCase):
         self.addCleanup(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float16)
         self.assertEqual(solve(*problem), expected)
+
+    def test_tuples_and_tensors(self):
+        for kind in (tuple, torch.tensor, lambda x: torch.tensor(x).numpy()):
+            plan = solve(kind([2, 3, 4]), kind([2.0, 3.0, 5.0]), 6)
+            self.assertEqual(plan, (7.0, [0, 2], [1]))
 
     def test_matches_brute_force(self):
         rng = random.Random(0)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 # The stock solvers round sizes to steps of 1/GRID.
 GRID = 10_000
+MODELS = Path(__file__).with_name("instances")
 
 
 class Case(NamedTuple):
@@ -23,7 +24,8 @@ class Case(NamedTuple):
 
 
 def model_cases(instances: Path) -> Iterator[Case]:
-    for path in sorted((instances / "models").glob("*.json")):
+    given = sorted((instances / "models").glob("*.json"))
+    for path in given or sorted(MODELS.glob("*.json")):
         model = json.loads(path.read_text())
         memory, runtime = model["memory"], model["runtime"]
         unit = model["bytes"][0] / memory[0]

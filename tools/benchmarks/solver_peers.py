@@ -14,6 +14,9 @@ from typing import Any
 
 import torch
 from torch._functorch._activation_checkpointing import knapsack
+from torch_overlay._solver.knapsack_hirschberg import (
+    dp_knapsack_sliding_hirschberg as first_patch,
+)
 from torch_overlay.solver import dp_knapsack_sliding_hirschberg
 
 from .solver_cases import Case
@@ -42,6 +45,7 @@ def _stock(name: str) -> Callable[[Case], list[int]]:
 
 PEERS: dict[str, Callable[[Case], list[int]]] = {
     "ours": lambda case: dp_knapsack_sliding_hirschberg(*case[2:5])[1],
+    "ours, first patch": lambda case: first_patch(*case[2:5])[1],
     "dp": _stock("dp_knapsack"),
     "stock Hirschberg": _stock("dp_knapsack_sliding_hirschberg"),
     "ilp": _stock("ilp_knapsack"),

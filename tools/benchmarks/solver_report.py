@@ -1,7 +1,7 @@
 """Tables and a plot from the solver benchmark's saved output."""
 
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from reporting import markdown_table, RESULTS
@@ -10,6 +10,14 @@ from reporting import markdown_table, RESULTS
 SAVED_RUN = RESULTS / "solver.json"
 
 Row = dict[str, Any]
+
+_NEGLIGIBLE_LOSS = 1e-6
+_HEADER = [
+    *("Solver", "Answered", "Fit", "Overrun of the others: median / worst"),
+    "Of those that fit: best / within 1e-6",
+    "Their value lost: median / worst",
+    *("Time over ours", "Slowest", "Most added memory"),
+]
 
 
 def _distinct(rows: list[Row], key: str) -> list[Any]:
@@ -37,19 +45,26 @@ def suite_table(rows: list[Row], suite: str) -> str:
         done = [row for row in tried if "seconds" in row]
         line = [peer, f"{len(done)} of {len(tried)}"]
         if done:
-            right = sum(not row["overrun"] and not row["value_lost"] for row in done)
+            overruns = [row["overrun"] for row in done if row["overrun"]]
+            losses = [row["value_lost"] for row in done if not row["overrun"]]
+            nearly_best = sum(lost < _NEGLIGIBLE_LOSS for lost in losses)
             line += [
-                str(right),
-                f"{max(row['overrun'] for row in done):.2%}",
-                f"{max(row['value_lost'] for row in done):.1e}",
+                str(len(losses)),
+                _median_and_worst(overruns, ".2%"),
+                f"{losses.count(0)} / {nearly_best}",
+                _median_and_worst(losses, ".1e"),
                 f"{_time_ratio(rows, peer) or 0:.3g}x",
                 f"{max(row['seconds'] for row in done):.3g} s",
                 f"{max(row['added_mib'] for row in done):.0f} MiB",
             ]
-        lines.append(line + ["-"] * (8 - len(line)))
-    header = ["Solver", "Answered", "Best plan that fits", "Worst overrun"]
-    header += ["Worst value lost", "Time over ours", "Slowest", "Most added memory"]
-    return markdown_table(header, lines)
+        lines.append(line + ["-"] * (len(_HEADER) - len(line)))
+    return markdown_table(_HEADER, lines)
+
+
+def _median_and_worst(numbers: list[float], style: str) -> str:
+    if not any(numbers):
+        return "none" if numbers else "-"
+    return f"{median(numbers):{style}} / {max(numbers):{style}}"
 
 
 def model_table(rows: list[Row]) -> str:
@@ -91,11 +106,11 @@ def plot(rows: list[Row], path: Path) -> None:
     ):
         for offset, peer in enumerate(peers):
             done = [row for row in _select(rows, peer=peer) if key in row]
-            xs = [names.index(row["name"]) + (offset - 2.5) / 9 for row in done]
+            xs = [names.index(row["name"]) + (offset - 3) / 10 for row in done]
             axes.scatter(xs, [row[key] for row in done], s=12, label=peer)
         axes.set(ylabel=label, yscale=scale)
         axes.set_xticks(range(len(names)), names, rotation=40, ha="right")
     figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=6
+        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=7
     )
     figure.savefig(path, dpi=90)

@@ -1,0 +1,1 @@
+"""The solver, in the two files that the patches take into PyTorch."""
