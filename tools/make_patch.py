@@ -1,4 +1,4 @@
-"""Write the patch series that takes this project's solver into a PyTorch tree."""
+"""Write the patch series that takes this project's changes into a PyTorch tree."""
 
 import argparse
 import importlib.util
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from patchkit import published
 from patchkit.render import render
-from patchkit.series import build_series
+from patchkit.series import build_series, RECIPES
 from patchkit.tree import PatchError, Tree
 from patchkit.verify import FOR_THE_SUBMITTER, verify
 
@@ -51,12 +51,16 @@ def run(arguments: argparse.Namespace) -> None:
         fail_if_stale(published.check(tree.root), remedy)
         if not arguments.verify:
             return
-    patches, notes = build_series(tree)
+    patches, notes = build_series(tree, arguments.only)
     author = arguments.author or configured_author(tree)
-    files = render(tree, patches, author)
+    files = render(tree, patches, author, arguments.only)
     print(*notes, sep="\n", end="\n" if notes else "")
     if not patches:
-        print("the tree needs no patch")
+        print(
+            "there is no patch to write"
+            if arguments.only
+            else "the tree needs no patch"
+        )
     if arguments.out and arguments.check:
         fail_if_stale(
             published.stale_files(arguments.out, files), "Drop --check to rewrite them"
@@ -68,7 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
         if any("\r\n" in text for text in files.values()):
             print("this tree is committed with CRLF: apply with git am --keep-cr")
     if arguments.verify and patches:
-        verify(tree.root, patches, files, author)
+        verify(tree.root, patches, files, author, arguments.only)
         print(FOR_THE_SUBMITTER)
 
 
@@ -81,6 +85,12 @@ def main() -> None:
         help="a checkout or unpacked wheel, never modified (default: installed torch)",
     )
     parser.add_argument("--out", type=Path, help="the folder to write the series to")
+    parser.add_argument(
+        "--only",
+        choices=[recipe.slug for recipe in RECIPES],
+        metavar="NAME",
+        help="one change, with those that it needs: %(choices)s",
+    )
     parser.add_argument("--author", help="'Name <address>' (default: from git config)")
     parser.add_argument(
         "--verify", action="store_true", help="check it on a scratch copy"
@@ -91,6 +101,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (arguments.out or arguments.verify or arguments.check):
         parser.error("give --out, --verify or --check")
+    if arguments.only and arguments.check and not arguments.out:
+        parser.error("patches/ holds whole series: give --only an --out to check")
     try:
         run(arguments)
     except (PatchError, OSError) as error:

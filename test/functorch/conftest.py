@@ -5,6 +5,10 @@ import pytest
 import torch_overlay
 
 
+# It tests a patched PyTorch's own option, so make_patch.py --verify runs it.
+collect_ignore = ["test_ac_peak_limit.py"]
+
+
 @pytest.fixture(autouse=True)
 def overlay():
     with torch_overlay.applied(replace_dp=False):

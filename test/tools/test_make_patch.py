@@ -7,14 +7,10 @@ from pathlib import Path
 import pytest
 from benchmarks import solver_report
 from patchkit import lint, published
-from patchkit.series import (
-    build_series,
-    CACHE,
-    Change,
-    KNAPSACK,
-    PARTITIONERS,
-    SOLVER_MODULE,
-)
+from patchkit.planning_patches import CORE, PACKAGE, PEAK_STACK
+from patchkit.recipe import CACHE, PARTITIONERS
+from patchkit.series import build_series, Change, RECIPES
+from patchkit.solver_patches import GENERAL_MODULE, KNAPSACK, SOLVER_MODULE
 from patchkit.tree import Tree
 from patchkit.verify import git
 from support import python, ROOT
@@ -23,6 +19,9 @@ import torch
 
 
 AUTHOR = "Tëst Author <author@example.invalid>"
+WIRED = ["codecache", "graph", "scheduler", "codegen/wrapper"]
+
+needs_2_13 = pytest.mark.skipif(torch.__version__ < "2.13", reason="it needs 2.13")
 
 
 @pytest.fixture
@@ -31,7 +30,9 @@ def tree(tmp_path):
     installed = Path(torch.__file__).parent
     skip = shutil.ignore_patterns("__pycache__")
     shutil.copytree(installed / "_functorch", root / "torch/_functorch", ignore=skip)
-    shutil.copy(installed / "version.py", root / "torch")
+    for name in ("version.py", *(f"_inductor/{name}.py" for name in WIRED)):
+        (root / "torch" / name).parent.mkdir(exist_ok=True)
+        shutil.copy(installed / name, root / "torch" / name)
     return root
 
 
@@ -63,12 +64,84 @@ def test_the_series_applies_carries_our_files_and_is_then_skipped(tree):
     commit_all(tree)
     git(tree, "am", *sorted(out.glob("*.patch")))
     assert git(tree, "log", "-1", "--format=%an <%ae>").strip() == AUTHOR
-    ours = (ROOT / "torch_overlay/solver.py").read_bytes()
-    assert (tree / SOLVER_MODULE).read_bytes() == ours
+    for name in (SOLVER_MODULE, GENERAL_MODULE):
+        ours = ROOT / "torch_overlay/_solver" / Path(name).name
+        assert (tree / name).read_bytes() == ours.read_bytes()
+    carried = contents(tree / PACKAGE)
+    assert carried.items() <= contents(CORE).items()
+    assert bool(carried) == (torch.__version__ >= "2.13")
 
     result, _ = generate(tree)
-    assert result.stdout.count("skipped") == 3
+    assert result.stdout.count("skipped") == len(RECIPES) - 1
     assert not list(out.glob("*.patch"))
+
+
+def slugs(out):
+    return [path.stem[5:] for path in sorted(out.glob("*.patch"))]
+
+
+@needs_2_13
+@pytest.mark.parametrize(
+    "name, needs, title",
+    [
+        ("fix-hirschberg-split", [], "# Fix an off-by-one"),
+        (
+            "replace-hirschberg-solver",
+            [],
+            "# Make the Hirschberg knapsack solver exact",
+        ),
+        ("key-cache-on-solver", [], "# Put the knapsack solver's name"),
+        ("generalize-hirschberg-solver", ["replace-hirschberg-solver"], "# Make the"),
+        ("random-draws", [], "# Save random draws"),
+        (
+            "peak-limit",
+            ["replace-hirschberg-solver", "random-draws"]
+            + [recipe.slug for recipe in PEAK_STACK[:-1]],
+            "# [RFC] Add activation_memory_peak_limit",
+        ),
+    ],
+)
+def test_only_writes_one_change_with_what_it_needs(tree, name, needs, title):
+    _, out = generate(tree, "out", "--only", name)
+    assert slugs(out) == [*needs, name]
+    description = (out / "PULL_REQUEST.md").read_text()
+    assert description.startswith(title)
+    assert ("#197871" in description) == (name == "fix-hirschberg-split")
+    assert ("**Alternatives.**" in description) == (name == "peak-limit")
+    commit_all(tree)
+    git(tree, "am", *sorted(out.glob("*.patch")))
+    assert f"skipped {name}" in generate(tree, "out", "--only", name)[0].stdout
+    assert not slugs(out)
+    # The rest of the series still follows.
+    git(tree, "am", *sorted(generate(tree)[1].glob("*.patch")))
+
+
+def test_only_names_the_choices_for_a_wrong_name(tree):
+    assert "random-draws" in generate(tree, "out", "--only", "draws")[0].stderr
+    names = ["add-hirschberg-solver", "replace-hirschberg-solver"]
+    wrong, right = names if torch.__version__ >= "2.10" else names[::-1]
+    assert f"takes {right}" in generate(tree, "out", "--only", wrong)[0].stderr
+
+
+def test_an_older_tree_skips_the_new_changes_with_a_note(tree):
+    path = tree / PARTITIONERS
+    path.write_text(path.read_text().replace("_get_memory_budget_annotation", "older"))
+    result, out = generate(tree)
+    assert "skipped peak-limit: it needs PyTorch 2.13" in result.stdout
+    assert slugs(out)[-1] == "generalize-hirschberg-solver"
+    assert not slugs(generate(tree, "one", "--only", "peak-limit")[1])
+
+
+def test_the_first_solver_patch_is_short():
+    path = ROOT / "torch_overlay/_solver" / Path(SOLVER_MODULE).name
+    assert len(path.read_text("utf-8").splitlines()) <= 300
+
+
+def test_a_large_patch_of_the_overlays_core_is_stored_once():
+    stored = (p for p in published.PATCHES.glob("*/*.patch") if not p.is_symlink())
+    large = [p.name[5:] for p in stored if p.read_text("utf-8").count("\n") > 500]
+    names = [name for name in large if name.startswith("peak-")]
+    assert len(names) == len(set(names)) > 2
 
 
 def test_a_tree_with_the_first_patch_gets_the_rest(tree):
@@ -84,10 +157,12 @@ def test_a_tree_with_the_first_patch_gets_the_rest(tree):
 def test_the_version_number_does_not_choose_the_patches(tree):
     names = set(contents(generate(tree)[1]))
     (tree / "torch/version.py").write_text("__version__ = '3.0.0a0+git1234'\n")
-    result, out = generate(tree, "main", "--verify")
+    assert set(contents(generate(tree, "main")[1])) == names
+    result, out = generate(
+        tree, "one", "--verify", "--only", "generalize-hirschberg-solver"
+    )
     assert result.returncode == 0, result.stderr
-    assert set(contents(out)) == names
-    assert "HardwareClassification.GENERIC" in next(out.glob("*.patch")).read_text()
+    assert "HardwareClassification.GENERIC" in min(out.glob("*.patch")).read_text()
     assert "not run: the tests" in result.stdout
 
 
@@ -101,7 +176,7 @@ def test_a_crlf_checkout(tree, committed_with_crlf):
     result, out = generate(tree)
     assert ("--keep-cr" in result.stdout) == committed_with_crlf
     git(tree, "am", *["--keep-cr"][:committed_with_crlf], *sorted(out.glob("*.patch")))
-    assert "knapsack_hirschberg" in (tree / KNAPSACK).read_text()
+    assert "knapsack_general" in (tree / KNAPSACK).read_text()
 
 
 def test_an_unknown_tree_is_named_and_nothing_is_written(tree):
@@ -168,8 +243,9 @@ def test_lint_finds_each_kind_of_fault(name, text, fault):
     assert fault in "\n".join(lint.problems(Change(name, None, text), True))
 
 
+@pytest.mark.xdist_group("verify")
 def test_verify_runs_each_patchs_tests_on_the_installed_torch():
-    result = make_patch("--verify", "--author", AUTHOR)
+    result = make_patch("--verify", "--author", AUTHOR, seconds=1800)
     assert result.returncode == 0, result.stderr
     patches, _ = build_series(Tree(Path(torch.__file__).parents[1]))
     for outcome in ("fails before", "passes after"):

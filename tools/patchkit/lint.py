@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from reporting import ROOT
 
-from .series import Change, PARTITIONERS
+from .recipe import PARTITIONERS
+from .series import Change
 
 
 _LINE_RULES = {

@@ -13,6 +13,7 @@ from .tree import PatchError, Tree
 
 PATCHES = ROOT / "patches"
 AUTHOR = "torch_overlay <torch_overlay@example.invalid>"
+_LARGE_PATCH = 5000  # characters
 
 
 def read_folder(folder: Path) -> dict[str, str]:
@@ -82,14 +83,29 @@ def rewrite(sources: dict[str, Path]) -> None:
     """Regenerate patches/ from each release's sources, given oldest first."""
     series = {release: series_of(root) for release, root in sources.items()}
     for folder in _folders():
-        for name in read_folder(folder):
-            (folder / name).unlink()
+        for path in folder.iterdir():
+            path.unlink()
         folder.rmdir()
     for _, run in groupby(series, lambda each: _without_line_numbers(series[each])):
         releases = list(run)
         name = "-".join(dict.fromkeys([releases[0], releases[-1]]))
         write_folder(PATCHES / name, series[releases[-1]])
+    _link_repeats()
     (PATCHES / "README.md").write_bytes(_index().encode())
+
+
+def _link_repeats() -> None:
+    """Store a large patch in the newest folder that has it, and link to it there."""
+    stored: dict[str, Path] = {}
+    for folder in reversed(_folders()):
+        for name, text in _without_line_numbers(read_folder(folder)).items():
+            is_large = name.endswith(".patch") and len(text) > _LARGE_PATCH
+            if (
+                is_large
+                and (first := stored.setdefault(text, folder / name)).parent != folder
+            ):
+                (folder / name).unlink()
+                (folder / name).symlink_to(Path("..", first.parent.name, first.name))
 
 
 def _index() -> str:
@@ -112,6 +128,9 @@ For a pull request, generate the series under your own name: see
 {markdown_table(["Releases", "Patches, in order"], rows)}
 
 Folders with the same patches differ in context lines or in what a test class declares.
+A large patch that several share is stored once, and the others link to it. Where
+git makes no symbolic links, as on Windows by default, write the series with
+`python tools/make_patch.py`.
 
 ## Why each patch exists
 

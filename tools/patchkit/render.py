@@ -12,14 +12,17 @@ from typing import Any
 
 from benchmarks import solver_report
 
-from .series import ADD_SOLVER, Change, FIX_SPLIT, Patch, REPLACE_SOLVER
+from .description import describe
+from .series import Change, Patch
 from .tree import PatchError, Tree
 
 
 DESCRIPTION = "PULL_REQUEST.md"
 
 
-def render(tree: Tree, patches: list[Patch], author: str) -> dict[str, str]:
+def render(
+    tree: Tree, patches: list[Patch], author: str, only: str | None = None
+) -> dict[str, str]:
     """Return the text of each output file, by name."""
     if not patches:
         return {}
@@ -35,14 +38,14 @@ def render(tree: Tree, patches: list[Patch], author: str) -> dict[str, str]:
             f"From {'0' * 40} Mon Sep 17 00:00:00 2001\n"
             f"From: {formataddr((name, address))}\n"
             f"Date: {format_datetime(date)}\n"
-            f"Subject: [PATCH {number}/{len(patches)}] {recipe.subject}\n"
+            f"Subject: [PATCH] {recipe.subject}\n"
             "MIME-Version: 1.0\n"
             "Content-Type: text/plain; charset=UTF-8\n"
             "Content-Transfer-Encoding: 8bit\n\n"
-            f"{textwrap.fill(recipe.why, 72)}\n---\n"
-            + "".join(_diff(tree, change) for change in changes)
+            f"{textwrap.fill(recipe.why, 72, break_on_hyphens=False)}\n---\n"
+            + "".join(_diff(tree, change, recipe.context) for change in changes)
         )
-    files[DESCRIPTION] = _description(patches, run)
+    files[DESCRIPTION] = describe([p.recipe for p in patches], only, run)
     return files
 
 
@@ -54,7 +57,7 @@ def _saved_benchmark() -> dict[str, Any]:
     return json.loads(solver_report.SAVED_RUN.read_text())
 
 
-def _diff(tree: Tree, change: Change) -> str:
+def _diff(tree: Tree, change: Change, context: int) -> str:
     name, before, after = change
     header = f"diff --git a/{name} b/{name}\n"
     if before is None:
@@ -64,56 +67,5 @@ def _diff(tree: Tree, change: Change) -> str:
     source = "/dev/null" if before is None else f"a/{name}"
     return header + "".join(
         line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
-        for line in difflib.unified_diff(old, new, source, f"b/{name}")
+        for line in difflib.unified_diff(old, new, source, f"b/{name}", n=context)
     )
-
-
-def _description(patches: list[Patch], run: dict[str, Any]) -> str:
-    recipes = [patch.recipe for patch in patches]
-    issue = (
-        "Fixes #197871"
-        if FIX_SPLIT in recipes
-        else "Fixes #<!-- an actionable issue -->"
-    )
-    summary = [f"{n}. **{r.subject}.** {r.why}" for n, r in enumerate(recipes, 1)]
-    if {ADD_SOLVER, REPLACE_SOLVER} & set(recipes):
-        summary += [
-            "Knapsacks recorded from the partitioner on full-size models, on "
-            f"{run['machine']}. Time is a geometric mean. One solve is a small part of "
-            "partitioning, so the gain is mainly plans that are right.",
-            solver_report.suite_table(run["rows"], "models"),
-        ]
-    breaking = "No."
-    if REPLACE_SOLVER in recipes:
-        breaking = (
-            "No. The name, the arguments and the default solver stay. For those who "
-            "select this solver, plans change where they were over budget, not optimal "
-            "or tied, and invalid input raises `ValueError`."
-        )
-    quoted = textwrap.indent("\n\n".join(summary), "> ", lambda line: True)
-    return f"""\
-# {recipes[0].subject}
-
-## Issue
-
-{issue}
-
-## Summary
-
-<!-- Say in your own words why this change matters. AI_POLICY.md requires it. -->
-
-The code, its tests and the text quoted here were written by a language model.
-
-{quoted.replace("> " + chr(10), ">" + chr(10))}
-
-## Checklist
-
-- [ ] PyTorch's full lint passes
-- [x] Each patch has tests
-- [x] Docstrings describe the new behaviour
-- [x] Benchmark figures come with the change that affects speed
-
-## BC-breaking?
-
-{breaking}
-"""

@@ -1,37 +1,28 @@
 """Which patches a tree needs, judged by what it holds, and what each one changes."""
 
 import ast
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from reporting import ROOT
 
+from .planning_patches import PEAK_STACK, RANDOM_DRAWS
+from .recipe import ANY_SOLVER, NotNeeded, PARTITIONERS, Recipe
+from .solver_patches import (
+    ADD_SOLVER,
+    FIX_SPLIT,
+    GENERALIZE_SOLVER,
+    KEY_ON_SOLVER,
+    REPLACE_SOLVER,
+    SOLVER,
+)
 from .tree import PatchError, Tree
 
 
-SOLVER = "dp_knapsack_sliding_hirschberg"
-KNAPSACK = "torch/_functorch/_activation_checkpointing/knapsack.py"
-SOLVER_MODULE = "torch/_functorch/_activation_checkpointing/knapsack_hirschberg.py"
-PARTITIONERS = "torch/_functorch/partitioners.py"
-CONFIG = "torch/_functorch/config.py"
-CACHE = "torch/_functorch/_aot_autograd/autograd_cache.py"
-
-_BUDGET_TEST = "test/functorch/test_ac_hirschberg_budget.py"
-_SOLVER_TEST = "test/functorch/test_ac_hirschberg.py"
-_CACHE_TEST = "test/functorch/test_ac_solver_cache_key.py"
-
-
-class NotNeeded(Exception):
-    """The tree already has a patch, or lacks the fault that it mends."""
-
-
-class Recipe(NamedTuple):
-    slug: str
-    subject: str
-    why: str
-    edit: Callable[[Tree], None]
-    test: str
+RECIPES = [
+    *(FIX_SPLIT, REPLACE_SOLVER, ADD_SOLVER, KEY_ON_SOLVER, GENERALIZE_SOLVER),
+    *(RANDOM_DRAWS, *PEAK_STACK),
+]
 
 
 class Change(NamedTuple):
@@ -45,137 +36,51 @@ class Patch(NamedTuple):
     changes: list[Change]
 
 
-def _stock_solver(tree: Tree) -> str | None:
-    """Return the source of a solver of that name in knapsack.py."""
-    text = tree.text(KNAPSACK)
-    try:
-        statements = ast.parse(text).body
-    except SyntaxError as error:
-        raise PatchError(f"cannot patch {tree.root / KNAPSACK}: {error}") from None
-    for statement in statements:
-        if isinstance(statement, ast.FunctionDef) and statement.name == SOLVER:
-            return ast.get_source_segment(text, statement)
-    return None
+def build_series(tree: Tree, only: str | None = None) -> tuple[list[Patch], list[str]]:
+    """Return the patches that the tree needs, and a note on each that it does not.
 
-
-def _fix_split(tree: Tree) -> None:
-    stock = _stock_solver(tree)
-    if stock is None:
-        raise NotNeeded("the tree does not hold PyTorch's own Hirschberg solver")
-    faulty = "right_capacity = capacity - best_split\n"
-    has_fault = faulty in stock and "capacity = capacity + 1\n" in stock
-    if not has_fault and "right_capacity = " in stock:
-        raise NotNeeded("the tree already has the fix")
-    indent = " " * 8
-    tree.replace(
-        KNAPSACK,
-        indent + faulty,
-        f"{indent}# Here capacity is the row's length, one more than its last index.\n"
-        f"{indent}right_capacity = capacity - 1 - best_split\n",
-    )
-
-
-def _carry_solver(tree: Tree) -> None:
-    tree.find(KNAPSACK, "def dp_knapsack(")
-    tree.edited[SOLVER_MODULE] = (ROOT / "torch_overlay/solver.py").read_text("utf-8")
-    if stock := _stock_solver(tree):
-        tree.replace(KNAPSACK, f"\n\n{stock}\n", "")
-    module = SOLVER_MODULE.removesuffix(".py").replace("/", ".")
-    if module not in tree.text(KNAPSACK):
-        export = f"from {module} import (\n    {SOLVER},  # noqa: F401\n)\n"
-        start = re.search(r"^import torch\n", tree.text(KNAPSACK), re.MULTILINE)
-        anchor = "\nimport torch\n" if start and start.start() else "import torch\n"
-        tree.insert_after(KNAPSACK, anchor, export)
-
-
-def _add_solver(tree: Tree) -> None:
-    _carry_solver(tree)
-    if SOLVER not in tree.text(PARTITIONERS):
-        tree.insert_after(
-            PARTITIONERS, "knapsack import (\n    dp_knapsack,\n", f"    {SOLVER},\n"
-        )
-        tree.insert_after(
-            PARTITIONERS,
-            "        return dp_knapsack(memory, runtimes, max_memory)\n",
-            f'    elif SOLVER == "{SOLVER}":\n'
-            f"        return {SOLVER}(memory, runtimes, max_memory)\n",
-        )
-    if SOLVER not in tree.text(CONFIG):
-        setting = 'activation_memory_budget_solver = "dp"\n'
-        comment = f'# "{SOLVER}" is exact on the unrounded sizes.\n'
-        tree.replace(CONFIG, setting, comment + setting)
-
-
-def _key_on_solver(tree: Tree) -> None:
-    unsaved = re.search(r"_save_config_ignore = \[[^\]]*", tree.text(CONFIG))
-    if not unsaved or '"activation_memory_budget_solver"' not in unsaved[0]:
-        raise NotNeeded(
-            "the solver's name is already in the key, with the whole config"
-        )
-    if "self.builtin_estimator_solver_names" in tree.text(CACHE):
-        raise NotNeeded("the tree already has it")
-    tree.insert_after(
-        CACHE,
-        " = _get_custom_estimator_solver_uuids(config)\n",
-        """\
-        # Built-in choices have no uuid, so their names stand for them.
-        self.builtin_estimator_solver_names = [
-            choice if isinstance(choice, str) else None
-            for choice in (
-                config.activation_memory_budget_runtime_estimator,
-                config.activation_memory_budget_solver,
-            )
+    ``only`` names one patch, which comes with those that it depends on.
+    """
+    patches, notes = [], []
+    for recipe in _chosen(tree, only):
+        before = Tree(tree.root)
+        before.edited = dict(tree.edited)
+        try:
+            recipe.edit(tree)
+            if all(before.read(name) == text for name, text in tree.edited.items()):
+                raise NotNeeded("the tree already has it")
+        except NotNeeded as reason:
+            notes.append(f"skipped {recipe.slug}: {reason}")
+            if recipe.slug == only:
+                return [], notes[-1:]
+            continue
+        _carry_test(tree, recipe)
+        changes = [
+            Change(n, before.read(n), tree.edited[n]) for n in sorted(tree.edited)
         ]
-""",
-    )
+        patches.append(Patch(recipe, [c for c in changes if c.before != c.after]))
+    return patches, notes
 
 
-_CREDIT = (
-    "The sliding row and Hirschberg's split are Jędrzej Maczan's method "
-    "(pytorch/pytorch#160914, arXiv:2608.08740)."
-)
-FIX_SPLIT = Recipe(
-    "fix-hirschberg-split",
-    "Keep the Hirschberg knapsack solver within its budget",
-    "The split takes the left half's share from the row's length, which is one more "
-    "than the capacity. Every split so hands out one unit that does not exist, and the "
-    "plan can exceed activation_memory_budget (pytorch/pytorch#197871).",
-    _fix_split,
-    _BUDGET_TEST,
-)
-REPLACE_SOLVER = Recipe(
-    "replace-hirschberg-solver",
-    "Make the Hirschberg knapsack solver exact and fast",
-    "The solver rounds sizes to 1/10,000 and holds float32 rows, so plans overrun the "
-    "budget or lose value, and its row is as wide as the budget's number. This one "
-    "compares integers on the true sizes, groups identical items, settles most groups "
-    f"by the fractional bound, and limits its own memory and work. {_CREDIT}",
-    _carry_solver,
-    _SOLVER_TEST,
-)
-ADD_SOLVER = Recipe(
-    "add-hirschberg-solver",
-    "Add an exact knapsack solver that needs little memory",
-    "dp_knapsack rounds sizes to 1/10,000 and fills a whole float32 table, so plans "
-    f"overrun the budget or lose value. {SOLVER} is exact on the true sizes, keeps one "
-    f"row, and needs no SciPy. The default solver is unchanged. {_CREDIT}",
-    _add_solver,
-    _SOLVER_TEST,
-)
-KEY_ON_SOLVER = Recipe(
-    "key-cache-on-solver",
-    "Put the knapsack solver's name in the AOTAutograd cache key",
-    "The solver and the runtime estimator are left out of the saved config, and only "
-    "custom ones add a uuid to the key. After a change from one built-in name to "
-    "another, the cache serves the old plan. This patch stands alone.",
-    _key_on_solver,
-    _CACHE_TEST,
-)
-RECIPES = [FIX_SPLIT, REPLACE_SOLVER, ADD_SOLVER, KEY_ON_SOLVER]
+def _chosen(tree: Tree, only: str | None) -> list[Recipe]:
+    solver, other = REPLACE_SOLVER, ADD_SOLVER
+    if SOLVER not in tree.text(PARTITIONERS):
+        solver, other = other, solver
+    if only == other.slug:
+        raise PatchError(f"{only} is for other releases: this tree takes {solver.slug}")
+    wanted, chosen = {only}, []
+    for recipe in reversed(RECIPES):
+        names = {recipe.slug, ANY_SOLVER} if recipe is solver else {recipe.slug}
+        if recipe is not other and (only is None or names & wanted):
+            wanted.update(recipe.needs)
+            chosen.append(recipe)
+    return chosen[::-1]
 
 
-def _carry_test(tree: Tree, name: str) -> None:
-    text = (ROOT / name).read_text("utf-8")
+def _carry_test(tree: Tree, recipe: Recipe) -> None:
+    later = RECIPES[RECIPES.index(recipe) + 1 :]
+    prefixes = [r.test_prefix for r in later if r.test == recipe.test and r.needs]
+    text = _without_tests((ROOT / recipe.test).read_text("utf-8"), prefixes)
     if tree.classifies_tests():
         text = text.replace(
             "common_utils import run_tests, TestCase\n",
@@ -185,26 +90,14 @@ def _carry_test(tree: Tree, name: str) -> None:
             "(TestCase):\n",
             "(TestCase):\n    hw_classification = HardwareClassification.GENERIC\n\n",
         )
-    tree.edited[name] = text
+    tree.edited[recipe.test] = text
 
 
-def build_series(tree: Tree) -> tuple[list[Patch], list[str]]:
-    """Return the patches that the tree needs, and a note on each that it does not."""
-    solver = REPLACE_SOLVER if SOLVER in tree.text(PARTITIONERS) else ADD_SOLVER
-    patches, notes = [], []
-    for recipe in (FIX_SPLIT, solver, KEY_ON_SOLVER):
-        before = Tree(tree.root)
-        before.edited = dict(tree.edited)
-        try:
-            recipe.edit(tree)
-            if all(before.read(name) == text for name, text in tree.edited.items()):
-                raise NotNeeded("the tree already has it")
-        except NotNeeded as reason:
-            notes.append(f"skipped {recipe.slug}: {reason}")
-            continue
-        _carry_test(tree, recipe.test)
-        changes = [
-            Change(n, before.read(n), tree.edited[n]) for n in sorted(tree.edited)
-        ]
-        patches.append(Patch(recipe, [c for c in changes if c.before != c.after]))
-    return patches, notes
+def _without_tests(text: str, prefixes: Sequence[str]) -> str:
+    lines, unwanted = text.splitlines(True), set[int]()
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.FunctionDef) and node.name.startswith(tuple(prefixes)):
+            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+            # With the blank line above it.
+            unwanted.update(range(first - 1, (node.end_lineno or first) + 1))
+    return "".join(line for n, line in enumerate(lines, 1) if n not in unwanted)

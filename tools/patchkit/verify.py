@@ -42,13 +42,16 @@ def git(repository: Path, *arguments: str | Path) -> str:
 
 def scratch_repository(root: Path, patches: list[Patch], scratch: Path) -> None:
     """Commit a copy of everything that the series can touch."""
-    shutil.copytree(
-        root / "torch/_functorch",
-        scratch / "torch/_functorch",
-        ignore=shutil.ignore_patterns("__pycache__"),
-    )
+    names = {change.name for patch in patches for change in patch.changes}
+    folders = {name.split("/")[1] for name in names if name.startswith("torch/")}
+    for folder in {"_functorch", *folders}:
+        shutil.copytree(
+            root / "torch" / folder,
+            scratch / "torch" / folder,
+            ignore=shutil.ignore_patterns("__pycache__"),
+        )
     tree = Tree(root)
-    for name in {change.name for patch in patches for change in patch.changes}:
+    for name in names:
         if (text := tree.read(name)) is not None:
             ending = "\r\n" if tree.is_committed_with_crlf(name) else "\n"
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
@@ -59,14 +62,19 @@ def scratch_repository(root: Path, patches: list[Patch], scratch: Path) -> None:
 
 
 def verify(
-    root: Path, patches: list[Patch], files: dict[str, str], author: str
+    root: Path,
+    patches: list[Patch],
+    files: dict[str, str],
+    author: str,
+    only: str | None = None,
 ) -> None:
     """Print each check as it passes, and raise ``PatchError`` at the first to fail."""
     for module in ("ruff", "codespell_lib"):
         if not importlib.util.find_spec(module):
             raise PatchError(f'--verify needs {module}: pip install ".[test]"')
     again = Tree(root)
-    _require(render(again, build_series(again)[0], author) == files, "regenerates")
+    regenerated = render(again, build_series(again, only)[0], author, only)
+    _require(regenerated == files, "regenerates")
     sections = ["## Issue", "## Summary", "## Checklist", "## BC-breaking"]
     _require(all(s in files[DESCRIPTION] for s in sections), "description's sections")
     broken = [
@@ -98,22 +106,31 @@ def _require(passed: bool, check: str, detail: str = "") -> None:
     print(f"ok: {check}", flush=True)
 
 
-def _run_tests(
-    root: Path, scratch: Path, patches: list[Patch], mails: list[Path]
-) -> None:
-    # Links to the rest of the target make the scratch copy a whole, importable torch.
+def make_importable(root: Path, scratch: Path) -> dict[str, str]:
+    """Link the rest of torch into the copy. Returns the variables that import it."""
     for entry in (root / "torch").iterdir():
-        if entry.name not in ("_functorch", "__pycache__"):
-            (scratch / "torch" / entry.name).symlink_to(entry)
-    variables = {k: v for k, v in os.environ.items() if "TORCH_OVERLAY" not in k}
-    variables |= {
+        link = scratch / "torch" / entry.name
+        if entry.name != "__pycache__" and not link.exists():
+            link.symlink_to(entry)
+    # In CI, run_tests() would write reports and retry failures.
+    unwanted = ("CI", "PYTHONDONTWRITEBYTECODE")
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if "TORCH_OVERLAY" not in name and name not in unwanted
+    }
+    return variables | {
         "PYTHONPATH": os.pathsep.join(map(str, (scratch, root))),
-        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONPYCACHEPREFIX": str(scratch.parent / "bytecode"),
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         "TORCHINDUCTOR_CACHE_DIR": str(scratch.parent / "cache"),
     }
-    # In CI, run_tests() would write reports and retry failures.
-    variables.pop("CI", None)
+
+
+def _run_tests(
+    root: Path, scratch: Path, patches: list[Patch], mails: list[Path]
+) -> None:
+    variables = make_importable(root, scratch)
 
     def python(*arguments: str) -> "subprocess.CompletedProcess[str]":
         command = [sys.executable, *arguments]
@@ -132,10 +149,12 @@ def _run_tests(
         )
         return
     for (recipe, _), mail in zip(patches, mails):
+        test = recipe.test, "-k", recipe.test_prefix
         git(scratch, "apply", f"--include={recipe.test}", mail)
-        before = python(recipe.test, "--failfast")
+        before = python(*test, "--failfast")
         failed = "\nFAILED (" in before.stderr
         _require(failed, f"{recipe.test} fails before {mail.name}", before.stderr)
         git(scratch, "apply", f"--exclude={recipe.test}", mail)
-        after = python(recipe.test)
-        _require(not after.returncode, f"{recipe.test} passes after it", after.stderr)
+        after = python(*test)
+        passed = not after.returncode and "Ran 0 tests" not in after.stderr
+        _require(passed, f"{recipe.test} passes after it", after.stderr)

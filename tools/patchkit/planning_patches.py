@@ -1,0 +1,304 @@
+"""The patches for random draws and a peak limit, which carry the overlay's core."""
+
+import textwrap
+from collections.abc import Callable
+
+from reporting import ROOT
+
+from .recipe import ANY_SOLVER, CACHE, CONFIG, FOLDER, NotNeeded, PARTITIONERS, Recipe
+from .tree import Tree
+
+
+CORE = ROOT / "torch_overlay/_core"
+PACKAGE = f"{FOLDER}/planning"
+
+_MODULE = PACKAGE.replace("/", ".")
+_PEAK_TEST = "test/functorch/test_ac_peak_limit.py"
+_PARTITION = "def min_cut_rematerialization_partition(\n"
+
+
+def _editor(
+    files: str, wire: Callable[[Tree], None] | None = None, needs_inductor: bool = True
+) -> Callable[[Tree], None]:
+    """Return an edit that carries these modules of the core as they are."""
+
+    def edit(tree: Tree) -> None:
+        if "_get_memory_budget_annotation" not in tree.text(PARTITIONERS):
+            raise NotNeeded("it needs PyTorch 2.13 or later")
+        if needs_inductor and not (tree.root / "torch/_inductor").is_dir():
+            raise NotNeeded("the tree has no torch/_inductor")
+        for name in files.split():
+            folder = name.rpartition("/")[0]
+            for each in ("__init__", f"{folder}/__init__".lstrip("/"), name):
+                text = (CORE / f"{each}.py").read_text("utf-8")
+                tree.edited[f"{PACKAGE}/{each}.py"] = text
+        if wire:
+            wire(tree)
+
+    return edit
+
+
+def _wire_draws(tree: Tree) -> None:
+    if "def _save_random_draws(" in tree.text(PARTITIONERS):
+        return
+    helper = """\
+def _save_random_draws(
+    saved_values: list[fx.Node], joint_graph: fx.Graph, node_info: NodeInfo
+) -> list[fx.Node]:
+    # A random op that ran again would draw other numbers than the forward did.
+    # Those under a checkpoint are replayed by functionalize_rng_ops.
+    saved = OrderedSet(saved_values)
+    in_forward = node_info.is_required_fw
+    needed = needed_by(node_info.required_bw_nodes, saved)
+    for node in filter(in_forward, joint_graph.nodes):
+        if node in needed and is_random(node) and not must_recompute(node):
+            saved.update(
+                smallest_record(node, in_forward, lambda ns: sum(map(_size_of, ns)))
+            )
+    return list(saved)
+
+
+"""
+    tree.replace(PARTITIONERS, _PARTITION, helper + _PARTITION)
+    tree.replace(
+        PARTITIONERS,
+        "from ._aot_autograd.descriptors import (\n",
+        "from ._activation_checkpointing.planning.graph.ops import needed_by\n"
+        "from ._activation_checkpointing.planning.rules.draws import "
+        "is_random, smallest_record\n"
+        "from ._aot_autograd.descriptors import (\n",
+    )
+    tree.insert_after(PARTITIONERS, _CHOICE, _DRAWS)
+
+
+_CHOICE = """\
+    saved_values = choose_saved_values_set(
+        joint_graph,
+        node_info,
+        memory_budget=memory_budget,
+    )
+"""
+_DRAWS = """\
+    if memory_budget < 1:
+        saved_values = _save_random_draws(saved_values, joint_graph, node_info)
+"""
+
+
+def _wire_barrier(tree: Tree) -> None:
+    scheduler = "torch/_inductor/scheduler.py"
+    if "bars_fusion" in tree.text(scheduler):
+        return
+
+    def asking(name: str) -> str:
+        start = f"        from {_MODULE}.inductor.barrier import"
+        return f"{start} (\n            {name},\n        )\n\n"
+
+    tree.insert_after(
+        scheduler,
+        '        rolled back if the fusion decision ultimately fails.\n        """\n',
+        f"{asking('bars_fusion')}"
+        "        if bars_fusion(node1, node2):\n            return False\n",
+    )
+    tree.insert_after(
+        "torch/_inductor/codegen/wrapper.py",
+        "    def push(self, key: ReuseKey, item: FreeIfNotReusedLine) -> None:\n",
+        f"{asking('bars_reuse')}        if bars_reuse():\n            return\n",
+    )
+    tree.insert_after(
+        "torch/_inductor/codecache.py",
+        "        self.cache_key_tag = cconfig.cache_key_tag\n",
+        f"\n{asking('is_protected')}        self.is_peak_planned = is_protected(gm)\n",
+    )
+
+
+def _wire_lowering(tree: Tree) -> None:
+    graph = "torch/_inductor/graph.py"
+    if "lowering.run(super()" in tree.text(graph):
+        return
+    timed = '        with dynamo_timed("GraphLowering.run"):\n'
+    tree.replace(
+        graph,
+        f"{timed}            return super().run(*args)\n",
+        f"        from {_MODULE}.inductor import lowering\n\n"
+        f"{timed}            return lowering.run(super().run, self, *args)\n",
+    )
+
+
+def _wire_limit(tree: Tree) -> None:
+    if "activation_memory_peak_limit" in tree.text(CONFIG):
+        return
+    tree.insert_after(
+        CONFIG,
+        "\nactivation_memory_budget = 1.0\n",
+        """
+# The most bytes that one compiled graph may hold during its forward and backward,
+# above what was live before: activations, temporaries and gradients. The
+# partitioner recomputes what takes the least time within it, and ignores
+# activation_memory_budget. If no plan fits, it warns and uses the lowest.
+activation_memory_peak_limit: int | None = None
+""",
+    )
+    tree.insert_after(
+        CACHE,
+        " = _get_custom_estimator_solver_uuids(config)\n",
+        f"""\
+        if config.activation_memory_peak_limit is not None:
+            from {_MODULE} import setting
+
+            # The limit itself is in the config. A plan depends on these too.
+            self.peak_setting = (
+                torch.get_num_threads(),
+                str(setting.current_accelerators()),
+            )
+""",
+    )
+    helper = """\
+def _plan_for_peak_limit(
+    joint_graph: fx.Graph, node_info: NodeInfo, num_fwd_outputs: int, budget: float
+) -> Any:
+    if (limit := config.activation_memory_peak_limit) is None:
+        return None
+    from ._activation_checkpointing.planning.entry import plan_for_limit
+    from ._activation_checkpointing.planning.graph.joint import JointGraph
+
+    # Hooks are written for activations, and might round a generator's state.
+    may_replay = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    joint = JointGraph(joint_graph, node_info, num_fwd_outputs)
+    return plan_for_limit(
+        joint, limit, budget, dp_knapsack_sliding_hirschberg, may_replay
+    )
+
+
+"""
+    tree.replace(PARTITIONERS, _PARTITION, helper + _PARTITION)
+    tree.replace(
+        PARTITIONERS,
+        _CHOICE + _DRAWS,
+        """\
+    peak_plan = _plan_for_peak_limit(
+        joint_graph, node_info, num_fwd_outputs, memory_budget
+    )
+    if peak_plan is not None:
+        saved_values = list(peak_plan.choice.saved)
+    else:
+"""
+        + textwrap.indent(_CHOICE + _DRAWS, "    "),
+    )
+    rest = "        joint_module,\n        saved_values,\n        # pyrefly"
+    tree.replace(
+        PARTITIONERS,
+        f"    fw_module, bw_module = _extract_fwd_bwd_modules(\n{rest}",
+        "    extract = peak_plan.extract if peak_plan else _extract_fwd_bwd_modules\n"
+        f"    fw_module, bw_module = extract(\n{rest}",
+    )
+
+
+RANDOM_DRAWS = Recipe(
+    "random-draws",
+    "Save random draws that the backward would otherwise draw again",
+    "Below activation_memory_budget 1 the partitioner may recompute a random op, and "
+    "replays only those under a checkpoint. The backward then sees other dropout masks "
+    "than the forward did, and the gradients are wrong (pytorch/pytorch#190758). This "
+    "saves each such op's result, or a smaller tensor made from it, on top of the "
+    "budget. Under Inductor that is mostly a seed. Fixes are already open in "
+    "pytorch/pytorch#190759 and pytorch/pytorch#191684. The tests here use only "
+    "torch.compile and the budget, so either is welcome to take them.",
+    _editor("graph/ops rules/draws", _wire_draws, needs_inductor=False),
+    "test/functorch/test_ac_random_draws.py",
+)
+
+
+def _stack(*patches: tuple[str, str, str, Callable[[Tree], None]]) -> list[Recipe]:
+    """Each patch needs the one before it."""
+    recipes: list[Recipe] = []
+    for name, subject, why, edit in patches:
+        needs = (recipes[-1].slug,) if recipes else (ANY_SOLVER, RANDOM_DRAWS.slug)
+        prefix = f"test_{name.replace('-', '_')}_"
+        recipes.append(
+            Recipe(f"peak-{name}", subject, why, edit, _PEAK_TEST, needs, prefix)
+        )
+    return recipes
+
+
+PEAK_STACK = _stack(
+    (
+        "barrier",
+        "Let a partitioner keep Inductor from undoing its plan",
+        "Recomputation does not depend on the gradient, so Inductor may fuse one "
+        "layer's with another's and hold both. It also keeps dead buffers for reuse. A "
+        "mark in the metadata of a graph's inputs turns both off. Nothing sets it yet.",
+        _editor("graph/nodes graph/sizes costs/flops inductor/barrier", _wire_barrier),
+    ),
+    (
+        "simulator",
+        "Simulate the memory of a forward and its backward",
+        "Given ops, sizes and a set of saved tensors, this gives the bytes held at "
+        "each op, in the order that the partitioner runs them. It is plain Python.",
+        _editor("planner/op_graph planner/surroundings planner/liveness"),
+    ),
+    (
+        "search",
+        "Search for the quickest saved tensors within a peak",
+        "The search cuts the forward where few bytes cross it, so that the backward "
+        "rebuilds one segment at a time, and spends the room that is left with the "
+        "knapsack solver. It uses no clock and no hash order, so ranks agree.",
+        _editor(
+            "planner/range_minimum planner/spending planner/cuts planner/descent "
+            "planner/search planner/checked"
+        ),
+    ),
+    (
+        "rules",
+        "Keep gradients right for any choice of saved tensors",
+        "A search may recompute anything, so what it must not is found first. Random "
+        "ops are saved or replayed, collectives and effects run once, and an input "
+        "that may change is copied before the backward rereads it.",
+        _editor(
+            "graph/joint graph/halves rules/inputs rules/replay rules/obligations split"
+        ),
+    ),
+    (
+        "reader",
+        "Read a joint graph's sizes, times and scratch memory",
+        "This turns a joint graph into the simulator's input. An op's time is its "
+        "FLOPs or the bytes that it moves, by fixed rates. Rules give what kernels "
+        "hold while they run: the CPU's are measured, and CUDA's are from its sources.",
+        _editor(
+            "costs/call costs/common_scratch costs/cpu_convolution costs/cpu_scratch "
+            "costs/gpu_scratch costs/fusion costs/timing costs/handover costs/model "
+            "reader"
+        ),
+    ),
+    (
+        "lowering",
+        "Let a partitioner see how Inductor would lower a graph",
+        "A graph whose metadata asks for it is lowered, shown to the caller, and not "
+        "compiled.",
+        _editor("inductor/lowering", _wire_lowering),
+    ),
+    (
+        "dry-run",
+        "Count what Inductor would allocate for a pair of graphs",
+        "Inductor fuses and reorders after the partitioner, so a simulation alone can "
+        "be wrong. A dry run follows the generated code on the CPU, and the schedule "
+        "on a GPU.",
+        _editor("inductor/heap inductor/lowered inductor/dry_run"),
+    ),
+    (
+        "choice",
+        "Choose saved tensors for a limit on the peak",
+        "This joins the search to the dry run. With dynamic shapes it plans for the "
+        "top of a range of sizes, and guards the compile with that range.",
+        _editor("budget peak setting size_range size_guards limits entry"),
+    ),
+    (
+        "limit",
+        "Add activation_memory_peak_limit",
+        "activation_memory_budget limits what the forward saves, and not what the "
+        "backward rebuilds, so a lower budget can raise the peak "
+        "(pytorch/pytorch#197838). This option bounds the peak itself, in bytes. It is "
+        "None by default, and part of the cache key.",
+        _editor("", _wire_limit),
+    ),
+)
+PEAK_LIMIT = PEAK_STACK[-1]
