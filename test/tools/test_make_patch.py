@@ -137,6 +137,11 @@ def test_the_first_solver_patch_is_short():
     assert len(path.read_text("utf-8").splitlines()) <= 300
 
 
+def test_released_folders_keep_their_names():
+    names = {"2.6", "2.7-2.9", "2.10", "2.11-2.12", "2.13", "2.14-2.16"}
+    assert names <= {path.name for path in published.PATCHES.iterdir()}
+
+
 def test_a_large_patch_of_the_overlays_core_is_stored_once():
     stored = (p for p in published.PATCHES.glob("*/*.patch") if not p.is_symlink())
     large = [p.name[5:] for p in stored if p.read_text("utf-8").count("\n") > 500]

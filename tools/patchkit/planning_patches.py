@@ -1,4 +1,7 @@
-"""The patches for random draws and a peak limit, which carry the overlay's core."""
+"""The patches for random draws and a peak limit, which carry the overlay's core.
+
+Edits sit among lines that releases share, so that they share a folder in patches/.
+"""
 
 import textwrap
 from collections.abc import Callable
@@ -45,29 +48,25 @@ def _wire_draws(tree: Tree) -> None:
 def _save_random_draws(
     saved_values: list[fx.Node], joint_graph: fx.Graph, node_info: NodeInfo
 ) -> list[fx.Node]:
+    from ._activation_checkpointing.planning.graph.ops import needed_by
+    from ._activation_checkpointing.planning.rules import draws
+
+    def bytes_of(nodes: list[fx.Node]) -> int:
+        return sum(map(_size_of, nodes))
+
     # A random op that ran again would draw other numbers than the forward did.
     # Those under a checkpoint are replayed by functionalize_rng_ops.
     saved = OrderedSet(saved_values)
     in_forward = node_info.is_required_fw
     needed = needed_by(node_info.required_bw_nodes, saved)
     for node in filter(in_forward, joint_graph.nodes):
-        if node in needed and is_random(node) and not must_recompute(node):
-            saved.update(
-                smallest_record(node, in_forward, lambda ns: sum(map(_size_of, ns)))
-            )
+        if node in needed and draws.is_random(node) and not must_recompute(node):
+            saved.update(draws.smallest_record(node, in_forward, bytes_of))
     return list(saved)
 
 
 """
     tree.replace(PARTITIONERS, _PARTITION, helper + _PARTITION)
-    tree.replace(
-        PARTITIONERS,
-        "from ._aot_autograd.descriptors import (\n",
-        "from ._activation_checkpointing.planning.graph.ops import needed_by\n"
-        "from ._activation_checkpointing.planning.rules.draws import "
-        "is_random, smallest_record\n"
-        "from ._aot_autograd.descriptors import (\n",
-    )
     tree.insert_after(PARTITIONERS, _CHOICE, _DRAWS)
 
 
@@ -95,9 +94,10 @@ def _wire_barrier(tree: Tree) -> None:
 
     tree.insert_after(
         scheduler,
-        '        rolled back if the fusion decision ultimately fails.\n        """\n',
+        "        if not V.choices.can_fuse(self, node1, node2, shared_data_score):\n"
+        "            return False\n\n",
         f"{asking('bars_fusion')}"
-        "        if bars_fusion(node1, node2):\n            return False\n",
+        "        if bars_fusion(node1, node2):\n            return False\n\n",
     )
     tree.insert_after(
         "torch/_inductor/codegen/wrapper.py",
@@ -129,7 +129,7 @@ def _wire_limit(tree: Tree) -> None:
         return
     tree.insert_after(
         CONFIG,
-        "\nactivation_memory_budget = 1.0\n",
+        '\nactivation_memory_budget_runtime_estimator = "flops"\n',
         """
 # The most bytes that one compiled graph may hold during its forward and backward,
 # above what was live before: activations, temporaries and gradients. The
@@ -161,8 +161,9 @@ def _plan_for_peak_limit(
     from ._activation_checkpointing.planning.entry import plan_for_limit
     from ._activation_checkpointing.planning.graph.joint import JointGraph
 
-    # Hooks are written for activations, and might round a generator's state.
-    may_replay = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    # Traced hooks are written for activations, and might round a generator's state.
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    may_replay = not (hooks and isinstance(hooks[0], fx.GraphModule))
     joint = JointGraph(joint_graph, node_info, num_fwd_outputs)
     return plan_for_limit(
         joint, limit, budget, dp_knapsack_sliding_hirschberg, may_replay
@@ -215,7 +216,9 @@ def _stack(*patches: tuple[str, str, str, Callable[[Tree], None]]) -> list[Recip
         needs = (recipes[-1].slug,) if recipes else (ANY_SOLVER, RANDOM_DRAWS.slug)
         prefix = f"test_{name.replace('-', '_')}_"
         recipes.append(
-            Recipe(f"peak-{name}", subject, why, edit, _PEAK_TEST, needs, prefix)
+            Recipe(
+                f"peak-{name}", subject, why, edit, _PEAK_TEST, needs, prefix, context=2
+            )
         )
     return recipes
 

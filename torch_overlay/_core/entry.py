@@ -43,11 +43,7 @@ def plan_for_limit(
     joint: JointGraph, limit: int, budget: float, solve: Solver, may_replay: bool = True
 ) -> PeakPlan | None:
     """Return None, with a warning, for a graph whose memory cannot be told."""
-    if (
-        isinstance(limit, bool)
-        or not isinstance(limit, (int, float))
-        or not 1 <= limit < 2**63
-    ):
+    if type(limit) not in (int, float) or not 1 <= limit < 2**63:
         raise ValueError(f"{_NAME} must be a number of bytes or None, got {limit!r}")
     limit, stock = int(limit), partitioners.choose_saved_values_set
     devices = setting.replay_devices(joint) if may_replay else frozenset()
@@ -75,9 +71,8 @@ def plan_for_limit(
     if choice.peak > limit:
         _warn(f"the lowest peak found is {choice.peak} bytes, which is over {limit}.")
     made = [node for node in choice.saved if node.op != "placeholder"]
-    if (allowed := limiter.region_bytes) and choice.joint.sizes.total_bytes(
-        made
-    ) > allowed:
+    allowed = limiter.region_bytes
+    if allowed is not None and joint.sizes.total_bytes(made) > allowed:
         _warn("no plan was found that also meets the budget of a region.")
     for message in dict.fromkeys(limiter.warnings):
         _warn(message)
