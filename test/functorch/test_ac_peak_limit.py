@@ -82,39 +82,6 @@ def op_chain(length):
 
 
 class TestPeakLimit(TestCase):
-    def test_barrier_keeps_bursts_of_recomputation_apart(self):
-        from torch._inductor.compile_fx import compile_fx_inner
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        def backward(x, weight, tangents_1):
-            for wave in (torch.sin, torch.cos, torch.exp):
-                tangents_1 = (tangents_1 * (wave(x) @ weight)) @ weight
-            return (tangents_1,)
-
-        def kernels(is_protected):
-            module = make_fx(backward, tracing_mode="fake")(*inputs)
-            last = module.graph.find_nodes(op="placeholder")[-1]
-            last.target = "tangents_1"
-            if is_protected:
-                barrier.protect(module)
-            metrics.reset()
-            with torch._inductor.config.patch(fx_graph_cache=False):
-                result = compile_fx_inner(module, inputs)(list(inputs))
-            self.assertEqual(result[0], backward(*inputs)[0], atol=1, rtol=1e-3)
-            return metrics.generated_kernel_count
-
-        barrier, metrics = planning("inductor.barrier"), torch._inductor.metrics
-        inputs = [torch.randn(64, 8), torch.randn(8, 8), torch.randn(64, 8)]
-        self.assertGreater(kernels(True), kernels(False))
-
-    def test_barrier_is_in_the_cache_key(self):
-        from torch._inductor.codecache import compiled_fx_graph_hash
-
-        module = torch.fx.symbolic_trace(lambda x: x + 1)
-        before = compiled_fx_graph_hash(module, [], {}, [])[0]
-        planning("inductor.barrier").protect(module)
-        self.assertNotEqual(compiled_fx_graph_hash(module, [], {}, [])[0], before)
-
     def test_simulator_finds_that_saving_nothing_lowers_nothing(self):
         simulate, graph = planning("planner.liveness").simulate, op_chain(4)
         everything = simulate(graph, {0, 1, 2, 3})
@@ -162,6 +129,39 @@ class TestPeakLimit(TestCase):
 
         predicted, compiled = study(peak, chain, inputs := chain_inputs())
         self.assertEqual(predicted, run(compiled, inputs)[0], rtol=0.02, atol=0)
+
+    def test_barrier_keeps_bursts_of_recomputation_apart(self):
+        from torch._inductor.compile_fx import compile_fx_inner
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        def backward(x, weight, tangents_1):
+            for wave in (torch.sin, torch.cos, torch.exp):
+                tangents_1 = (tangents_1 * (wave(x) @ weight)) @ weight
+            return (tangents_1,)
+
+        def kernels(is_protected):
+            module = make_fx(backward, tracing_mode="fake")(*inputs)
+            last = module.graph.find_nodes(op="placeholder")[-1]
+            last.target = "tangents_1"
+            if is_protected:
+                barrier.protect(module)
+            metrics.reset()
+            with torch._inductor.config.patch(fx_graph_cache=False):
+                result = compile_fx_inner(module, inputs)(list(inputs))
+            self.assertEqual(result[0], backward(*inputs)[0], atol=1, rtol=1e-3)
+            return metrics.generated_kernel_count
+
+        barrier, metrics = planning("inductor.barrier"), torch._inductor.metrics
+        inputs = [torch.randn(64, 8), torch.randn(8, 8), torch.randn(64, 8)]
+        self.assertGreater(kernels(True), kernels(False))
+
+    def test_barrier_is_in_the_cache_key(self):
+        from torch._inductor.codecache import compiled_fx_graph_hash
+
+        module = torch.fx.symbolic_trace(lambda x: x + 1)
+        before = compiled_fx_graph_hash(module, [], {}, [])[0]
+        planning("inductor.barrier").protect(module)
+        self.assertNotEqual(compiled_fx_graph_hash(module, [], {}, [])[0], before)
 
     def test_lowering_shows_the_graph_and_compiles_nothing(self):
         def buffers(module, inputs):

@@ -50,7 +50,7 @@ def problems(change: Change, classifies_tests: bool) -> Iterator[str]:
         ruff += ["--quiet", f"--stdin-filename={name}", "-"]
         new, old = _run(after, *ruff), _run(before or "", *ruff)
         if _faults(new) > _faults(old):
-            yield f"{name} fails ruff {check[0]}: {new.stdout}{new.stderr}"
+            yield f"{name} fails ruff {check[0]}: {_news(new, old)}{new.stderr}"
 
 
 def _test_problems(name: str, text: str, classifies_tests: bool) -> Iterator[str]:
@@ -67,6 +67,17 @@ def _test_problems(name: str, text: str, classifies_tests: bool) -> Iterator[str
 def _run(text: str, *module: str) -> "subprocess.CompletedProcess[str]":
     command = [sys.executable, "-m", *module]
     return subprocess.run(command, input=text, capture_output=True, encoding="utf-8")
+
+
+def _news(
+    new: "subprocess.CompletedProcess[str]", old: "subprocess.CompletedProcess[str]"
+) -> str:
+    """Return the faults that are not the old ones on other lines."""
+    known = {line.partition(" ")[2] for line in old.stdout.splitlines()}
+    lines = new.stdout.splitlines(keepends=True)
+    return "".join(
+        each for each in lines if each.strip().partition(" ")[2] not in known
+    )
 
 
 def _faults(result: "subprocess.CompletedProcess[str]") -> int:

@@ -88,26 +88,23 @@ def _wire_barrier(tree: Tree) -> None:
     if "bars_fusion" in tree.text(scheduler):
         return
 
-    def asking(name: str) -> str:
-        start = f"        from {_MODULE}.inductor.barrier import"
-        return f"{start} (\n            {name},\n        )\n\n"
-
+    importing = f"        from {_MODULE}.inductor import barrier\n\n"
     tree.insert_after(
         scheduler,
         "        if not V.choices.can_fuse(self, node1, node2, shared_data_score):\n"
         "            return False\n\n",
-        f"{asking('bars_fusion')}"
-        "        if bars_fusion(node1, node2):\n            return False\n\n",
+        f"{importing}"
+        "        if barrier.bars_fusion(node1, node2):\n            return False\n\n",
     )
     tree.insert_after(
         "torch/_inductor/codegen/wrapper.py",
         "    def push(self, key: ReuseKey, item: FreeIfNotReusedLine) -> None:\n",
-        f"{asking('bars_reuse')}        if bars_reuse():\n            return\n",
+        f"{importing}        if barrier.bars_reuse():\n            return\n",
     )
     tree.insert_after(
         "torch/_inductor/codecache.py",
         "        self.cache_key_tag = cconfig.cache_key_tag\n",
-        f"\n{asking('is_protected')}        self.is_peak_planned = is_protected(gm)\n",
+        f"\n{importing}        self.is_peak_planned = barrier.is_protected(gm)\n",
     )
 
 
@@ -119,7 +116,8 @@ def _wire_lowering(tree: Tree) -> None:
     tree.replace(
         graph,
         f"{timed}            return super().run(*args)\n",
-        f"        from {_MODULE}.inductor import lowering\n\n"
+        f"        from {_MODULE}.inductor import (\n"
+        "            lowering,\n        )\n\n"
         f"{timed}            return lowering.run(super().run, self, *args)\n",
     )
 
@@ -225,14 +223,6 @@ def _stack(*patches: tuple[str, str, str, Callable[[Tree], None]]) -> list[Recip
 
 PEAK_STACK = _stack(
     (
-        "barrier",
-        "Let a partitioner keep Inductor from undoing its plan",
-        "Recomputation does not depend on the gradient, so Inductor may fuse one "
-        "layer's with another's and hold both. It also keeps dead buffers for reuse. A "
-        "mark in the metadata of a graph's inputs turns both off. Nothing sets it yet.",
-        _editor("graph/nodes graph/sizes costs/flops inductor/barrier", _wire_barrier),
-    ),
-    (
         "simulator",
         "Simulate the memory of a forward and its backward",
         "Given ops, sizes and a set of saved tensors, this gives the bytes held at "
@@ -257,7 +247,8 @@ PEAK_STACK = _stack(
         "ops are saved or replayed, collectives and effects run once, and an input "
         "that may change is copied before the backward rereads it.",
         _editor(
-            "graph/joint graph/halves rules/inputs rules/replay rules/obligations split"
+            "graph/nodes graph/sizes graph/joint graph/halves rules/inputs "
+            "rules/replay rules/obligations split"
         ),
     ),
     (
@@ -268,9 +259,17 @@ PEAK_STACK = _stack(
         "hold while they run: the CPU's are measured, and CUDA's are from its sources.",
         _editor(
             "costs/call costs/common_scratch costs/cpu_convolution costs/cpu_scratch "
-            "costs/gpu_scratch costs/fusion costs/timing costs/handover costs/model "
-            "reader"
+            "costs/gpu_scratch costs/flops costs/fusion costs/timing costs/handover "
+            "costs/model reader"
         ),
+    ),
+    (
+        "barrier",
+        "Let a partitioner keep Inductor from undoing its plan",
+        "Recomputation does not depend on the gradient, so Inductor may fuse one "
+        "layer's with another's and hold both. It also keeps dead buffers for reuse. A "
+        "mark in the metadata of a graph's inputs turns both off. Nothing sets it yet.",
+        _editor("inductor/barrier", _wire_barrier),
     ),
     (
         "lowering",

@@ -8,7 +8,8 @@ from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-_REQUEST = "dry_run"
+# Each copy of this module answers its own requests, since it catches its own exit.
+_REQUEST = __name__
 
 
 class _Request(NamedTuple):
