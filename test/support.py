@@ -12,7 +12,8 @@ import pytest
 
 import torch
 import torch_overlay
-from torch._functorch import config
+from torch._dispatch.python import no_python_dispatcher
+from torch._functorch import config, partitioners
 from torch_overlay._step.census import Census
 
 
@@ -103,6 +104,21 @@ def on_two_ranks(out, *arguments, **settings):
     )
     assert result.returncode == 0, result.stderr[-5000:]
     return [json.loads((out / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+def avoid_gloos_deadlock():
+    """Keep stock PyTorch's exchange of plans from hanging on a busy machine.
+
+    The Python dispatcher holds the GIL while it queues a collective, and gloo's worker
+    holds the queue while it waits for the GIL.
+    """
+    exchange = partitioners._sync_decision_cross_ranks
+
+    def without_the_dispatcher(*args):
+        with no_python_dispatcher():
+            return exchange(*args)
+
+    partitioners._sync_decision_cross_ranks = without_the_dispatcher
 
 
 def live_bytes():

@@ -4,7 +4,10 @@ import itertools
 from unittest import mock
 
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import config, partitioners
+from torch._inductor import metrics
 from torch.profiler import profile
 from torch.testing._internal.common_utils import run_tests, TestCase
 
@@ -151,7 +154,7 @@ class TestPeakLimit(TestCase):
             self.assertEqual(result[0], backward(*inputs)[0], atol=1, rtol=1e-3)
             return metrics.generated_kernel_count
 
-        barrier, metrics = planning("inductor.barrier"), torch._inductor.metrics
+        barrier = planning("inductor.barrier")
         inputs = [torch.randn(64, 8), torch.randn(8, 8), torch.randn(64, 8)]
         self.assertGreater(kernels(True), kernels(False))
 
@@ -168,14 +171,14 @@ class TestPeakLimit(TestCase):
             lower = planning("inductor.lowering").lower
             values = [n.meta["val"] for n in module.graph.find_nodes(op="placeholder")]
             lower(module, values, None, lambda graph: seen.extend(graph.buffers))
-            return torch._dynamo.backends.debugging.boxed_nop(module, inputs)
+            return boxed_nop(module, inputs)
 
         seen = []
-        torch._inductor.metrics.reset()
-        backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=buffers)
+        metrics.reset()
+        backend = aot_autograd(fw_compiler=buffers)
         torch.compile(lambda x: x @ x, backend=backend)(torch.ones(3, 3))
         self.assertEqual([list(each.get_size()) for each in seen], [[3, 3]])
-        self.assertEqual(torch._inductor.metrics.generated_kernel_count, 0)
+        self.assertEqual(metrics.generated_kernel_count, 0)
 
     def test_dry_run_predicts_the_allocators_peak(self):
         def peak(joint, saved):

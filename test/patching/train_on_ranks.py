@@ -5,6 +5,8 @@ import json
 import sys
 from pathlib import Path
 
+from support import avoid_gloos_deadlock
+
 import torch
 import torch.distributed as dist
 import torch_overlay
@@ -96,6 +98,7 @@ SCENARIOS = {
 if hasattr(torch.cpu.Stream, "record_event"):
     SCENARIOS["fsdp"] = lambda backend: data_parallel(fsdp, backend)
 if hasattr(config, "_sync_decision_cross_ranks"):
+    avoid_gloos_deadlock()
     SCENARIOS["sync"] = lambda backend: with_collective(
         backend, [20, 4096][dist.get_rank()], 0.4, _sync_decision_cross_ranks=True
     )

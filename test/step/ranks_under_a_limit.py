@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import loops
 from counted_cases import Task
+from support import avoid_gloos_deadlock
 
 import torch
 import torch.distributed as dist
@@ -109,6 +110,7 @@ LOOPS = [
 if hasattr(torch.cpu.Stream, "record_event"):
     LOOPS += [fsdp, tiled_fsdp]
 if hasattr(config, "_sync_decision_cross_ranks"):
+    avoid_gloos_deadlock()
     LOOPS.append(agreeing_on_plans)
 
 if __name__ == "__main__":

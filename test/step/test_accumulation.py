@@ -225,7 +225,10 @@ def test_compiled_autograd():
         with autograd._enable(torch.compile(backend="eager")):
             loss.backward()
 
-    as_in_eager(script)
+    # Its graph holds these until some later compile, in the middle of another test.
+    for weight in as_in_eager(script).parameters():
+        weight.grad.untyped_storage().resize_(0)
+        weight.untyped_storage().resize_(0)
 
 
 def test_a_step_over_the_limit_says_if_gradients_were_held_twice():

@@ -16,7 +16,7 @@ NAMES = [
     for node in ast.parse(CASES.read_text()).body
     if isinstance(node, ast.FunctionDef) and node.name.startswith("check_")
 ]
-PATH = os.pathsep.join(map(str, (ROOT, ROOT / "tools")))
+PATH = os.pathsep.join(map(str, (ROOT, ROOT / "tools", ROOT / "test")))
 QUICK = [
     *("check_whole", "check_blocks", "check_breaks", "check_accumulation"),
     *("check_two_passes", "check_lengths"),
