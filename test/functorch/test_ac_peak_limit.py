@@ -4,10 +4,7 @@ import itertools
 from unittest import mock
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import config, partitioners
-from torch._inductor import metrics
 from torch.profiler import profile
 from torch.testing._internal.common_utils import run_tests, TestCase
 
@@ -134,6 +131,7 @@ class TestPeakLimit(TestCase):
         self.assertEqual(predicted, run(compiled, inputs)[0], rtol=0.02, atol=0)
 
     def test_barrier_keeps_bursts_of_recomputation_apart(self):
+        from torch._inductor import metrics
         from torch._inductor.compile_fx import compile_fx_inner
         from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -167,6 +165,10 @@ class TestPeakLimit(TestCase):
         self.assertNotEqual(compiled_fx_graph_hash(module, [], {}, [])[0], before)
 
     def test_lowering_shows_the_graph_and_compiles_nothing(self):
+        from torch._dynamo.backends.common import aot_autograd
+        from torch._dynamo.backends.debugging import boxed_nop
+        from torch._inductor import metrics
+
         def buffers(module, inputs):
             lower = planning("inductor.lowering").lower
             values = [n.meta["val"] for n in module.graph.find_nodes(op="placeholder")]
