@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -147,6 +148,19 @@ def test_a_large_patch_of_the_overlays_core_is_stored_once():
     large = [p.name[5:] for p in stored if p.read_text("utf-8").count("\n") > 500]
     names = [name for name in large if name.startswith("peak-")]
     assert len(names) == len(set(names)) > 2
+
+
+@pytest.mark.parametrize("start, is_shared", [(1, False), (2, True), (12, True)])
+def test_a_patch_is_shared_only_where_git_finds_its_hunk(tmp_path, start, is_shared):
+    def series(line):
+        hunk = f"@@ -{line},3 +{line},3 @@\n a\n-b\n+c\n d\n"
+        return {"0001.patch": f"--- a/file\n+++ b/file\n{hunk}"}
+
+    (tmp_path / "0001.patch").write_text(series(start)["0001.patch"])
+    (tmp_path / "file").write_text("above\n" * 4 + "a\nb\nd\n")
+    applying = subprocess.run(["git", "apply", "0001.patch"], cwd=tmp_path)
+    assert (applying.returncode == 0) == is_shared
+    assert (published.stale_files(tmp_path, series(5)) == []) == is_shared
 
 
 def test_a_tree_with_the_first_patch_gets_the_rest(tree):

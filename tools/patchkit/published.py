@@ -38,7 +38,9 @@ def write_folder(folder: Path, files: dict[str, str]) -> None:
 
 def _without_line_numbers(files: dict[str, str]) -> dict[str, str]:
     # git finds a hunk by its context, so releases that differ only here share a folder.
-    return {name: re.sub(r"(?m)^@@ .* @@$", "@@", text) for name, text in files.items()}
+    # But a hunk at line 1 applies nowhere else.
+    movable = re.compile(r"(?m)^@@ -(?!1[, ]).* @@$")
+    return {name: movable.sub("@@", text) for name, text in files.items()}
 
 
 def stale_files(folder: Path, files: dict[str, str]) -> list[str]:

@@ -178,5 +178,5 @@ GENERALIZE_SOLVER = Recipe(
     _SOLVER_TEST,
     needs=(ANY_SOLVER,),
     test_prefix="test_general_",
-    context=1,  # so that one file serves every release
+    context=1,  # so that one file serves most releases
 )
