@@ -294,7 +294,7 @@ def test_dropout_on_the_logits_is_not_drawn_twice():
     result = torch.compile(loss, backend="aot_eager")(*inputs)
     (gradient,) = gradients(result, inputs[:1])
     torch.testing.assert_close((inputs[0] * gradient).sum(), result)
-    assert "is not tiled" in last_plan().tiling
+    assert re.search("is not tiled, since .* is random", last_plan().tiling)
 
 
 @pytest.mark.parametrize("loss", [plain, with_a_bias, smoothed_and_weighted])
