@@ -7,6 +7,7 @@ from support import chain, chain_inputs
 import torch
 import torch.nn.functional as F
 import torch_overlay
+from torch.testing._internal.two_tensor import TwoTensor
 from torch_overlay._cli.models import build
 from torch_overlay._cli.probe import observe, Probe
 
@@ -173,3 +174,13 @@ def test_a_device_that_is_too_small_says_what_is_missing(frontier):
     assert "is missing" in str(fit)
     with pytest.raises(ValueError, match="optimizer must be.*adamw.*'lion'"):
         frontier.fit("1GiB", "lion")
+
+
+def test_a_frozen_subclass_does_not_shift_which_weights_are_trained():
+    def loss(pair, first, second):
+        return pair * 2, (first @ second).sum()
+
+    pair = TwoTensor(torch.ones(2), torch.ones(2))
+    weights = [torch.ones(shape, requires_grad=True) for shape in [(3, 4), (4, 5)]]
+    frontier = torch_overlay.explain(loss, pair, *weights)
+    assert [weight.shape for weight in frontier.trained] == [(3, 4), (4, 5)]

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from itertools import pairwise
 
 import pytest
 from support import live_bytes
@@ -192,18 +193,21 @@ def test_anomaly_mode_still_finds_a_nan():
         value.backward()
 
 
-def test_a_subclass_among_the_inputs_does_not_shift_the_gradients():
-    def loss(pair, *weights):
-        x = weights[0]
-        for weight in weights[1:]:
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize("widths", [[32] * 7, [8, 16, 24, 32, 40, 48, 56]])
+def test_a_subclass_among_the_inputs_does_not_shift_the_gradients(widths, is_trained):
+    def loss(pair, x, *weights):
+        doubled = pair * 2
+        for weight in weights:
             x = (x @ weight).tanh()
-        return x.sum(), pair * 2
+        return x.sum(), doubled
 
-    pair = TwoTensor(torch.ones(2), torch.ones(2))
-    weights = [(torch.randn(32, 32) / 6).requires_grad_() for _ in range(6)]
+    pair = TwoTensor(torch.ones(2), torch.ones(2)).requires_grad_(is_trained)
+    weights = [(torch.randn(s) / 6).requires_grad_() for s in pairwise(widths)]
     expected = torch.autograd.grad(loss(pair, *weights)[0], weights)
-    compiled = torch.compile(lambda p, *w: (p * 2, loss(p, *w)[0]), backend="aot_eager")
-    compiled(pair, *weights)[1].backward()
+    results = torch.compile(loss, backend="aot_eager")(pair, *weights)
+    roots = [result for result in results if result.requires_grad]
+    torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
     torch.testing.assert_close(tuple(w.grad for w in weights), expected)
 
 

@@ -42,7 +42,7 @@ def frontier_of(
         _point(*each, graph.forward_cost) for each in forms.frontier(progress)
     )
     autocast = traced.autocast
-    trained = (n.meta["val"] for n, g in zip(joint.inputs, joint.gradients) if g)
+    trained = (g.meta["val"] for g in joint.gradients[: len(joint.inputs)] if g)
     return Frontier(
         points=points,
         device=traced.device,
