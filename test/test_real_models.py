@@ -85,7 +85,9 @@ def test_bf16_autocast(overlay, budget):
     torch.testing.assert_close(actual, gradients(loss(*inputs), inputs))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("budget", [0, 0.3])
 def test_dynamic_shapes_with_dropout(overlay, backend, budget):
     def loss(x, *weights):
@@ -105,7 +107,9 @@ def test_dynamic_shapes_with_dropout(overlay, backend, budget):
 
 
 @pytest.mark.filterwarnings("ignore:.*depends on data")
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("budget", [0, 0.3])
 @needs_data_dependent_shapes
 def test_data_dependent_shapes(overlay, backend, budget):

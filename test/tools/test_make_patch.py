@@ -262,7 +262,7 @@ def test_lint_finds_each_kind_of_fault(name, text, fault):
     assert fault in "\n".join(lint.problems(Change(name, None, text), True))
 
 
-@pytest.mark.xdist_group("verify")
+@pytest.mark.slow
 def test_verify_runs_each_patchs_tests_on_the_installed_torch():
     result = make_patch("--verify", "--author", AUTHOR, seconds=1800)
     assert result.returncode == 0, result.stderr

@@ -19,6 +19,7 @@ import torch
 SCRIPT = Path(__file__).with_name("choose_on_this_torch.py")
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.xdist_group("patched"),
     pytest.mark.skipif(torch.__version__ < "2.13", reason="the limit needs 2.13"),
 ]
