@@ -1,5 +1,4 @@
 # Owner(s): ["module: functorch"]
-import inspect
 import itertools
 import math
 import random
@@ -19,8 +18,8 @@ def solve(*problem, **options):
 
 
 def limits(**values):
-    module = inspect.getmodule(getattr(knapsack, SOLVER))
-    return mock.patch.multiple(module.Solver, **values)
+    solver = getattr(knapsack, SOLVER).__globals__["Solver"]
+    return mock.patch.multiple(solver, **values)
 
 
 class TestHirschbergSolver(TestCase):
