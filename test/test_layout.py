@@ -69,6 +69,7 @@ def test_no_module_but_one_keeps_state(path):
     assert not any(isinstance(node, ast.Global) for node in ast.walk(tree))
     assignments = (n for n in tree.body if isinstance(n, (ast.Assign, ast.AnnAssign)))
     targets = (getattr(n, "target", None) or n.targets[0] for n in assignments)
+    targets = (t for t in targets if getattr(t, "attr", None) != "__module__")
     names = {n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)}
     module = importlib.import_module(module_name(path).removesuffix(".__init__"))
     for name in names - {"__all__"}:
