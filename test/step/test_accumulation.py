@@ -195,7 +195,9 @@ def test_anomaly_mode_still_finds_a_nan():
 
 @pytest.mark.parametrize("is_trained", [False, True])
 @pytest.mark.parametrize("widths", [[32] * 7, [8, 16, 24, 32, 40, 48, 56]])
-def test_a_subclass_among_the_inputs_does_not_shift_the_gradients(widths, is_trained):
+def test_a_subclass_among_the_inputs_does_not_shift_the_gradients(
+    widths, is_trained, taken
+):
     def loss(pair, x, *weights):
         doubled = pair * 2
         for weight in weights:
@@ -209,6 +211,8 @@ def test_a_subclass_among_the_inputs_does_not_shift_the_gradients(widths, is_tra
     roots = [result for result in results if result.requires_grad]
     torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
     torch.testing.assert_close(tuple(w.grad for w in weights), expected)
+    assert "save little" in torch_overlay.status().graphs[0].reason
+    assert not taken
 
 
 def test_a_backward_that_is_compiled_after_revert(taken):

@@ -184,7 +184,7 @@ class GraphReader:
             if joint.in_forward(node) or not was_traced_in_backward(node)
             if not is_checkpointed(node)
         }
-        gradients = self._all_held(filter(None, joint.gradients))
+        gradients = self._all_held(joint.gradients)
         if not self._costs.lets_go_of_tangents(joint):
             gradients |= frozenset(self._tangents)
         # A last op stands for autograd's taking over of the gradients.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from .._core.budget import StockChoice
 from .._core.forms import Form, Forms
 from .._core.graph.joint import JointGraph
+from .._core.graph.nodes import tensors_of
 from .._core.peak import PeakPlanning
 from .._core.planner.liveness import live_at_peak, Plan
 from .._core.reader import CannotModel, GraphReader
@@ -42,7 +43,8 @@ def frontier_of(
         _point(*each, graph.forward_cost) for each in forms.frontier(progress)
     )
     autocast = traced.autocast
-    trained = (g.meta["val"] for g in joint.gradients[: len(joint.inputs)] if g)
+    # An effect's token is among the gradients, and is empty.
+    trained = (t for g in joint.gradients for t in tensors_of(g) if t.numel())
     return Frontier(
         points=points,
         device=traced.device,

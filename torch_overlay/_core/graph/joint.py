@@ -43,9 +43,26 @@ class JointGraph:
         return list(filter(None, self._returned[: self.output_count]))
 
     @property
-    def gradients(self) -> list[fx.Node | None]:
-        """One for each input, and then the tokens of any effects."""
-        return self._returned[self.output_count :]
+    def gradients(self) -> list[fx.Node]:
+        """The nodes that the backward returns, which end with any effects' tokens."""
+        return list(filter(None, self._returned[self.output_count :]))
+
+    @cached_property
+    def gradient_of(self) -> dict[fx.Node, fx.Node]:
+        """Each trained input's gradient, or none at all if they do not line up.
+
+        A frozen subclass is several inputs with one ``None``, and a token is an input
+        that has no place among the gradients.
+        """
+        returned = self._returned[self.output_count :]
+        pairs = {leaf: g for leaf, g in zip(self.inputs, returned) if g is not None}
+        lines_up = len(self.inputs) == len(returned) and all(
+            self._shapes(leaf) == self._shapes(g) for leaf, g in pairs.items()
+        )
+        return pairs if lines_up else {}
+
+    def _shapes(self, node: fx.Node) -> list[list[int]]:
+        return list(map(self.sizes.shape, tensors_of(node)))
 
     @cached_property
     def _returned(self) -> list[Any]:

@@ -78,15 +78,14 @@ def has_offers(joint: JointGraph) -> bool:
 
 def _worth_offering(joint: JointGraph, leaves: Set[fx.Node]) -> list[int]:
     """Return the positions of those of these inputs whose gradients should be."""
-    if not _gradients_line_up(joint):
-        return []
     order = {node: position for position, node in enumerate(joint.graph.nodes)}
     # What comes after the last costly op is returned at once anyway.
     end = max((order[node] for node in order if has_flop_formula(node)), default=0)
     sizes = {
         position: leaf.meta["val"].nbytes
-        for position, (leaf, gradient) in enumerate(zip(joint.inputs, joint.gradients))
-        if leaf in leaves and gradient in joint.after_tangent and order[gradient] < end
+        for position, leaf in enumerate(joint.inputs)
+        if leaf in leaves and (gradient := joint.gradient_of.get(leaf))
+        if gradient in joint.after_tangent and order[gradient] < end
         if all(_is_plain(each.meta["val"]) for each in (leaf, gradient))
         if is_dense(leaf.meta["val"].shape, leaf.meta["val"].stride())
     }
@@ -94,22 +93,6 @@ def _worth_offering(joint: JointGraph, leaves: Set[fx.Node]) -> list[int]:
     negligible = _NEGLIGIBLE_SHARE * sum(sizes.values())
     totals = accumulate(sizes[position] for position in rising)
     return sorted(p for p, total in zip(rising, totals) if total > negligible)
-
-
-def _gradients_line_up(joint: JointGraph) -> bool:
-    """Say whether each gradient stands at its input's position.
-
-    A frozen subclass is several inputs with one ``None``, and a token is an input too.
-    """
-
-    def shape(node: fx.Node) -> Any:
-        value = node.meta.get("val")
-        return joint.sizes.shape(value) if isinstance(value, Tensor) else None
-
-    return len(joint.inputs) == len(joint.gradients) and all(
-        gradient is None or shape(gradient) == shape(leaf)
-        for leaf, gradient in zip(joint.inputs, joint.gradients)
-    )
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -162,7 +162,7 @@ class Editor:
         }
         backward = closure | {
             *copies(old.required_bw_nodes),
-            *filter(None, joint.gradients),
+            *joint.gradients,
         }
         members = {
             "_required_fw_nodes": forward,
