@@ -19,6 +19,7 @@ from torch_overlay._step.census import Census
 
 
 ROOT = Path(__file__).parents[1]
+HELPERS_PATH = os.pathsep.join(map(str, (ROOT, ROOT / "tools", ROOT / "test")))
 BACKENDS = ["aot_eager", "aot_eager_decomp_partition", "inductor"]
 
 needs_transformers = pytest.mark.skipif(
@@ -81,15 +82,20 @@ def held_bytes(function, inputs):
 
 
 def python(*arguments, cwd=None, stdin=None, seconds=600, **variables):
-    return subprocess.run(
+    with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": str(ROOT), **variables},
         cwd=cwd,
-        input=stdin,
-        capture_output=True,
+        stdin=None if stdin is None else subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
-        timeout=seconds,
-    )
+    ) as process:
+        try:
+            output = process.communicate(stdin, seconds)
+        finally:
+            process.terminate()  # a kill would leave torchrun's workers behind
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
 
 def on_two_ranks(out, *arguments, **settings):
@@ -101,6 +107,7 @@ def on_two_ranks(out, *arguments, **settings):
         *("-m", "torch.distributed.run", "--nproc-per-node=2"),
         *("--master-addr=127.0.0.1", f"--master-port={port}", *arguments),
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+        PYTHONPATH=HELPERS_PATH,
         **settings,
     )
     assert result.returncode == 0, result.stderr[-5000:]

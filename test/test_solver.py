@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import pickle
 import random
 import re
 import warnings
@@ -229,3 +230,9 @@ def test_published_optima(path):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)
             assert checked(*arguments)[0] >= problem["optimum"] * 0.999
+
+
+def test_a_pickle_names_the_public_module():
+    stored = pickle.dumps(solve, protocol=0)
+    assert stored.startswith(b"ctorch_overlay.solver\n")
+    assert pickle.loads(stored) is solve

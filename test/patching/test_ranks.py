@@ -1,7 +1,5 @@
 """Two gloo ranks on loopback, launched by torchrun through the overlay's runner."""
 
-import os
-
 import pytest
 from support import on_two_ranks, ROOT
 
@@ -14,10 +12,7 @@ def ranks(request, tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
     runner = "-m", "torch_overlay", "run", *request.param
     script = ROOT / "test/patching/train_on_ranks.py"
-    path = os.pathsep.join(map(str, (ROOT, ROOT / "test")))
-    return on_two_ranks(
-        out, *runner, script, out, PYTHONHASHSEED="random", PYTHONPATH=path
-    )
+    return on_two_ranks(out, *runner, script, out, PYTHONHASHSEED="random")
 
 
 @pytest.mark.parametrize("scenario", ["ddp", "fsdp", "collective", "sync"])

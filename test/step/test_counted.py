@@ -3,11 +3,10 @@
 import ast
 import functools
 import json
-import os
 from pathlib import Path
 
 import pytest
-from support import on_two_ranks, python, ROOT
+from support import HELPERS_PATH, on_two_ranks, python
 
 
 CASES = Path(__file__).with_name("counted_cases.py")
@@ -16,7 +15,6 @@ NAMES = [
     for node in ast.parse(CASES.read_text()).body
     if isinstance(node, ast.FunctionDef) and node.name.startswith("check_")
 ]
-PATH = os.pathsep.join(map(str, (ROOT, ROOT / "tools", ROOT / "test")))
 QUICK = [
     *("check_whole", "check_blocks", "check_breaks", "check_accumulation"),
     *("check_two_passes", "check_lengths"),
@@ -52,7 +50,9 @@ def outcomes_of(counter, tmp_path_factory):
     @functools.cache
     def run(batch):
         path = tmp_path_factory.mktemp("counted") / "outcomes.json"
-        result = python(CASES, path, *batch, seconds=7200, PYTHONPATH=PATH, **counter)
+        result = python(
+            CASES, path, *batch, seconds=7200, PYTHONPATH=HELPERS_PATH, **counter
+        )
         assert result.returncode == 0, result.stderr[-3000:]
         return json.loads(path.read_text())
 
@@ -73,9 +73,7 @@ def ranks_of(counter, tmp_path_factory):
             tmp_path_factory.mktemp("ranks"),
             CASES.with_name("ranks_under_a_limit.py"),
         )
-        return on_two_ranks(
-            out, script, out, *batch, seconds=3600, PYTHONPATH=PATH, **counter
-        )
+        return on_two_ranks(out, script, out, *batch, seconds=3600, **counter)
 
     def results(batch, loop):
         if loop not in run(batch)[0]:

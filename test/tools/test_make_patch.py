@@ -262,6 +262,12 @@ def test_lint_finds_each_kind_of_fault(name, text, fault):
     assert fault in "\n".join(lint.problems(Change(name, None, text), True))
 
 
+def test_lint_reports_only_what_a_change_adds():
+    change = Change("torch/a.py", "old = lost\n", "new = missing\nold = lost\n")
+    (problem,) = lint.problems(change, classifies_tests=False)
+    assert "`missing`" in problem and "`lost`" not in problem
+
+
 @pytest.mark.slow
 def test_verify_runs_each_patchs_tests_on_the_installed_torch():
     result = make_patch("--verify", "--author", AUTHOR, seconds=1800)

@@ -11,7 +11,7 @@ from patchkit import published
 from patchkit.series import build_series
 from patchkit.tree import Tree
 from patchkit.verify import git, make_importable, scratch_repository
-from support import python, ROOT
+from support import HELPERS_PATH, python
 
 import torch
 
@@ -32,7 +32,7 @@ def patched(tmp_path_factory):
     scratch_repository(root, build_series(Tree(root))[0], scratch)
     git(scratch, "am", *sorted(published.folder_for(Tree(root)).glob("*.patch")))
     variables = make_importable(root, scratch) | {"_TORCH_OVERLAY_STRICT": "1"}
-    variables["PYTHONPATH"] += f"{os.pathsep}{ROOT}{os.pathsep}{ROOT / 'test'}"
+    variables["PYTHONPATH"] += f"{os.pathsep}{HELPERS_PATH}"
     command = [sys.executable, SCRIPT, out]
     result = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
@@ -40,8 +40,7 @@ def patched(tmp_path_factory):
 
 
 def test_its_limit_saves_what_the_overlays_does_on_stock_pytorch(patched, tmp_path):
-    path = os.pathsep.join(map(str, (ROOT, ROOT / "test")))
-    result = python(SCRIPT, tmp_path / "out.json", PYTHONPATH=path)
+    result = python(SCRIPT, tmp_path / "out.json", PYTHONPATH=HELPERS_PATH)
     assert result.returncode == 0, result.stderr[-3000:]
     on_stock = json.loads((tmp_path / "out.json").read_text())
     assert list(on_stock) == ["overlay"]
