@@ -10,6 +10,7 @@ from test_planner import planner_for, random_step, seeded
 from torch_overlay._core.planner.cuts import Segments
 from torch_overlay._core.planner.op_graph import Op, OpGraph
 from torch_overlay._core.planner.range_minimum import RangeMinimum
+from torch_overlay._core.planner.sweeps import plan_for_budget
 
 
 @seeded
@@ -86,7 +87,7 @@ def test_the_work_on_an_unrolled_rnn_grows_about_linearly():
         before = sys.gettrace()
         sys.settrace(trace)
         try:
-            planner_for(stacked_rnn(steps)).for_budget(0.3)
+            plan_for_budget(planner_for(stacked_rnn(steps)), 0.3)
         finally:
             sys.settrace(before)
         return next(count)

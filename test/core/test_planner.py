@@ -7,11 +7,13 @@ import random
 import pytest
 from hypothesis import given, settings, strategies as st
 
+from torch_overlay._core.orders import among
 from torch_overlay._core.planner.checked import checked_within
 from torch_overlay._core.planner.liveness import simulate
 from torch_overlay._core.planner.op_graph import Op, OpGraph
 from torch_overlay._core.planner.search import Planner
-from torch_overlay._core.planner.surroundings import among, Load, Surroundings
+from torch_overlay._core.planner.surroundings import Load, Surroundings
+from torch_overlay._core.planner.sweeps import plan_for_budget
 from torch_overlay.solver import dp_knapsack_sliding_hirschberg
 
 
@@ -100,7 +102,7 @@ def test_the_simulation_matches_a_played_out_step(seed, saved):
 @given(st.integers(0, 10**6))
 def test_a_lower_budget_never_gives_a_higher_peak(seed):
     planner = planner_for(random_step(seed, 30))
-    plans = [planner.for_budget(step / 13) for step in range(14)]
+    plans = [plan_for_budget(planner, step / 13) for step in range(14)]
     peaks = [plan.peak for plan in plans]
     assert peaks == sorted(peaks)
     assert (plans[0], plans[-1]) == (planner.lowest, planner.default)

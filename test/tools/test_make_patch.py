@@ -1,5 +1,6 @@
 """The patch generator, on copies of the installed PyTorch's sources."""
 
+import ast
 import json
 import shutil
 import subprocess
@@ -136,6 +137,19 @@ def test_an_older_tree_skips_the_new_changes_with_a_note(tree):
 def test_the_first_solver_patch_is_short():
     path = ROOT / "torch_overlay/_solver" / Path(SOLVER_MODULE).name
     assert len(path.read_text("utf-8").splitlines()) <= 300
+
+
+@needs_2_13
+def test_the_core_brings_no_function_that_pytorch_would_not_call(tree):
+    build_series(target := Tree(tree))
+    defined, used = set(), set()
+    for name, text in target.edited.items():
+        for node in ast.walk(ast.parse(text)) if name.startswith("torch/") else ():
+            if isinstance(node, ast.FunctionDef) and name.startswith(PACKAGE):
+                defined.add(node.name)
+            used.add(getattr(node, "id", None) or getattr(node, "attr", None))
+    assert "plan_for_limit" in defined
+    assert [name for name in defined - used if not name.startswith("__")] == []
 
 
 def test_released_folders_keep_their_names():

@@ -226,7 +226,8 @@ PEAK_STACK = _stack(
         "simulator",
         "Simulate the memory of a forward and its backward",
         "Given ops, sizes and a set of saved tensors, this gives the bytes held at "
-        "each op, in the order that the partitioner runs them. It is plain Python.",
+        "each op, in the order that the partitioner runs them. It is plain Python. "
+        "It can add what the rest of a step holds, which this stack leaves at nothing.",
         _editor("planner/op_graph planner/surroundings planner/liveness"),
     ),
     (

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .graph.joint import JointGraph
 from .peak import PeakChoice, PeakPlanning
 from .planner.liveness import Plan
+from .planner.sweeps import frontier_plans, plan_for_budget
 from .rewrites.editor import CannotTile
 from .rewrites.regions import widening_matmuls
 from .rewrites.tiling import Request, tiled
@@ -47,7 +48,7 @@ class Forms:
         """Return a choice that meets both the limit and the budget, where given."""
         if budget is not None:
             form, share = self._for_budget(budget)
-            plan = form.planning.planner.for_budget(share)
+            plan = plan_for_budget(form.planning.planner, share)
             if limit is None or form.planning.true_peak(plan) <= limit:
                 return self._finish(form, form.planning.choice_of(plan, None))
         if limit is None:
@@ -87,7 +88,7 @@ class Forms:
         *others, default = (
             (form, plan)
             for form in forms
-            for plan in form.planning.planner.frontier(progress)
+            for plan in frontier_plans(form.planning.planner, progress)
         )
         kept: list[tuple[Form, Plan]] = []
         for form, plan in sorted(others, key=lambda p: (p[1].peak, p[0].cost(p[1]))):

@@ -7,7 +7,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from .planner.op_graph import OpGraph
-from .planner.surroundings import among, Load, Phase, Surroundings
+from .planner.surroundings import Load, Phase, Surroundings
 
 
 # A frugal plan allows for this many more runs than are expected, such as a second
@@ -65,6 +65,13 @@ class Share(NamedTuple):
 
 # None leaves the graph to the other options.
 Order = Frugal | Repeated | Share | None
+
+
+def among(runs: float) -> Surroundings:
+    """Return the surroundings of one among this many runs that share a backward."""
+    if runs <= 1:
+        return Surroundings()
+    return Surroundings((Load("forward", runs - 1, 0), Load("backward", runs - 1, 0)))
 
 
 def surrounded(graph: OpGraph, order: Order) -> OpGraph:

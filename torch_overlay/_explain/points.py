@@ -9,7 +9,8 @@ from .._core.forms import Form, Forms
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
 from .._core.peak import PeakPlanning
-from .._core.planner.liveness import live_at_peak, Plan
+from .._core.planner.liveness import forward_order, Plan
+from .._core.planner.op_graph import OpGraph
 from .._core.reader import CannotModel, GraphReader
 from .._core.rewrites.own_costs import own_costs
 from .._core.rewrites.tiling import obligations_of
@@ -62,7 +63,7 @@ def _name_of(dtype: object) -> str:
 
 def _point(form: Form, plan: Plan, forward_cost: float) -> FrontierPoint:
     reader = form.planning.reader
-    at_peak = _describe(reader, live_at_peak(reader.graph, plan))
+    at_peak = _describe(reader, _live_at_peak(reader.graph, plan))
     if (scratch := plan.peak - sum(tensor.bytes for tensor in at_peak)) > 0:
         at_peak += (HeldTensor("(within the op)", "scratch", (), scratch),)
     return FrontierPoint(
@@ -74,6 +75,27 @@ def _point(form: Form, plan: Plan, forward_cost: float) -> FrontierPoint:
         at_peak=at_peak,
         is_tiled=bool(form.description),
     )
+
+
+def _live_at_peak(graph: OpGraph, plan: Plan) -> list[int]:
+    """Return the tensors held at the plan's fullest moment."""
+    now = plan.fullest
+    forward = forward_order(graph, plan.saved)
+    not_rebuilt = graph.fused_in_backward | plan.saved
+    live = []
+    for moment, index in enumerate((forward + plan.backward)[: now + 1]):
+        for tensor in graph.ops[index].makes:
+            if moment >= len(forward):
+                is_held = tensor not in not_rebuilt
+                until = plan.backward_until[tensor]
+            elif tensor in plan.saved and tensor not in graph.outputs:
+                is_held, until = True, plan.backward_until[tensor]
+            else:
+                is_held = tensor not in graph.fused_in_forward
+                until = plan.forward_until[tensor]
+            if is_held and until >= now:
+                live.append(tensor)
+    return live
 
 
 def _describe(reader: GraphReader, tensors: Iterable[int]) -> tuple[HeldTensor, ...]:

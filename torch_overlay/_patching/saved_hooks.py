@@ -6,10 +6,11 @@ Such hooks are written for activations, and may round or quantize what they are 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
 from .._core.graph.halves import Halves
-from .._core.rules.replay import saved_states
+from .._core.rules.replay import STATE_MARK
 
 
 def inline_hooks(
@@ -21,10 +22,22 @@ def inline_hooks(
     **kwargs: Any,
 ) -> None:
     halves = Halves(forward, backward, outputs)
-    stand_ins = {state: halves.withdraw(state) for state in saved_states(halves)}
+    states = [node for node in halves.saved() if STATE_MARK in node.meta]
+    stand_ins = {state: _withdraw(halves, state) for state in states}
     stock(forward, backward, outputs, *args, **kwargs)
     for state, stand_in in stand_ins.items():
         stand_in.replace_all_uses_with(halves.save(state))
         backward.graph.erase_node(stand_in)
     if stand_ins:
         halves.recompile()
+
+
+def _withdraw(halves: Halves, node: fx.Node) -> fx.Node:
+    """Stop saving a tensor. Return the node that stands in for it meanwhile."""
+    halves.splice(halves.returned.index(node, halves.outputs), 1)
+    graph, placeholder = halves.backward.graph, halves.placeholder_of(node)
+    with graph.inserting_before(next(iter(placeholder.users))):
+        stand_in = graph.call_function(torch.ops.aten.empty.memory_format, ([0],))
+    placeholder.replace_all_uses_with(stand_in)
+    graph.erase_node(placeholder)
+    return stand_in

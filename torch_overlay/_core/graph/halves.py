@@ -27,32 +27,22 @@ class Halves(NamedTuple):
 
     def save(self, node: fx.Node) -> fx.Node:
         """Save one more tensor, and return its placeholder in the backward."""
-        self._splice(self.outputs, 0, node)
+        self.splice(self.outputs, 0, node)
         inputs = self.backward.graph.find_nodes(op="placeholder")
         first = next(each for each in inputs if not _is_size(each))
         return self._placeholder_for(node, first)
 
     def save_instead(self, old: fx.Node, new: fx.Node) -> None:
-        self._splice(self.returned.index(old, self.outputs), 1, new)
-        placeholder = self._placeholder_of(old)
+        self.splice(self.returned.index(old, self.outputs), 1, new)
+        placeholder = self.placeholder_of(old)
         placeholder.replace_all_uses_with(self._placeholder_for(new, placeholder))
         self.backward.graph.erase_node(placeholder)
-
-    def withdraw(self, node: fx.Node) -> fx.Node:
-        """Stop saving a tensor. Return the node that stands in for it meanwhile."""
-        self._splice(self.returned.index(node, self.outputs), 1)
-        graph, placeholder = self.backward.graph, self._placeholder_of(node)
-        with graph.inserting_before(next(iter(placeholder.users))):
-            stand_in = graph.call_function(torch.ops.aten.empty.memory_format, ([0],))
-        placeholder.replace_all_uses_with(stand_in)
-        graph.erase_node(placeholder)
-        return stand_in
 
     def recompile(self) -> None:
         self.forward.recompile()
         self.backward.recompile()
 
-    def _splice(self, position: int, removed: int, *added: fx.Node) -> None:
+    def splice(self, position: int, removed: int, *added: fx.Node) -> None:
         output = self.forward.graph.find_nodes(op="output")[0]
         returned = self.returned
         returned[position : position + removed] = added
@@ -61,7 +51,7 @@ class Halves(NamedTuple):
             output.meta["desc"] = descriptions = list(descriptions)
             descriptions[position : position + removed] = [None] * len(added)
 
-    def _placeholder_of(self, node: fx.Node) -> fx.Node:
+    def placeholder_of(self, node: fx.Node) -> fx.Node:
         inputs = self.backward.graph.find_nodes(op="placeholder")
         return next(each for each in inputs if each.name == node.name)
 

@@ -37,7 +37,7 @@ def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
         return replace(max(plans, key=lambda plan: plan.peak), memory=highest)
     ops, sizes = graph.ops, graph.sizes
     backward, used = _backward_order(graph, saved | graph.required)
-    forward = _forward_order(graph, used)
+    forward = forward_order(graph, used)
     end = len(forward) + len(backward)
     changes = [0] * (end + 2)
 
@@ -123,27 +123,6 @@ def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
     )
 
 
-def live_at_peak(graph: OpGraph, plan: Plan) -> list[int]:
-    """Return the tensors held at the plan's fullest moment."""
-    now = plan.fullest
-    forward = _forward_order(graph, plan.saved)
-    not_rebuilt = graph.fused_in_backward | plan.saved
-    live = []
-    for moment, index in enumerate((forward + plan.backward)[: now + 1]):
-        for tensor in graph.ops[index].makes:
-            if moment >= len(forward):
-                is_held = tensor not in not_rebuilt
-                until = plan.backward_until[tensor]
-            elif tensor in plan.saved and tensor not in graph.outputs:
-                is_held, until = True, plan.backward_until[tensor]
-            else:
-                is_held = tensor not in graph.fused_in_forward
-                until = plan.forward_until[tensor]
-            if is_held and until >= now:
-                live.append(tensor)
-    return live
-
-
 def _backward_order(
     graph: OpGraph, saved: Set[int]
 ) -> tuple[list[int], frozenset[int]]:
@@ -183,7 +162,7 @@ def _backward_order(
     return order, frozenset(used)
 
 
-def _forward_order(graph: OpGraph, saved: Set[int]) -> list[int]:
+def forward_order(graph: OpGraph, saved: Set[int]) -> list[int]:
     """Saving a tensor that only the backward reads moves its ops into the forward."""
     ops, maker = graph.ops, graph.maker
     moved: set[int] = set()

@@ -1,4 +1,4 @@
-"""The best plan for a limit on the peak, or for a budget between two plans."""
+"""The best plan for a limit on the peak."""
 
 import sys
 from collections.abc import Callable, Set
@@ -11,16 +11,10 @@ from .op_graph import OpGraph
 from .spending import all_ops, costly_ops, Offers, Solver, spend
 
 
-# Limits tried for a frontier, evenly spaced on a logarithmic scale.
-_FRONTIER_LIMITS = 12
 # Below this share of the forward's cost, a plan that reruns nothing costly may fit.
 _NEARLY_FREE = 0.08
 # Times are rough, so a plan that reruns more FLOPs must take under this share.
 _CLEARLY_QUICKER = 0.9
-# A budget is resolved to 1/128 of the range of peaks.
-_BUDGET_HALVINGS = 7
-# Each halving tries only as many skeletons as keeps its work near this many ops.
-_OPS_PER_HALVING = 4000
 # The segments' estimate is rough, so levels a little above its lowest are tried too.
 _LEVEL_PERCENTS = (0, 2, 5, 10)
 # Evenly spaced skeletons take every cut, every second one, and so on.
@@ -77,19 +71,19 @@ class Planner:
     def within(self, limit: int) -> Plan:
         """Return the quickest plan that fits, or else the lowest."""
         if limit not in self._within:
-            starts = self._promising(limit)
+            starts = self.promising(limit)
             self._within[limit] = (
-                self._best_from(starts, limit) if starts else self.lowest
+                self.best_from(starts, limit) if starts else self.lowest
             )
         return self._within[limit]
 
-    def _promising(self, limit: int) -> list[Plan]:
+    def promising(self, limit: int) -> list[Plan]:
         """Return the skeletons that fit, by their likely time with their room spent."""
         rate = self.graph.forward_time / self._segments.activation_bytes
         fitting = (plan for plan in self.skeletons if plan.peak <= limit)
         return sorted(fitting, key=lambda plan: plan.time + rate * plan.peak)
 
-    def _best_from(self, starts: list[Plan], limit: int) -> Plan:
+    def best_from(self, starts: list[Plan], limit: int) -> Plan:
         """Costly ops come first, since cheap ones would take the room as it appears."""
         spent = [(self._spend(plan, limit, costly_ops), plan) for plan in starts]
         best, start = min(spent, key=lambda pair: _time_then_peak(pair[0]))
@@ -103,44 +97,6 @@ class Planner:
         # A narrow matmul, such as an adapter's, can be quicker than a cheap op.
         mixed = self._spend(start, limit, all_ops)
         return mixed if mixed.time < _CLEARLY_QUICKER * best.time else best
-
-    def for_budget(self, budget: float) -> Plan:
-        """Return a plan from the lowest, at 0, to the default, at 1.
-
-        The peak never falls as the budget rises. A search for one limit cannot promise
-        that, so the range is halved repeatedly and each plan is kept between its two
-        neighbours.
-        """
-        if budget == 1:
-            return self.default
-        low, high = self.lowest, self.default
-        start, span = low.peak, high.peak - low.peak
-        reached, step, ops = 0.0, 0.5, len(self.graph.ops) + 1
-        for _ in range(_BUDGET_HALVINGS):
-            if reached == budget or low.peak == high.peak:
-                break
-            limit = min(start + int((reached + step) * span), high.peak)
-            starts = self._promising(limit)[: max(_OPS_PER_HALVING // ops, 1)]
-            middle = self._best_from([low, *starts], max(limit, low.peak))
-            if middle.peak < low.peak:
-                middle = low
-            if reached + step <= budget:
-                low, reached = middle, reached + step
-            else:
-                high = middle
-            step /= 2
-        return low
-
-    def frontier(self, progress: Callable[[str], None]) -> list[Plan]:
-        """Return plans of rising peak and falling cost, and then the default plan."""
-        low, high = max(self.lowest.peak, 1), self.default.peak
-        plans = [self.lowest]
-        for step in range(1, _FRONTIER_LIMITS):
-            progress(f"plan {step} of {_FRONTIER_LIMITS - 1}")
-            plan = self.within(int(low * (high / low) ** (step / _FRONTIER_LIMITS)))
-            if plan.cost < plans[-1].cost and plan.peak > plans[-1].peak:
-                plans.append(plan)
-        return plans if plans[-1] is self.default else [*plans, self.default]
 
     def _spend(self, plan: Plan, limit: int, offers: Offers) -> Plan:
         return spend(self.graph, plan, limit, offers, self._solve)

@@ -45,10 +45,3 @@ class Surroundings(NamedTuple):
 
     def peak(self, own: Phases) -> int:
         return max((load.total(own) for load in self.loads), default=own.peak)
-
-
-def among(runs: float) -> Surroundings:
-    """Return the surroundings of one among this many runs that share a backward."""
-    if runs <= 1:
-        return Surroundings()
-    return Surroundings((Load("forward", runs - 1, 0), Load("backward", runs - 1, 0)))

@@ -21,7 +21,7 @@ from .draws import is_random, is_seeded, smallest_record
 
 # The bytes of the default generator's state, where PyTorch can save and restore it.
 STATE_BYTES = {"cpu": 5056, "cuda": 16, "xpu": 16}
-_STATE_MARK = "is_generator_state"
+STATE_MARK = "is_generator_state"
 
 
 def _can_replay(node: fx.Node) -> bool:
@@ -84,7 +84,7 @@ def _record_state(graph: fx.Graph, draw: fx.Node) -> fx.Node:
         )
         result = graph.call_function(operator.getitem, (both, 1))
     both.meta["val"] = value, draw.meta["val"]
-    state.meta.update({"val": value, _STATE_MARK: True})
+    state.meta.update({"val": value, STATE_MARK: True})
     _replace(draw, result)
     return state
 
@@ -93,10 +93,6 @@ def _replace(old: fx.Node, new: fx.Node) -> None:
     new.meta = dict(old.meta)
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
-
-
-def saved_states(halves: Halves) -> list[fx.Node]:
-    return [node for node in halves.saved() if _STATE_MARK in node.meta]
 
 
 def clear_checkpoint_marks(graph: fx.Graph) -> None:
