@@ -244,6 +244,19 @@ class TestPeakLimit(TestCase):
         for weight, gradient in zip(inputs[1:], torch.autograd.grad(value, inputs[1:])):
             self.assertEqual((weight * gradient).sum(), 2 * value, rtol=1e-3, atol=0)
 
+    def test_limit_keeps_a_clone_of_an_input_that_changes(self):
+        def loss(queue, weight):
+            return (weight @ queue.clone()).sin().sum()
+
+        torch.compiler.reset()
+        queue, weight = torch.randn(WIDTH, 2048), chain_inputs()[1]
+        expected = torch.autograd.grad(loss(queue, weight), weight)
+        with config.patch(activation_memory_peak_limit=LIMIT):
+            value = torch.compile(loss)(queue, weight)
+        queue.data.zero_()
+        actual = torch.autograd.grad(value, weight)
+        self.assertEqual(actual, expected, rtol=1e-3, atol=1e-2)
+
     def test_limit_is_off_by_default_and_in_the_cache_key(self):
         self.assertIsNone(config.activation_memory_peak_limit)
         inputs, peaks = chain_inputs(), []

@@ -21,7 +21,7 @@ import torch
 
 
 AUTHOR = "Tëst Author <author@example.invalid>"
-WIRED = ["codecache", "graph", "scheduler", "codegen/wrapper"]
+WIRED = ["codecache", "graph", "scheduler", "codegen/wrapper", "fx_passes/joint_graph"]
 
 needs_2_13 = pytest.mark.skipif(torch.__version__ < "2.13", reason="it needs 2.13")
 

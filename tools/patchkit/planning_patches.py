@@ -150,6 +150,18 @@ activation_memory_peak_limit: int | None = None
             )
 """,
     )
+    tree.insert_after(
+        "torch/_inductor/fx_passes/joint_graph.py",
+        "    from .post_grad import remove_noop_ops\n\n",
+        f"""\
+    if torch._functorch.config.activation_memory_peak_limit is not None:
+        from {_MODULE}.rules import inputs
+
+        # A clone is how a user keeps a plan from rereading an input that changes.
+        remove_noop_ops = functools.partial(inputs.keep_snapshots, remove_noop_ops)
+
+""",
+    )
     helper = """\
 def _plan_for_peak_limit(
     joint_graph: fx.Graph, node_info: NodeInfo, num_fwd_outputs: int, budget: float

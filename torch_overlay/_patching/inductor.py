@@ -4,27 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch import fx
-
 from .._core.inductor import barrier, lowering
 from .._core.inductor.lowered import op_behind
 from .._core.rewrites import accumulation
-from .._core.rules.inputs import users_snapshots
 from .source import source_digest
-
-
-def keep_snapshots(stock: Callable[[fx.Graph], None], graph: fx.Graph) -> None:
-    """Hide the user's clones from the pass that would read their sources instead."""
-    inputs = graph.find_nodes(op="placeholder")
-    is_joint = any("tangents" in node.name for node in inputs)
-    targets = {node: node.target for node in users_snapshots(graph)} if is_joint else {}
-    try:
-        for node in targets:
-            node.target = keep_snapshots  # anything that the pass does not know
-        stock(graph)
-    finally:
-        for node, target in targets.items():
-            node.target = target
 
 
 def lower(stock: Callable[..., Any], graph: Any, *args: Any) -> Any:

@@ -1,5 +1,6 @@
 """Every place in PyTorch that the overlay patches or relies on."""
 
+from .._core.rules.inputs import keep_snapshots
 from ..solver import dp_knapsack_sliding_hirschberg
 from . import (
     autocast,
@@ -110,7 +111,7 @@ SEAMS = [
     Seam(
         "torch._inductor.fx_passes.post_grad:remove_noop_ops",
         "graph",
-        inductor.keep_snapshots,
+        keep_snapshots,
     ),
     Seam(
         "torch._dynamo.output_graph:OutputGraph.call_user_compiler",

@@ -4,7 +4,7 @@ The partitioner treats inputs as free to save. Recomputing from one that has sin
 updated gives a wrong gradient, or fails autograd's version check.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -137,6 +137,20 @@ def users_snapshots(graph: fx.Graph) -> list[fx.Node]:
         if is_written and not is_cast and (base.op == "placeholder" or base in outputs):
             snapshots.append(node)
     return snapshots
+
+
+def keep_snapshots(stock: Callable[[fx.Graph], None], graph: fx.Graph) -> None:
+    """Hide the user's clones from the pass that would read their sources instead."""
+    inputs = graph.find_nodes(op="placeholder")
+    is_joint = any("tangents" in node.name for node in inputs)
+    targets = {node: node.target for node in users_snapshots(graph)} if is_joint else {}
+    try:
+        for node in targets:
+            node.target = keep_snapshots  # anything that the pass does not know
+        stock(graph)
+    finally:
+        for node, target in targets.items():
+            node.target = target
 
 
 def without_views_of(copied: Iterable[fx.Node], saved: list[fx.Node]) -> list[fx.Node]:
