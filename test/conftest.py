@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -11,6 +12,8 @@ import torch_overlay
 
 # Without this, a bug in reading a graph falls back to PyTorch's plan.
 os.environ["_TORCH_OVERLAY_STRICT"] = "1"
+# A child's idle threads would spin on the cores that the other workers need.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,6 +39,10 @@ def planner(request):
 @pytest.fixture(autouse=True)
 def stock_pytorch():
     torch.compiler.reset()
+    # What earlier tests left may be freed at any time, so no census may count it.
+    # Passing over it also makes each collection quick.
+    gc.collect()
+    gc.freeze()
     torch.manual_seed(0)
     yield
     torch_overlay.revert()

@@ -1,6 +1,5 @@
 """Models and helpers that several test files use."""
 
-import gc
 import importlib.util
 import json
 import os
@@ -130,6 +129,5 @@ def avoid_gloos_deadlock():
 
 
 def live_bytes():
-    gc.collect()  # or an earlier test's tensors could vanish during a measured step
     storages, borrowed = Census(torch.device("cpu")).take_storages()
     return sum(storage.nbytes() for storage in storages) + borrowed

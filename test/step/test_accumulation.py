@@ -233,10 +233,7 @@ def test_compiled_autograd():
         with autograd._enable(torch.compile(backend="eager")):
             loss.backward()
 
-    # Its graph holds these until some later compile, in the middle of another test.
-    for weight in as_in_eager(script).parameters():
-        weight.grad.untyped_storage().resize_(0)
-        weight.untyped_storage().resize_(0)
+    as_in_eager(script)
 
 
 def test_a_step_over_the_limit_says_if_gradients_were_held_twice():
