@@ -22,6 +22,9 @@ from torch_overlay._cli.probe import observe
 
 Row = dict[str, Any]
 
+# Without this setting, a checkpoint around a transformers layer breaks the graph.
+_ONE_GRAPH = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+
 
 class Race:
     """The first way that is added is the one that the others' times are over."""
@@ -66,12 +69,10 @@ class Race:
                 torch.cuda.synchronize()
 
         skips = counters["inductor"]["cudagraph_skips"]
+        has_it = hasattr(torch._dynamo.config, _ONE_GRAPH)
         with (
             fresh_inductor_cache() if self._cold else contextlib.nullcontext(),
-            # Without it, a checkpoint around a transformers layer breaks the graph.
-            torch._dynamo.config.patch(
-                skip_fwd_side_effects_in_bwd_under_checkpoint=True
-            ),
+            torch._dynamo.config.patch({_ONE_GRAPH: True} if has_it else {}),
         ):
             start = time.perf_counter()
             step()
