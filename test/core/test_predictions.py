@@ -131,3 +131,17 @@ def test_a_dry_run_that_fails_warns_and_keeps_a_margin(monkeypatch):
             lambda: chain(*inputs), inputs, "1G", "inductor"
         )
     assert ratio >= 1
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_tiles_in_half_precision_make_no_second_total(is_transposed):
+    x, labels = torch.randn(384, 128).bfloat16(), torch.randint(4096, (384,))
+    weight = torch.randn((4096, 128) if is_transposed else (128, 4096)).bfloat16()
+
+    def loss():
+        logits = x @ (weight.T if is_transposed else weight)
+        return F.cross_entropy(logits.float(), labels)
+
+    ratio = predicted_over_measured(loss, [weight.requires_grad_()], 1, "aot_eager")
+    assert "runs in tiles" in last_plan().tiling
+    assert 1 <= ratio < 1.5

@@ -17,6 +17,10 @@ from .program import parse, Program, Result
 
 NAME = "row_tiles::run"
 
+# The CPU holds a half-precision product in fp32 too, to multiply and to add it. Both
+# copies of one such block fit in the room that is counted for the rounded total.
+_CPU_BLOCKS = 4
+
 
 @torch.library.custom_op(
     NAME, mutates_args=(), schema="(Tensor[] inputs, str text) -> Tensor[]"
@@ -75,10 +79,17 @@ def _add_tile(
             total[rows] = part
         elif result.kind == "sum":
             total += part.view_as(total)
-        elif part.dtype == total.dtype:
-            torch.addmm(total, part.t(), next(values), out=total)
         else:
-            total += part.t() @ next(values)
+            _add_product(total, part.t(), next(values))
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        torch.addmm(total, left, right, out=total)
+        return
+    blocks = _CPU_BLOCKS if total.is_cpu else 1
+    for block, rows in zip(total.chunk(blocks), left.chunk(blocks)):
+        block += rows @ right
 
 
 def _runner(text: str, program: Program, tile: list[Tensor]) -> Callable[..., Any]:
