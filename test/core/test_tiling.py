@@ -346,3 +346,14 @@ def test_a_tile_that_would_give_another_type_is_refused(monkeypatch):
     torch_overlay.apply(peak_limit=1)
     torch.compile(plain, backend="aot_eager")(*make_inputs())
     assert "another shape or type" in last_plan().tiling
+
+
+@pytest.mark.parametrize("loss", [squared_error, preference])
+def test_a_half_precision_tile_is_not_predicted_too_low(loss):
+    *leaves, labels = make_inputs(classes=2048)
+    inputs = [*(each.detach().bfloat16().requires_grad_() for each in leaves), labels]
+    torch_overlay.apply(peak_limit=1)
+    compiled = torch.compile(loss, backend="aot_eager")
+    step(compiled, inputs)
+    assert "runs in tiles" in last_plan().tiling
+    assert observe(lambda: step(compiled, inputs))[0] <= last_plan().predicted_peak

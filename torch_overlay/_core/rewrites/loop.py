@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..graph.nodes import tensors_of
 from .editor import CannotTile, Editor
 from .program import last_reads, parse, Program, Result, Step, Value
 from .regions import is_flip, Region, shape_of
@@ -33,6 +34,7 @@ class Loop:
         self._flattened: dict[tuple[Any, str], Value] = {}
         self._steps: dict[Value, Step] = {}
         self._row_bytes: dict[Value, int] = {}
+        self._widest_row = 0  # in bytes, with half precision counted as fp32
 
     def step(
         self, op: Any, *args: Any, like: fx.Node | None = None, **kwargs: Any
@@ -42,6 +44,9 @@ class Loop:
         name = "getitem" if op is operator.getitem else str(op)
         self._steps[value] = Step(name, args, kwargs)
         self._row_bytes[value] = 0 if like is None else self._bytes_per_row(like)
+        if like is not None:
+            widened = self._bytes_per_row(like, summing_dtype)
+            self._widest_row = max(self._widest_row, widened)
         return value
 
     def shared(self, node: fx.Node) -> Value:
@@ -166,12 +171,13 @@ class Loop:
         rest = list(map(int, shape[self.region.lead(shape)[0] :]))
         return Result("rows", [self.values[node]], rest, value.dtype)
 
-    def _bytes_per_row(self, node: fx.Node) -> int:
-        value = node.meta["val"]
-        tensors = value if isinstance(value, (tuple, list)) else [value]
-        rests = ((list(t.shape), t.element_size()) for t in tensors if t.dim())
+    def _bytes_per_row(
+        self, node: fx.Node, held_as: Callable[[Any], torch.dtype] = lambda dtype: dtype
+    ) -> int:
+        rests = ((list(t.shape), t.dtype) for t in tensors_of(node) if t.dim())
         return sum(
-            math.prod(map(int, s[self.region.lead(s)[0] :])) * n for s, n in rests
+            math.prod(map(int, s[self.region.lead(s)[0] :])) * held_as(dtype).itemsize
+            for s, dtype in rests
         )
 
     def _program(self, results: list[Result], compiles: bool) -> Program:
@@ -193,7 +199,7 @@ class Loop:
         ]
         results = [r._replace(values=list(map(renumbered, r.values))) for r in results]
         is_tiled = [each for _, each in self._inputs]
-        program = Program(is_tiled, steps, results, 0, compiles, 0, 0)
+        program = Program(is_tiled, steps, results, 0, compiles, 0, 0, 0)
         sizes = {numbers[value].number: size for value, size in self._row_bytes.items()}
         shared = 0
         for result in results:
@@ -203,7 +209,9 @@ class Loop:
             elif result.kind == "sum":
                 shared += size * result.dtype.itemsize
         return program._replace(
-            bytes_per_row=_most_live(program, sizes), shared_bytes=shared
+            bytes_per_row=_most_live(program, sizes),
+            shared_bytes=shared,
+            widening_per_row=self._widest_row - max(sizes.values(), default=0),
         )
 
 

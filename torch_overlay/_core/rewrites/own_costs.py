@@ -29,7 +29,8 @@ class OwnCosts(CostModel):
             return super().kernel_scratch(call, device)
         program = parse(call.arguments["text"])
         rows = call.arguments["inputs"][program.is_tiled.index(True)].shape[0]
-        tile_bytes = min(rows, program.tile_rows) * program.bytes_per_row
+        widening = 0 if self._is_gpu(device) else program.widening_per_row
+        tile_bytes = min(rows, program.tile_rows) * (program.bytes_per_row + widening)
         return tile_bytes + program.shared_bytes
 
     def allocates(self, op: object) -> bool:

@@ -43,6 +43,7 @@ class Program(NamedTuple):
     compiles: bool  # whether Inductor generates a full tile's kernels
     bytes_per_row: int  # the most that the steps hold
     shared_bytes: int  # for adding up
+    widening_per_row: int  # more on the CPU, which copies half precision to fp32
 
     @property
     def wanted(self) -> list[Value]:
