@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 import torch
+import torch_overlay
 from torch._functorch import partitioners
 from torch._higher_order_ops import effects
 from torch.testing._internal.two_tensor import TwoTensor
@@ -63,9 +64,11 @@ def test_a_token_in_each_half_shifts_gradients_of_like_number():
     op = torch.ops.overlay_test.noted.default
     effects._register_effectful_op(op, effects._EffectType.ORDERED)
 
-    joint = joint_of(lambda a, b: op(a @ b).sum(), trained(4, 4), trained(4, 4))
+    step = (lambda a, b: op(a @ b).sum()), trained(4, 4), trained(4, 4)
+    joint = joint_of(*step)
     assert len(joint.gradients) == len(joint.inputs) == 3
     assert joint.gradient_of == {}
+    assert [w.shape for w in torch_overlay.explain(*step).trained] == [(4, 4)] * 2
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])

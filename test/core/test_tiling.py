@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 import torch_overlay
 from torch_overlay._cli.probe import observe
-from torch_overlay._core.rewrites.program import Program
+from torch_overlay._core.rewrites import own_costs
+from torch_overlay._core.rewrites.program import parse, Program
 
 
 BATCH, TOKENS, WIDTH, CLASSES = 3, 171, 8, 1000
@@ -357,3 +358,17 @@ def test_a_half_precision_tile_is_not_predicted_too_low(loss):
     step(compiled, inputs)
     assert "runs in tiles" in last_plan().tiling
     assert observe(lambda: step(compiled, inputs))[0] <= last_plan().predicted_peak
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_only_the_cpu_is_charged_for_widening_a_tile(device, monkeypatch):
+    def lowest(widening):
+        monkeypatch.setattr(
+            own_costs, "parse", lambda t: parse(t)._replace(widening_per_row=widening)
+        )
+        target = torch_overlay.Target(device, "aot_eager")
+        point = target.explain(plain, *make_inputs()).points[0]
+        assert point.is_tiled
+        return point.peak
+
+    assert (lowest(4 * CLASSES) > lowest(0)) == (device == "cpu")
