@@ -48,14 +48,14 @@ def limit():
 @pytest.fixture
 def taken(monkeypatch):
     """The addresses of the parameters whose gradients were added early."""
-    addresses, stock = [], accumulator._would_only_add
+    addresses, stock = [], accumulator.may_add
 
-    def would_only_add(receiver, gradient):
+    def may_add(receiver, gradient):
         if answer := stock(receiver, gradient):
             addresses.append(receiver.variable.data_ptr())
         return answer
 
-    monkeypatch.setattr(accumulator, "_would_only_add", would_only_add)
+    monkeypatch.setattr(accumulator, "may_add", may_add)
     return addresses
 
 

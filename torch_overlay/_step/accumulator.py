@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn, Tensor
 
+from . import streams
 from .callbacks import untraced
 
 
@@ -28,16 +29,15 @@ class Accumulator:
 
     def _begin(self, tangents: Any) -> None:
         self.offers = Offers()
-        # create_graph must leave the old gradient as it is, and anomaly mode must see
-        # the new one.
-        self._may_take = not (torch.is_grad_enabled() or torch.is_anomaly_enabled())
+        # The compiled backward turns grad mode off, so it is read here.
+        self._may_take = _is_plain_backward()
 
     def _take(self, node: Any, gradient: Tensor, edge: int, edges: int) -> bool:
         # Subclasses and effects make the graph's inputs differ from the node's.
         receivers = node.next_functions
         receiver = receivers[edge][0] if len(receivers) == edges else None
         added, fresh, refused = self.offers
-        if not (self._may_take and _would_only_add(receiver, gradient)):
+        if not (self._may_take and may_add(receiver, gradient)):
             self.offers = Offers(added, fresh, refused + gradient.nbytes)
             return False
         if receiver.variable.grad is None:  # type: ignore[union-attr]
@@ -53,25 +53,31 @@ class Accumulator:
         return tuple(None if g is None or g._is_zerotensor() else g for g in gradients)
 
 
-def _would_only_add(receiver: Any, gradient: Tensor) -> bool:
-    """Say whether autograd would do no more with it than add it to ``grad``."""
+def may_add(receiver: Any, gradient: Tensor) -> bool:
+    """Say whether autograd would do no more with it than add it to ``grad``.
+
+    Ask during a backward. If so, the caller may add it now and give autograd None: what
+    the receiver then runs is ordered after that addition. Only the gradient's shape,
+    dtype and device are read.
+    """
     leaf: Any = getattr(receiver, "variable", None)
-    return (
+    is_allowed = (
         type(leaf) in (Tensor, nn.Parameter)
+        and _is_plain_backward()
         and leaf.shape == gradient.shape
         and getattr(leaf, "grad_dtype", leaf.dtype) == gradient.dtype
-        and _is_on_the_default_stream(gradient)
+        and streams.is_on_the_default_stream(gradient)
         and _will_run(receiver)
         and not _has_hooks(receiver)
     )
+    if is_allowed:
+        streams.wait_for_the_default_stream(receiver)
+    return is_allowed
 
 
-def _is_on_the_default_stream(tensor: Tensor) -> bool:
-    """Only autograd can order additions that come from several streams."""
-    if not tensor.is_cuda:
-        return tensor.is_cpu
-    device = tensor.device
-    return torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
+def _is_plain_backward() -> bool:
+    """create_graph keeps the old gradient as it is; anomaly mode must see the new."""
+    return not (torch.is_grad_enabled() or torch.is_anomaly_enabled())
 
 
 def _will_run(receiver: Any) -> bool:
@@ -86,8 +92,11 @@ def _has_hooks(receiver: Any) -> bool:
     if leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
         return True
     # A node shows its hooks only through the handle of another.
-    for register in (receiver.register_prehook, receiver.register_hook):
+    for register, own in (
+        (receiver.register_prehook, streams.own_prehooks(receiver)),
+        (receiver.register_hook, 0),
+    ):
         with register(lambda *gradients: None) as handle:
-            if len(handle.hooks_dict_ref()) > 1:
+            if len(handle.hooks_dict_ref()) > 1 + own:
                 return True
     return False

@@ -23,6 +23,12 @@ class GpuGauge:
     def confirm(self) -> int:
         return self.estimate()
 
+    def count(self) -> int:
+        return self.estimate()
+
+    def distrust(self) -> None:
+        """The allocator's count is always right."""
+
     def _allocated(self) -> dict[str, int]:
         if self._device.type != "cuda":
             return {"current": 0, "peak": 0}
@@ -35,7 +41,7 @@ class CpuGauge:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._heap_bytes = device, _heap_counter()
-        self._other_bytes = 0
+        self._other_bytes, self._is_calibrated = 0, False
 
     def estimate(self) -> int:
         """Return the last count, plus whatever the heap has grown by since."""
@@ -50,8 +56,17 @@ class CpuGauge:
         self.calibrate(sum(storage.nbytes() for storage in storages) + borrowed)
         return self.estimate()
 
+    def count(self) -> int:
+        """Return the estimate, after counting the tensors if it cannot be trusted."""
+        return self.estimate() if self._is_calibrated else self.confirm()
+
+    def distrust(self) -> None:
+        """Call it when the heap has grown by other things, as it does in a compile."""
+        self._is_calibrated = False
+
     def calibrate(self, tensor_bytes: int) -> None:
         self._other_bytes = self._heap_bytes() - tensor_bytes
+        self._is_calibrated = True
 
 
 Gauge = GpuGauge | CpuGauge

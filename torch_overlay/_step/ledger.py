@@ -36,6 +36,11 @@ class Ledger:
         self._lessons: dict[tuple[Frame, Values], bool] = {}
         self._reaches: dict[Observation, float] = {}
 
+    @property
+    def usable(self) -> int:
+        """The bytes that a step aims at."""
+        return self.limit - self.slack - sum(self._corrections)
+
     def learn(self, observation: Observation, is_news: bool) -> None:
         """A pass that went as expected changes no share, so it causes no compile."""
         self._all.append(observation)
@@ -124,8 +129,7 @@ class Ledger:
 
     @property
     def _setting(self) -> Setting:
-        limit = self.limit - self.slack - sum(self._corrections)
-        return Setting(limit, self._resting, self._old_gradients)
+        return Setting(self.usable, self._resting, self._old_gradients)
 
     def _with_headroom(self, frame: Frame, sizes: Values) -> Values:
         if self.division and self.division.covers(frame, sizes):

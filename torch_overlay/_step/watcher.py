@@ -83,6 +83,14 @@ class Watcher:
 
     def compiled(self) -> None:
         self._pass.has_compiled = self._wants_to_measure = True
+        self._gauge.distrust()
+
+    def room(self) -> int:
+        """Return the bytes that may still be allocated now, under the limit.
+
+        It is cheap, but for the first call after a compile on the CPU.
+        """
+        return max(self.ledger.usable - self._gauge.count(), 0)
 
     def call(
         self, variant: Variant, piece: int, function: Any, args: Sequence[Any]
@@ -229,6 +237,8 @@ class Watcher:
             return
         self.stop_measuring()
         self._learn()
+        if self._pass.has_compiled:
+            self._gauge.distrust()  # a backward is compiled when it first runs
         self._runs.begin_pass()
         if not self._runs.holding:
             self._used.clear()
