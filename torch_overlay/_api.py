@@ -25,8 +25,13 @@ def apply(
     peak_limit: float | str | None = None,
     planner: str | None = None,
     memory_limit: float | str | None = None,
+    compile: bool | str | None = None,
 ) -> None:
     """Patch PyTorch's partitioner, in every thread, until ``revert()``.
+
+    ``compile=True`` fits a script that compiles nothing. It compiles the repeated
+    blocks of each model that is trained, and runs a wide head with its loss in tiles.
+    A backend's name may stand for True. It makes ``memory_limit`` default to "auto".
 
     ``memory_limit`` bounds every tensor byte on the device during a training step,
     weights and optimizer state included. It is a size such as ``"20GiB"``, a share of
@@ -42,12 +47,12 @@ def apply(
     ``planner="peak"`` makes ``activation_memory_budget`` run from the lowest peak, at
     0, to PyTorch's default plan, at 1.
 
-    An option that is None is read from ``TORCH_OVERLAY_MEMORY_LIMIT``,
-    ``TORCH_OVERLAY_PEAK_LIMIT`` or ``TORCH_OVERLAY_PLANNER``.
+    An option that is None is read from its variable, such as
+    ``TORCH_OVERLAY_MEMORY_LIMIT``.
 
     Applying again replaces the options. If this raises, nothing has changed.
     """
-    options = checked_options(replace_dp, peak_limit, planner, memory_limit)
+    options = checked_options(replace_dp, peak_limit, planner, memory_limit, compile)
     _autoload.apply_now()
     from ._patching import switch
 

@@ -10,6 +10,7 @@ from typing import Any
 
 
 PLANNERS = ("default", "peak")
+BACKENDS = ("inductor", "aot_eager")  # any other name is looked up in PyTorch
 
 _SIZE = re.compile(
     r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*(?:([kmgt])(i?b?)|b?)",
@@ -29,6 +30,7 @@ class Options:
     peak_limit: int | None = None
     planner: str = "default"
     memory_limit: int | str | None = None  # bytes, a share such as "90%", or "auto"
+    compile: str | None = None  # the backend for the regions that the overlay finds
 
     @property
     def plans_peak(self) -> bool:
@@ -48,6 +50,7 @@ def checked_options(
     peak_limit: float | str | None = None,
     planner: str | None = None,
     memory_limit: float | str | None = None,
+    compile: bool | str | None = None,
 ) -> Options:
     """An option that is None comes from the environment, if it is set there."""
     if not isinstance(replace_dp, bool):
@@ -58,7 +61,28 @@ def checked_options(
     limit = None if peak_limit is None else parse_bytes(peak_limit, name)
     name, memory_limit = _given("memory_limit", memory_limit)
     whole = None if memory_limit is None else _parse_memory_limit(memory_limit, name)
-    return Options(replace_dp, limit, planner or "default", whole)
+    name, compile = _given("compile", compile)
+    backend = None if compile is None else _parse_backend(compile, name)
+    if backend and whole is None:
+        whole = "auto"
+    return Options(replace_dp, limit, planner or "default", whole, backend)
+
+
+def _parse_backend(value: object, name: str) -> str | None:
+    wanted = f"{name} must be True, False or a backend's name, such as 'inductor'"
+    if not isinstance(value, (int, str)):
+        raise TypeError(f"{wanted}, got {value!r:.80}")
+    text = str(value).strip()
+    if text.lower() in _FLAGS:
+        return BACKENDS[0] if _FLAGS[text.lower()] else None
+    if text.lower() in BACKENDS:
+        return text.lower()
+    # Imported only for an unusual name, since it takes seconds.
+    from torch.compiler import list_backends
+
+    if text not in list_backends(exclude_tags=()):
+        raise ValueError(f"{wanted} or 'aot_eager', got {value!r:.80}")
+    return text
 
 
 def _parse_memory_limit(value: object, name: str) -> int | str:

@@ -74,6 +74,8 @@ class State:
             "cache_lookup", default=None
         )
         self.variant: ContextVar[Any] = ContextVar("variant", default=None)
+        # The block that this thread is running, under the compile option.
+        self.block: ContextVar[Any] = ContextVar("block", default=None)
         self.optimizer_hook: Any = None
         self.follows_forks = False
         self.clear()
@@ -86,6 +88,7 @@ class State:
             self.compiles: dict[str, ReferenceType[Any]] = {}
             # What is known of the steps under each set of options.
             self.trainings: dict[Options, Any] = {}
+            self.regions: Any = None  # what the compile option has found
             self._solver_calls = 0
             self._records: list[GraphRecord] = []
             self._warned: set[str] = set()
@@ -120,8 +123,9 @@ class State:
     def snapshot(self) -> Status:
         with self.lock:
             options = asdict(self.options) if self.options else {}
-            if options.get("memory_limit") is None:
-                options.pop("memory_limit", None)
+            for name in ("memory_limit", "compile"):
+                if options.get(name) is None:
+                    options.pop(name, None)
             training = self.trainings.get(self.options) if self.options else None
             return Status(
                 self.options is not None,
@@ -129,6 +133,7 @@ class State:
                 self._solver_calls,
                 tuple(self._records),
                 training.record() if training else None,
+                self.regions.records() if self.regions else (),
             )
 
 

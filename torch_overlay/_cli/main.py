@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from dataclasses import fields
 
@@ -38,6 +39,8 @@ def _demo() -> None:
 def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     is_module = arguments.module is not None
     command = arguments.module + arguments.script if is_module else arguments.script
+    if command[1:]:  # as typed, since the script may have a --compile of its own
+        command[1:] = sys.argv[1 - len(command) :]
     if command[:1] == ["--"]:
         command = command[1:]
     if not command:
@@ -60,6 +63,18 @@ def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None
     finish()
 
 
+def _with_a_value_for_compile(words: list[str]) -> list[str]:
+    """Keep a bare ``--compile`` from taking the script's name as its backend."""
+
+    def is_backend(word: str) -> bool:
+        return bool(re.fullmatch(r"\w+", word)) and not os.path.exists(word)
+
+    return [
+        "--compile=1" if word == "--compile" and not is_backend(following) else word
+        for word, following in zip(words, [*words[1:], ""])
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m torch_overlay",
@@ -80,6 +95,12 @@ def main() -> None:
         help="serve the default 'dp' solver too (on unless turned off)",
     )
     run.add_argument(
+        "--compile",
+        nargs="?",
+        metavar="BACKEND",
+        help="compile each model's blocks and tile its loss; the default is inductor",
+    )
+    run.add_argument(
         "--memory-limit",
         metavar="SIZE",
         help="all of a step's tensors: 20GiB, 90%% of the device, or auto",
@@ -94,7 +115,7 @@ def main() -> None:
     )
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script and its args")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(_with_a_value_for_compile(sys.argv[1:]))
     if arguments.command == "run":
         return _run(arguments, run)
     try:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from .models import ModelRecord
 from .step import StepRecord
 from .text import format_bytes
 
@@ -52,6 +53,7 @@ class Status:
     solver_calls: int
     graphs: tuple[GraphRecord, ...]
     step: StepRecord | None = None
+    models: tuple[ModelRecord, ...] = ()
 
     def __str__(self) -> str:
         if not self.active:
@@ -60,6 +62,7 @@ class Status:
         lines = [
             f"torch_overlay is active ({options})",
             f"solver calls: {self.solver_calls}",
+            *map(str, self.models),
             *map(str, self.graphs or ["no training graph has been compiled yet"]),
         ]
         if "memory_limit" in self.options:

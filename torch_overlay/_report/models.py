@@ -1,0 +1,51 @@
+"""What is said of the models that the ``compile`` option has found."""
+
+from dataclasses import dataclass
+
+
+_NAMES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class BlockRecord:
+    """One kind of block."""
+
+    name: str  # of the first such block in the model
+    type: str
+    count: int
+    is_compiled: bool
+    reason: str  # why it is not
+
+    def __str__(self) -> str:
+        more = f" and {self.count - 1} more" if self.count > 1 else ""
+        how = "compiled" if self.is_compiled else f"not compiled, since {self.reason}"
+        return f"{self.type} ({self.name or 'the whole model'}{more}): {how}"
+
+
+@dataclass(frozen=True)
+class HeadRecord:
+    name: str
+    tile_rows: int | None  # None if nothing has been computed from it in tiles
+    read_by: str  # what last needed all of the logits at once
+
+    def __str__(self) -> str:
+        facts = [f"runs in tiles of {self.tile_rows} rows"] if self.tile_rows else []
+        if self.read_by:
+            facts.append(f"its whole result was made for {self.read_by}")
+        return f"head ({self.name}): {'; '.join(facts) or 'has not run in tiles'}"
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    type: str
+    blocks: tuple[BlockRecord, ...]
+    heads: tuple[HeadRecord, ...]
+    eager: tuple[str, ...]  # the other modules that have parameters
+
+    def __str__(self) -> str:
+        lines = [f"model {self.type}:", *map(str, (*self.blocks, *self.heads))]
+        if self.eager:
+            hidden = len(self.eager) - _NAMES_SHOWN
+            more = f" and {hidden} more" if hidden > 0 else ""
+            lines.append(f"left eager: {', '.join(self.eager[:_NAMES_SHOWN])}{more}")
+        return "\n  ".join(lines)
