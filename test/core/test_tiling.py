@@ -181,6 +181,35 @@ def test_returned_logits_cost_one_copy(backend, uses_logits):
     assert_tiled(loss_of(model), compiled, inputs, most)
 
 
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_a_tangent_that_is_not_finite_spares_the_rows_that_eager_spares(backend):
+    """A sum that is divided by a count of zero outside the graph gets such a one."""
+    *leaves, labels = make_inputs()
+    torch_overlay.apply(peak_limit=1)
+    compiled = torch.compile(with_a_bias, backend=backend)
+    for scale in (float("inf"), float("nan"), 0.0):
+        for each in (labels, torch.full_like(labels, -100)):
+            ours, eager = (
+                step(f, (*leaves, each), scale)[1] for f in (compiled, with_a_bias)
+            )
+            for actual, expected in zip(ours, eager):
+                assert torch.equal(actual == 0, expected == 0)
+                assert torch.equal(actual.isfinite(), expected.isfinite())
+    assert "runs in tiles" in last_plan().tiling
+
+
+def test_rows_that_a_shift_drops_do_not_divide_by_zero():
+    def loss(x, weight, bias, labels):
+        is_kept = torch.arange(CLASSES) % (labels[:, 3:, None].abs() + 1) == 0
+        return ((x @ weight.T)[:, 1:-2] * is_kept).logsumexp(-1).mean()
+
+    torch_overlay.apply(peak_limit=1)
+    compiled = torch.compile(loss, backend="aot_eager")
+    assert_tiled(loss, compiled, make_inputs(), most=4 * LOGITS_BYTES)
+
+
 def test_the_forwards_tiles_never_run_again():
     """They would make the returned logits again, for the sake of each row's maximum."""
 

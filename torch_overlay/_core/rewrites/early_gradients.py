@@ -64,7 +64,18 @@ def scale_later(editor: Editor, ends: Iterable[fx.Node], anchor: fx.Node) -> Non
         editor.erase_unused([node])
         if node in ends and not node._erased:
             editor.anchor = node
-            editor.replace(node, editor.emit(_ATEN.mul.Tensor, unscaled[node], tangent))
+            editor.replace(node, _scaled(editor, unscaled[node], tangent))
+
+
+def _scaled(editor: Editor, gradient: fx.Node, tangent: fx.Node) -> fx.Node:
+    """A zero stays zero, as a masked row's does in eager if the tangent is infinite."""
+    value = gradient.meta["val"]
+    is_zero = editor.emit(_ATEN.eq.Scalar, gradient, 0)
+    scaled = editor.emit(_ATEN.mul.Tensor, gradient, tangent)
+    zero = editor.emit(
+        _ATEN.full.default, [], 0, dtype=value.dtype, device=value.device
+    )
+    return editor.emit(_ATEN.where.self, is_zero, zero, scaled)
 
 
 def _is_linear(node: fx.Node, chain: Set[fx.Node]) -> bool:

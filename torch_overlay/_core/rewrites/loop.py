@@ -142,14 +142,27 @@ class Loop:
             node = emit(_ATEN.expand.default, node, leading + rest)
         if self.region.lead(leading + rest)[1]:
             assert self.region.part is not None
-            whole, dim, start, dropped = part = self.region.part
-            node = self.editor.view(node, part.shape + rest)
-            padding = [0, 0] * (len(whole) + len(rest) - dim - 1) + [
-                start,
-                dropped - start,
-            ]
-            node = emit(_ATEN.constant_pad_nd.default, node, padding)
+            node = self._with_junk(
+                self.editor.view(node, self.region.part.shape + rest)
+            )
         return self.editor.view(node, [self.region.rows, *rest])
+
+    def _with_junk(self, node: fx.Node) -> fx.Node:
+        """Integers repeat a real row, since a zero may be a bad index or divisor."""
+        assert self.region.part is not None
+        _, dim, start, dropped = self.region.part
+        emit, value = self.editor.emit, node.meta["val"]
+        if value.is_floating_point() or value.dtype == torch.bool:
+            padding = [0, 0] * (value.dim() - dim - 1) + [start, dropped - start]
+            return emit(_ATEN.constant_pad_nd.default, node, padding)
+        first = emit(_ATEN.slice.Tensor, node, dim, 0, 1)
+
+        def repeated(count: int) -> list[fx.Node]:
+            shape = [count if d == dim else -1 for d in range(value.dim())]
+            return [emit(_ATEN.expand.default, first, shape)] if count else []
+
+        pieces = [*repeated(start), node, *repeated(dropped - start)]
+        return emit(_ATEN.cat.default, pieces, dim)
 
     def _restored(self, flat: fx.Node, like: fx.Node) -> fx.Node:
         shape = shape_of(like)
