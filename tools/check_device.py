@@ -1,109 +1,116 @@
-"""Check gradients, peaks and step times on a real GPU, and save the results.
+"""Check step times, peaks and gradients on a real GPU, and save the results.
 
-It needs only torch. Without a GPU, --device cpu runs the same cases at a small size,
-under Linux with gcc.
+The most important cases start first. They run side by side, are timed one at a time,
+and are stopped when the minutes are up. Those that need transformers or liger-kernel
+are skipped without it. --device cpu runs them at a small size, under Linux with gcc.
 """
 
 import argparse
+import asyncio
+import os
+import signal
 import sys
+import tempfile
 import time
-import traceback
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 
+START = time.monotonic()  # importing torch counts against the minutes
+TOOLS = Path(__file__).resolve().parent
 # So that it runs from a bare copy of the repository.
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(1, str(TOOLS.parent))
 
-from benchmarks.device_checks import CASES, Row, Setup
-from benchmarks.tensor_bytes import restart_with_the_counter
-from reporting import describe_machine, markdown_table, RESULTS, save_run
+from benchmarks.device_cases import Bench, NAMES, run_cases  # noqa: E402
+from benchmarks.device_report import Report  # noqa: E402
+from benchmarks.full_size import GIB, Machine  # noqa: E402
+from benchmarks.side_by_side import Pool  # noqa: E402
+from benchmarks.tensor_bytes import counter_variables  # noqa: E402
+from reporting import describe_machine, RESULTS  # noqa: E402
 
-import torch
-from torch_overlay._cli.models import Shape
-
-
-GPU_SHAPE = Shape(width=1024, heads=16, vocabulary=32_000, batch=8, tokens=2048)
-CPU_SHAPE = Shape(vocabulary=512, batch=4)
+import torch  # noqa: E402
 
 
-def setups(device: str) -> list[Setup]:
-    if device == "cpu":
-        return [Setup("cpu", False, 2, CPU_SHAPE, torch.float32)]
-    return [
-        Setup("cuda", graphs, 4, GPU_SHAPE, torch.bfloat16) for graphs in (False, True)
-    ]
+_SECONDS_TO_STOP = 8
+_COMPILE_THREADS = 4
 
 
-def all_rows(
-    device: str, deadline: float, names: list[str] | None = None
-) -> Iterator[Row]:
-    for setup in setups(device):
-        mode = {"CUDA graphs": setup.cuda_graphs}
-        for case in (each for each in CASES if not names or each.__name__ in names):
-            failed = {"case": case.__name__, "passed": False} | mode
-            if time.monotonic() > deadline:
-                yield failed | {"error": "not run: out of time"}
-                continue
-            torch.compiler.reset()
-            try:
-                yield from (row | mode for row in case(setup))
-            except Exception as error:
-                # Time on a GPU is scarce, so the other cases still run.
-                traceback.print_exc()
-                yield failed | {"error": repr(error)[:300]}
-
-
-def page(machine: str, rows: list[Row]) -> str:
-    header = ["Case", "CUDA graphs", "Passed", "Figures"]
-    columns = ("case", "CUDA graphs", "passed")
-    cells = [
-        [
-            *(str(row[column]) for column in columns),
-            "; ".join(f"{k}: {v}" for k, v in row.items() if k not in columns),
-        ]
-        for row in rows
-    ]
-    return (
-        "# Checks on a device\n\nWritten by `tools/check_device.py`; [the method]"
-        f"(../benchmarks.md). Inductor on {machine}.\n\n"
-        f"{markdown_table(header, cells)}\n"
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--device", choices=["cuda", "cpu"], default="cuda")
+    add("--out", type=Path, default=RESULTS)
+    add("--minutes", type=float, default=8, help="the command ends within this long")
+    add("--cases", nargs="+", choices=NAMES, help="only these")
+    add(
+        "--limits",
+        nargs="+",
+        type=float,
+        default=[],
+        metavar="GIB",
+        help="run ours on the race's model at these limits, and only the --cases named",
     )
+    add("--profile", action="store_true", help="print the longest kernels and status()")
+    add("--backend", default="inductor")
+    add(
+        "--jobs",
+        type=int,
+        default=max((os.cpu_count() or 1) * 3 // 4, 1),
+        help="the most processes at once",
+    )
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no GPU, or this is a CPU build; try --device cpu")
+    if arguments.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    return arguments
+
+
+def worker_variables(machine: Machine, scratch: str) -> dict[str, str]:
+    paths = [str(TOOLS), str(TOOLS.parent), os.environ.get("PYTHONPATH")]
+    threads = os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", str(_COMPILE_THREADS))
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": threads,
+        **({} if machine.is_gpu else counter_variables(scratch)),
+    }
+
+
+async def check(arguments: argparse.Namespace, report: Report, scratch: str) -> None:
+    # Cancelling stops the workers, as it does after Ctrl-C.
+    task = asyncio.current_task()
+    assert task is not None
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    machine = Machine(arguments.device, arguments.backend, arguments.profile)
+    # The CPU's small jobs need far less than the GiB that they ask for.
+    gib = torch.cuda.mem_get_info()[0] / GIB if machine.is_gpu else 1e6
+    deadline = START + 60 * arguments.minutes - _SECONDS_TO_STOP
+    caches = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", scratch))
+    variables = worker_variables(machine, scratch)
+    names = arguments.cases or ([] if arguments.limits else NAMES)
+    with (arguments.out / f"device-{machine.device}.log").open("w") as log:
+        pool = Pool(arguments.jobs, gib, deadline, caches, variables, log)
+        await run_cases(Bench(pool, report, machine), names, arguments.limits)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--out", type=Path, default=RESULTS)
-    parser.add_argument(
-        "--minutes", type=float, default=7, help="start no case after this long"
-    )
-    parser.add_argument(
-        "--cases",
-        nargs="+",
-        choices=[case.__name__ for case in CASES],
-        help="only these",
-    )
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
     device = arguments.device
-    if device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no GPU, or this is a CPU build; try --device cpu")
-    # Each variant is compiled alone, and is meant to keep its plan.
-    warnings.filterwarnings("ignore", "torch_overlay was applied after")
-    if device == "cpu":
-        restart_with_the_counter()
-        torch.set_num_threads(1)
     where = torch.cuda.get_device_name() if device == "cuda" else "one thread"
-    machine, rows = f"{describe_machine()}, {where}", []
-    deadline = time.monotonic() + 60 * arguments.minutes
-    for row in all_rows(device, deadline, arguments.cases):
-        print(row, flush=True)
-        rows.append(row)
-        # Saved row by row, in case the command is cut short.
-        save_run(arguments.out / f"device-{device}.json", {"machine": machine}, rows)
-        (arguments.out / f"device-{device}.md").write_text(page(machine, rows))
-    sys.exit(not all(row["passed"] for row in rows))
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    report = Report(
+        arguments.out / f"device-{device}",
+        f"`{arguments.backend}` on {describe_machine()}, {where}",
+    )
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            asyncio.run(check(arguments, report, scratch))
+    finally:
+        if arguments.profile:
+            print(report.details())
+        print(report.table(), flush=True)
+    sys.exit(report.failed)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The cases of ``check_device.py``. Each yields rows, and a row says if it passed."""
+"""The device checks that need only torch. Each row says if it passed."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 import torch_overlay
-from benchmarks import loops, step_report, subjects
+from benchmarks import loops, step_report, subjects, worker
 from benchmarks.race import Race, spread_of
 from torch import Tensor
 from torch._functorch import config
@@ -16,6 +16,9 @@ from torch_overlay._cli import models
 
 
 Row = dict[str, Any]
+
+GPU_SHAPE = models.Shape(width=1024, heads=16, vocabulary=32_000, batch=8, tokens=2048)
+CPU_SHAPE = models.Shape(vocabulary=512, batch=4)
 
 _MOST_DRAW_ERROR = 1e-2  # a mask that is drawn again gives about 0.2
 _MOST_GRADIENT_ERROR = 5e-2  # of bf16 under Inductor, against eager
@@ -34,10 +37,20 @@ class Setup(NamedTuple):
     layers: int
     shape: models.Shape
     dtype: torch.dtype
+    backend: str
 
     @property
     def mode(self) -> str | None:
         return "reduce-overhead" if self.cuda_graphs else None
+
+
+Check = Callable[[Setup], Iterator[Row]]
+
+
+def setup_for(device: str, backend: str, cuda_graphs: bool) -> Setup:
+    if device == "cpu":
+        return Setup(device, False, 2, CPU_SHAPE, torch.float32, backend)
+    return Setup(device, cuda_graphs, 4, GPU_SHAPE, torch.bfloat16, backend)
 
 
 def _noisy_block(x: Tensor, keys: Tensor, weight: Tensor) -> Tensor:
@@ -59,7 +72,9 @@ def draws(setup: Setup) -> Iterator[Row]:
             config.patch(activation_memory_budget=0),
         ):
             torch.compiler.reset()
-            block = torch.compile(_noisy_block, mode=setup.mode, fullgraph=True)
+            block = torch.compile(
+                _noisy_block, backend=setup.backend, mode=setup.mode, fullgraph=True
+            )
             yield from _draws_on(device, block)
 
 
@@ -124,13 +139,15 @@ def tiling(setup: Setup) -> Iterator[Row]:
 
 def _race(setup: Setup, shape: models.Shape) -> Race:
     subject = subjects.demo(setup.layers, shape).to(setup.device, setup.dtype)
-    race = Race(subject, "inductor", setup.mode)
+    race = Race(subject, setup.backend, setup.mode)
     race.add_stock()
     return race
 
 
 def _judged(race: Race, case: str) -> Iterator[Row]:
-    for way in race.run(_TIMED_ROUNDS):
+    with worker.alone():
+        ways = race.run(_TIMED_ROUNDS)
+    for way in ways:
         row: Row = {
             "case": f"{case}, {way['way']}",
             "passed": way["error"] < _MOST_GRADIENT_ERROR,
@@ -152,8 +169,6 @@ def _judged(race: Race, case: str) -> Iterator[Row]:
 
 def gradients_held_once(setup: Setup) -> Iterator[Row]:
     """Weights outweigh activations, and the limit leaves no room for a second copy."""
-    if setup.cuda_graphs:
-        return  # they cannot add gradients in place
     shape = models.Shape(width=max(setup.shape.width, 256), batch=1, tokens=64)
 
     def train(compile: loops.Compile, by_hand: bool = False) -> loops.Training:
@@ -164,7 +179,7 @@ def gradients_held_once(setup: Setup) -> Iterator[Row]:
     by_hand = train(lambda f: f, by_hand=True)
     limit = int(_MOST_OVER_EAGER * max(by_hand.peaks))
     with torch_overlay.applied(memory_limit=limit):
-        ours = train(torch.compile)
+        ours = train(functools.partial(torch.compile, backend=setup.backend))
     error = max(abs(a - b) for a, b in zip(ours.weights, by_hand.weights))
     yield {
         "case": "memory_limit, gradients held once",
@@ -176,12 +191,10 @@ def gradients_held_once(setup: Setup) -> Iterator[Row]:
 
 def _check_loop(loop: loops.Loop, setup: Setup) -> Iterator[Row]:
     """The limit is a third of the way from checkpointing every layer to none."""
-    if setup.cuda_graphs:
-        return  # they keep their first plans, which peaks_and_times covers
     # The loops hold fp32 weights and AdamW's state, and must compile quickly.
     shape = setup.shape._replace(vocabulary=setup.shape.width)
     make_task = functools.partial(loops.Task, _LOOP_LAYERS, shape, setup.device)
-    row = step_report.trial_row(loop, make_task, "inductor")
+    row = step_report.trial_row(loop, make_task, setup.backend)
     passed = row["highest"] <= 1 and row["error"] < _MOST_WEIGHT_ERROR
     yield {
         "case": f"memory_limit, {loop.__name__}",
@@ -193,14 +206,26 @@ def _check_loop(loop: loops.Loop, setup: Setup) -> Iterator[Row]:
     }
 
 
-def loop_case(loop: loops.Loop) -> Callable[[Setup], Iterator[Row]]:
+def loop_case(loop: loops.Loop) -> Check:
     return functools.wraps(loop)(functools.partial(_check_loop, loop))  # type: ignore[return-value]
 
 
 # The quickest loops to compile come first.
 _LOOPS = sorted(loops.LOOPS, key=lambda loop: loop not in (loops.blocks, loops.breaks))
-CASES = [
+CASES: list[Check] = [
     *(draws, peaks_and_times, tiling, gradients_held_once),
     *map(loop_case, _LOOPS),
     stock_budget,
 ]
+# CUDA graphs cannot add gradients in place, and keep their first plans in a loop.
+WITH_CUDA_GRAPHS = [draws, peaks_and_times, tiling, stock_budget]
+_GIB = {"draws": 1, "gradients_held_once": 2, "tiling": 18}
+
+
+def gib_of(check: Check) -> float:
+    """Return the most that a check takes of a GPU."""
+    return _GIB.get(check.__name__, 10)
+
+
+def run(name: str, setup: Setup) -> Iterator[Row]:
+    return next(check for check in CASES if check.__name__ == name)(setup)
