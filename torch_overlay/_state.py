@@ -77,6 +77,8 @@ class State:
         # The block that this thread is running, under the compile option.
         self.block: ContextVar[Any] = ContextVar("block", default=None)
         self.optimizer_hook: Any = None
+        self.segments: Any = None  # our preference for expandable ones
+        self.update_hook: Any = None
         self.follows_forks = False
         self.clear()
 

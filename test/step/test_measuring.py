@@ -71,15 +71,20 @@ def test_an_older_tensor_is_freed_once_whoever_saw_it_allocated(was_profiled):
 @pytest.fixture
 def allocator(monkeypatch):
     """Stands in for CUDA's statistics, which nothing may reset."""
-    counts = {"current": 100, "peak": 100}
+    counts = {"current": 100, "peak": 100, "allocated": 100, "freed": 0}
     statistics = {"allocated_bytes": {"all": counts}}
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda _: statistics)
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", list)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", None)
     return counts
 
 
+@pytest.mark.parametrize(
+    "on_another_gpu", [[], [900, -900], [-70]], ids=["alone", "allocates", "frees"]
+)
 def test_a_gpus_levels_come_from_its_allocator_and_its_peaks_from_events(
-    allocator, monkeypatch
+    allocator, monkeypatch, on_another_gpu
 ):
     def event(time, name="", change=0):
         return types.SimpleNamespace(
@@ -91,10 +96,12 @@ def test_a_gpus_levels_come_from_its_allocator_and_its_peaks_from_events(
 
     running = meter.Meter(Census(GPU), GpuGauge(GPU))
     running.mark()
-    allocator["current"] = 140
+    allocator |= {"current": 140, "peak": 150, "allocated": 150, "freed": 10}
     running.mark()
+    allocator |= {"current": 145, "allocated": 175, "freed": 30}
     torch.autograd._disable_profiler_legacy()
     main = [event(0, meter._MARK), event(1, change=50), event(2, change=-10)]
+    main += [event(0.5, change=change) for change in on_another_gpu]
     backward = [event(3, meter._MARK), event(4, change=-20), event(5, change=25)]
     threads = [backward, main]
     monkeypatch.setattr(torch.autograd, "_disable_profiler_legacy", lambda: threads)

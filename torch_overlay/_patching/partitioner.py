@@ -9,6 +9,7 @@ from torch import fx
 
 from .._core import limits, setting
 from .._core.budget import choose_for_budget, StockChoice
+from .._core.footprint import unknown_footprint
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
 from .._core.orders import offers_gradients
@@ -102,6 +103,9 @@ def extract_modules(
     in_backward = joint.backward_nodes(saved_values + saved_sym_nodes)
     peak = peak_choice.predicted_peak(current, saved_values)
     footprint = peak_choice.footprint(current, saved_values)
+    if footprint is not None and len(joint.limited_devices) > 1:
+        # A footprint adds up all devices, and each has a limit of its own.
+        footprint = unknown_footprint(joint)
     variants.keep_footprint(footprint)
     halves = split(
         joint,

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .._report.step import SHARED_EXPANDABLE
 from .._state import state
 from .._step.callbacks import untraced
+from .._step.segments import Preference
 from .variants import current_training
 
 
@@ -23,6 +25,8 @@ def listen(is_wanted: bool) -> None:
             # A data loader's worker would inherit the profiler, and never stop it.
             os.register_at_fork(after_in_child=_abandon)
             state.follows_forks = True
+    limit = state.options.memory_limit if is_wanted and state.options else None
+    _prefer_expandable_segments(isinstance(limit, str))
 
 
 def give_way(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +39,8 @@ def note_checkpoint(
     stock: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
 ) -> None:
     stock(checkpoint, *args, **kwargs)
-    if not torch.compiler.is_compiling() and (training := current_training()):
+    is_the_scripts = not (torch.compiler.is_compiling() or state.block.get())
+    if is_the_scripts and (training := current_training()):
         training.checkpoint_began(checkpoint)
 
 
@@ -43,6 +48,21 @@ def note_reentrant_checkpoint(stock: Callable[..., None], inputs: Any) -> None:
     stock(inputs)
     if not torch.compiler.is_compiling() and (training := current_training()):
         training.checkpoint_began(None)
+
+
+def note_sharing(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The receiver's error would not say who turned expandable segments on."""
+    if state.segments is not None and state.segments.is_in_effect:
+        state.warn_once(SHARED_EXPANDABLE)
+    return stock(*args, **kwargs)
+
+
+def _prefer_expandable_segments(is_wanted: bool) -> None:
+    if is_wanted and state.segments is None:
+        state.segments = Preference()
+    elif not is_wanted and state.segments is not None:
+        state.segments.withdraw()
+        state.segments = None
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

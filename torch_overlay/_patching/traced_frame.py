@@ -62,9 +62,9 @@ def like_modules() -> tuple[type | None, int]:
 def why_pinned(devices: list[torch.device], is_replayed: bool) -> str:
     """Say why a graph may not be compiled again on what this process alone measured."""
     if len(devices) > 1:
-        return "it runs on several devices"
-    if devices[0].type not in meter.DEVICES:
-        return f"steps on {devices[0].type} are not measured"
+        return f"it runs on several devices, and is measured only on {devices[0]}"
+    if because := meter.why_unmeasured(devices[0]):
+        return because
     if is_replayed and devices[0].type == "cuda":
         return "the allocator does not see CUDA graphs run"
     settings = {

@@ -23,6 +23,11 @@ CANNOT_MEASURE = (
     "memory_limit cannot measure a step while a profiler runs. Until a step is free of "
     "one, the limit is not checked, and new kinds of step get plans that save little."
 )
+SHARED_EXPANDABLE = (
+    "memory_limit turned on CUDA's expandable segments, and a tensor is being shared "
+    "with another process. Some containers and kernels do not allow that. If the "
+    "receiver fails, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False."
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class StepRecord:
     resting: int
     graphs: tuple[GraphUse, ...]
     rest: int
+    unusable: int = 0  # the most that a GPU's allocator had reserved and could not use
+    set_aside: int = 0  # for that, out of the limit
 
     def __str__(self) -> str:
         parts = [
@@ -52,10 +59,15 @@ class StepRecord:
             ),
             f"{format_bytes(self.rest)} outside the graphs",
         ]
-        return (
+        text = (
             f"measured peak on {self.device}: {format_bytes(self.peak)} of "
             f"{format_bytes(self.limit)}; {', '.join(parts)}"
         )
+        if self.unusable:
+            text += f"; {format_bytes(self.unusable)} more is reserved and unusable"
+        if self.set_aside:
+            text += f", so plans get {format_bytes(self.limit - self.set_aside)}"
+        return text
 
 
 def over_the_limit(step: StepRecord, has_checkpoints: bool, held_twice: int) -> str:
@@ -100,7 +112,18 @@ def pinned(because: str) -> str:
     )
 
 
-def unmeasured(peak: int, limit: int) -> str:
+def while_tuning(peak: int, limit: int) -> str:
+    return (
+        f"memory rose to {format_bytes(peak)} ({peak} bytes) while kernels were being "
+        f"autotuned, and memory_limit is {format_bytes(limit)} ({limit} bytes). The "
+        "step itself is within it. Tuning takes memory when a kernel first runs, "
+        "and most under max-autotune or cudnn.benchmark."
+    )
+
+
+def unmeasured(peak: int, limit: int, has_measured: bool) -> str:
+    if not has_measured:
+        return f"{_excess(peak, limit)} That is the allocator's own peak."
     return (
         f"{_excess(peak, limit)} Measured steps were within it, so look first at what "
         "runs between them, such as evaluation or saving."

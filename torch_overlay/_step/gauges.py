@@ -3,22 +3,36 @@
 import ctypes
 import sys
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
+from . import allocator
 from .census import Census
+
+
+class Counts(NamedTuple):
+    """One GPU's tensor bytes."""
+
+    current: int = 0
+    peak: int = 0
+    allocated: int = 0  # ever
+    freed: int = 0
 
 
 class GpuGauge:
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        # An allocator that the user plugs in keeps no statistics.
+        has_statistics = allocator.backend() in ("native", "cudaMallocAsync")
+        self._is_counted = device.type == "cuda" and has_statistics
 
     def estimate(self) -> int:
-        return self._allocated()["current"]
+        return self.counts().current
 
     def highest(self) -> int:
         """Return the allocator's own peak, which the user may reset at any time."""
-        return self._allocated()["peak"]
+        return self.counts().peak
 
     def confirm(self) -> int:
         return self.estimate()
@@ -29,11 +43,14 @@ class GpuGauge:
     def distrust(self) -> None:
         """The allocator's count is always right."""
 
-    def _allocated(self) -> dict[str, int]:
-        if self._device.type != "cuda":
-            return {"current": 0, "peak": 0}
+    def counts(self) -> Counts:
+        if not (self._is_counted and torch.cuda.is_initialized()):
+            return Counts()
         statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
-        return statistics["allocated_bytes"]["all"]
+        return Counts(*map(statistics["allocated_bytes"]["all"].get, Counts._fields))
+
+    def unusable(self) -> int:
+        return allocator.unusable_bytes(self._device)
 
 
 class CpuGauge:

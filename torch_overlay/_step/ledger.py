@@ -18,12 +18,19 @@ _SIZE_DIGITS = 4
 _NEARLY = 1.2
 # A step that stays over the limit stops being compiled again.
 _MOST_CORRECTIONS = 2
+# What the allocator cannot use is rounded up to this share of the limit, so that it
+# repeats between processes. A cache with room to spare is split more than a full one,
+# so no more than the second share is believed.
+_UNUSABLE_GRAIN, _MOST_UNUSABLE = 1 / 128, 1 / 4
+# It is worth new plans once it takes a step this far over the limit.
+_TOLERATED_UNUSABLE = 1 / 32
 
 
 class Ledger:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.slack = int(limit * _SLACK)
+        self.unusable = 0  # set aside for the allocator
         self._old_gradients = 0
         self.division: Division | None = None
         self.trusts_first_sizes = True
@@ -39,7 +46,7 @@ class Ledger:
     @property
     def usable(self) -> int:
         """The bytes that a step aims at."""
-        return self.limit - self.slack - sum(self._corrections)
+        return self.limit - self.unusable - self.slack - sum(self._corrections)
 
     def learn(self, observation: Observation, is_news: bool) -> None:
         """A pass that went as expected changes no share, so it causes no compile."""
@@ -63,6 +70,16 @@ class Ledger:
             return False
         self._corrections.append(excess + self.slack)
         self.trusts_first_sizes = False
+        return True
+
+    def set_aside(self, unusable: int, peak: int, is_news: bool) -> bool:
+        """Leave room for what the allocator wasted. Say whether plans must change."""
+        grain = max(int(self.limit * _UNUSABLE_GRAIN), 1)
+        wanted = min(unusable + -unusable % grain, int(self.limit * _MOST_UNUSABLE))
+        is_pressing = peak + unusable > self.limit * (1 + _TOLERATED_UNUSABLE)
+        if wanted <= self.unusable or not (is_pressing or is_news):
+            return False
+        self.unusable = wanted
         return True
 
     def widen_slack(self) -> None:

@@ -8,25 +8,39 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch._C import _profiler
 
+from . import allocator
 from .callbacks import untraced
 from .census import Census
-from .gauges import CpuGauge, Gauge
+from .gauges import Counts, CpuGauge, Gauge, GpuGauge
 from .runs import is_in_backward
 
 
-DEVICES = ("cpu", "cuda")
-
 _MARK, _FREED = "torch_overlay: mark", "torch_overlay: freed "
+# Listing the allocator's blocks takes milliseconds, so it waits for this much growth.
+_GROWTH_BETWEEN_LISTINGS = 1.05
 
 
 class Reading(NamedTuple):
     start: int
     peak: int  # until the next mark
+
+
+def why_unmeasured(device: torch.device) -> str:
+    """Say why no step on this device can be measured, if none can."""
+    if device.type not in ("cpu", "cuda"):
+        return f"steps on {device.type} are not measured"
+    if device.type == "cuda" and (backend := allocator.backend()) != "native":
+        return (
+            f"the allocator {backend!r} does not report its allocations, as PyTorch's "
+            "own does"
+        )
+    return ""
 
 
 def can_start() -> bool:
@@ -38,7 +52,9 @@ def can_start() -> bool:
 class Meter:
     def __init__(self, census: Census, gauge: Gauge) -> None:
         self._gauge, self._thread = gauge, threading.get_ident()
-        self._levels: list[int] = []
+        self._counts: list[Counts] = []
+        # What the allocator had reserved and could not use, near the highest mark.
+        self.unusable = self._listed_at = 0
         self._older: list[Any] = []
         storages, self._first = census.take_storages()
         if isinstance(gauge, CpuGauge):
@@ -69,8 +85,10 @@ class Meter:
         """Return False in a thread whose allocations are not followed."""
         if not _emit(_MARK):
             return False
-        if not isinstance(self._gauge, CpuGauge):
-            self._levels.append(self._gauge.estimate())
+        if isinstance(self._gauge, GpuGauge):
+            self._counts.append(counts := self._gauge.counts())
+            if counts.current > _GROWTH_BETWEEN_LISTINGS * self._listed_at:
+                self.unusable, self._listed_at = self._gauge.unusable(), counts.current
         return True
 
     def stop(self) -> list[Reading]:
@@ -80,16 +98,37 @@ class Meter:
         threads = torch.autograd._disable_profiler_legacy()
         events: list[Any] = [event for thread in threads for event in thread]
         events.sort(key=events[0].cpu_elapsed_us)
-        is_cpu = isinstance(self._gauge, CpuGauge)
-        readings: list[Reading] = []
-        level = self._first
-        for change in _cpu_changes(events) if is_cpu else _gpu_changes(events):
-            if change is None:
-                level = level if is_cpu else self._levels[len(readings)]
-                readings.append(Reading(level, level))
-            elif (level := level + change) > (readings[-1].peak if readings else level):
-                readings[-1] = Reading(readings[-1].start, level)
-        return readings
+        if isinstance(self._gauge, GpuGauge):
+            counts = pairwise([*self._counts, self._gauge.counts()])
+            stretches = _between_marks(_gpu_changes(events))[1:]
+            return [_gpu_reading(each, *ends) for each, ends in zip(stretches, counts)]
+        readings, level = [], self._first
+        for changes in _between_marks(_cpu_changes(events)):
+            readings.append(Reading(level, max(accumulate(changes, initial=level))))
+            level += sum(changes)
+        return readings[1:]
+
+
+def _between_marks(changes: Iterator[int | None]) -> list[list[int]]:
+    """The first list has what came before any mark."""
+    stretches: list[list[int]] = [[]]
+    for change in changes:
+        if change is None:
+            stretches.append([])
+        else:
+            stretches[-1].append(change)
+    return stretches
+
+
+def _gpu_reading(changes: list[int], before: Counts, after: Counts) -> Reading:
+    """An event does not name its GPU. If some are another's, the peak is bounded."""
+    allocated, freed = after.allocated - before.allocated, after.freed - before.freed
+    gained = sum(change for change in changes if change > 0)
+    was_reset = allocated < 0 or freed < 0
+    if was_reset or (gained <= allocated and gained - sum(changes) <= freed):
+        return Reading(before.current, max(accumulate(changes, initial=before.current)))
+    bound = min(before.current + allocated, after.peak)
+    return Reading(before.current, max(bound, before.current))
 
 
 def _emit(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from .gauges import Gauge
 from .meter import Meter, Reading
 from .observation import Observation, Stretch
 from .runs import retains_graph, Runs
+from .tuning import benchmarks_run
 
 
 # Dropped outputs below this share of all outputs, such as a loss, change no plan.
@@ -51,6 +53,7 @@ class Recording:
         self._differentiated: dict[int, int] = {}
         self._trained_bytes = bytes_of(census.parameters, census.device)
         self._resting = 0
+        self._benchmarks, self.was_tuned = benchmarks_run(), False
         self.meter: Meter | None = Meter(census, gauge)
         self._mark("between")
 
@@ -90,7 +93,9 @@ class Recording:
     def stop(self, limit: int) -> StepRecord:
         assert self.meter is not None
         self._mark("between")
-        self._readings, self.meter = self.meter.stop(), None
+        meter, self.meter = self.meter, None
+        self._readings = meter.stop()
+        self.was_tuned = benchmarks_run() != self._benchmarks
         first, last = (
             self._readings[i].start
             - self._marks[i].gradients
@@ -99,7 +104,7 @@ class Recording:
         )
         self._resting = max(min(first, last - self._live_outputs()), 0)
         self._census.release()
-        return self._split_peak(limit)
+        return replace(self._split_peak(limit), unusable=meter.unusable)
 
     def observation(self) -> Observation:
         """Call it as the next pass begins, to see which outputs the script has kept."""

@@ -35,7 +35,9 @@ class Training:
         if self._limit is None:
             return self._counter
         if device not in self.watchers:
-            self.watchers[device] = Watcher(device, limit_in_bytes(self._limit, device))
+            limit = limit_in_bytes(self._limit, device)
+            is_share = isinstance(self._limit, str)
+            self.watchers[device] = Watcher(device, limit, is_share)
         return self.watchers[device]
 
     def compiled(self) -> None:
@@ -93,4 +95,4 @@ class Training:
                 self._warn(watcher.warnings.pop(0))
 
     def _records(self) -> list[StepRecord]:
-        return [each.record for each in self.watchers.values() if each.record]
+        return list(filter(None, (each.report() for each in self.watchers.values())))

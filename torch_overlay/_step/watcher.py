@@ -5,7 +5,7 @@ A pass that is like none measured so far runs on frugal plans, and is measured.
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from .._core.footprint import Values
 from .._core.orders import Frugal
 from .._report import step as words
 from .._report.step import StepRecord
-from . import meter
+from . import allocator, meter
 from .census import Census
 from .frames import DEFAULT, Frame, Orders, Run, Site, Variant
 from .gauges import gauge_for
@@ -22,6 +22,7 @@ from .ledger import Ledger
 from .observation import Observation
 from .recording import Recording
 from .runs import is_in_backward, Runs
+from .tuning import benchmarks_run
 
 
 # Forwards that no backward follows would otherwise be recorded without end.
@@ -45,16 +46,25 @@ class _Pass:
     was_refused: bool = False
     state_grew: bool = False
     optimizers_stepped: int = 0
+    benchmarks: int = field(default_factory=benchmarks_run)  # as it began
 
 
 class Watcher:
-    def __init__(self, device: torch.device, limit: int) -> None:
+    def __init__(
+        self, device: torch.device, limit: int, is_share: bool = False
+    ) -> None:
+        """A share of the device must hold what its allocator wastes, too."""
         self.ledger, self._runs = Ledger(limit), Runs()
         self.record: StepRecord | None = None  # the highest
         self.warnings: list[str] = []  # for the caller to take
         self.has_checkpoints = False
         self._device, self._gauge = device, gauge_for(device)
-        self._is_metered = device.type in meter.DEVICES
+        self._is_metered = not meter.why_unmeasured(device)
+        self._is_cuda, self._is_share = device.type == "cuda", is_share
+        self._unusable = 0
+        # Autotuning is blamed for this peak once a step without it is seen to fit.
+        self._tuned_peak = 0
+        self._has_blamed_tuning = self._must_check_evaluation = False
         self._pass = _Pass()
         # A checkpoint runs a forward again, and needs it to save the same tensors.
         self._used: dict[tuple[Frame, Values], Orders] = {}
@@ -69,6 +79,9 @@ class Watcher:
 
     def orders_for(self, frame: Frame, sizes: Values) -> Orders:
         """Dynamo asks this of several variants, so asking must commit to none."""
+        if self._is_capturing():
+            # A compile would break the capture.
+            return self._used.get((frame, sizes)) or self._frugal(frame)
         if orders := self._admitted(frame, sizes):
             return orders
         in_backward = is_in_backward()
@@ -85,6 +98,12 @@ class Watcher:
         self._pass.has_compiled = self._wants_to_measure = True
         self._gauge.distrust()
 
+    def report(self) -> StepRecord | None:
+        """Return the highest step, with all that is known of the allocator's waste."""
+        return self.record and replace(
+            self.record, unusable=self._unusable, set_aside=self.ledger.unusable
+        )
+
     def room(self) -> int:
         """Return the bytes that may still be allocated now, under the limit.
 
@@ -92,11 +111,15 @@ class Watcher:
         """
         return max(self.ledger.usable - self._gauge.count(), 0)
 
+    def runs_of(self, frame: Frame) -> int:
+        """Return how many runs of it await their backward."""
+        return sum(run.site.frame is frame for run in self._runs.holding)
+
     def call(
         self, variant: Variant, piece: int, function: Any, args: Sequence[Any]
     ) -> Any:
         frame, sizes, in_backward = variant.frame, variant.sizes, is_in_backward()
-        if in_backward and (frame, sizes) in self._used:
+        if (in_backward and (frame, sizes) in self._used) or self._is_capturing():
             return function(*args)
         footprint, site = variant.footprints[piece], Site(frame, piece)
         self.has_checkpoints |= footprint.has_checkpoints
@@ -116,6 +139,9 @@ class Watcher:
     def call_without_backward(
         self, function: Callable[..., Any], args: Sequence[Any], is_new: bool
     ) -> Any:
+        if self._is_capturing():
+            return function(*args)
+        is_new |= self._must_check_evaluation
         if self._trains_in_backward and not is_in_backward():
             # Under reentrant checkpoints, this is how a pass begins.
             self._turn_over()
@@ -127,7 +153,7 @@ class Watcher:
             try:
                 return function(*args)
             finally:
-                self._finish(recording)
+                self._must_check_evaluation = self._finish(recording) is None
         return function(*args)
 
     def checkpoint_began(self, checkpoint: Any) -> None:
@@ -155,6 +181,13 @@ class Watcher:
         if unless_under_way and self._runs.holding and not recording.has_backward:
             return
         self._measured, current.record = None, self._finish(recording)
+
+    def _is_capturing(self) -> bool:
+        """A capture is no step: nothing runs, and its memory is a pool of its own."""
+        if not (self._is_cuda and allocator.is_capturing()):
+            return False
+        self.stop_measuring()
+        return True
 
     def _frugal(self, frame: Frame) -> Orders:
         # Rounded, since "auto" may differ a little from one process to the next.
@@ -259,7 +292,11 @@ class Watcher:
         if has_backward:
             self._passes_without_backward = 0
         recording, record = current.recording, current.record
+        was_tuned = current.benchmarks != benchmarks_run() or self._cudnn_tunes()
+        if was_tuned and self._is_metered:
+            self._excuse_allocator()
         if recording is None or record is None or not recording.has_backward:
+            self._wants_to_measure |= recording is not None and recording.was_tuned
             self._check_allocator()
             return
         if current.has_compiled:
@@ -267,6 +304,8 @@ class Watcher:
         is_news, excess = current.is_news, record.peak - ledger.limit
         if excess > 0 and record.graphs and not current.is_frugal and not is_news:
             is_news = ledger.correct(excess)
+        if self._is_share:
+            is_news |= ledger.set_aside(record.unusable, record.peak, is_news)
         ledger.learn(recording.observation(), is_news)
         self._knows_accumulation |= current.accumulates and is_news
         self._wants_to_measure = False
@@ -293,14 +332,37 @@ class Watcher:
         if self._highest > max(earlier, measured, self.ledger.limit):
             self._wants_to_measure = True
             if measured <= self.ledger.limit:
-                self.warnings.append(words.unmeasured(self._highest, self.ledger.limit))
+                facts = self._highest, self.ledger.limit, self.record is not None
+                self.warnings.append(words.unmeasured(*facts))
 
-    def _finish(self, recording: Recording) -> StepRecord:
+    def _cudnn_tunes(self) -> bool:
+        """It tries its algorithms on each new shape, and a compile stands for those."""
+        is_on = self._is_cuda and torch.backends.cudnn.benchmark
+        return is_on and self._pass.has_compiled
+
+    def _excuse_allocator(self) -> None:
+        """Its peak may be from autotuning, so the next pass is measured to tell."""
+        earlier, self._highest = self._highest, self._gauge.highest()
+        if self._highest > max(earlier, self.ledger.limit):
+            self._tuned_peak = max(self._tuned_peak, self._highest)
+            self._wants_to_measure = True
+
+    def _finish(self, recording: Recording) -> StepRecord | None:
+        """Return None if autotuning's allocations are mixed with the step's."""
         record = recording.stop(self.ledger.limit)
+        recording.was_tuned |= self._cudnn_tunes()
+        if recording.was_tuned:
+            self._tuned_peak = max(self._tuned_peak, record.peak)
+            return None
         earlier = self.record.peak if self.record else 0
+        self._unusable = max(self._unusable, record.unusable)
         if record.peak > earlier:
             self.record = record
         if record.peak > record.limit >= earlier:
             causes = self.has_checkpoints, recording.held_twice
             self.warnings.append(words.over_the_limit(record, *causes))
+        is_tuning_alone = self._tuned_peak > record.limit >= max(record.peak, earlier)
+        if is_tuning_alone and not self._has_blamed_tuning:
+            self._has_blamed_tuning = True
+            self.warnings.append(words.while_tuning(self._tuned_peak, record.limit))
         return record

@@ -1,0 +1,271 @@
+"""CUDA's allocator under a limit, with stand-ins for it."""
+
+import random
+import shutil
+import warnings
+
+import pytest
+from support import chain, chain_inputs, live_bytes, python, ROOT
+
+import torch
+import torch_overlay
+from torch._inductor.runtime.benchmarking import benchmarker
+from torch_overlay._cli.probe import observe
+from torch_overlay._patching import traced_frame, variants
+from torch_overlay._step import allocator, meter, segments, training
+from torch_overlay._step.watcher import Watcher
+
+
+CPU, GPU, MIB = torch.device("cpu"), torch.device("cuda", 0), 2**20
+
+
+class Cuda:
+    """As in the real one, each call replaces the text, and only names set an option."""
+
+    def __init__(self):
+        self.text, self.is_expandable, self.queued = "", False, []
+
+    def set(self, text):
+        self.text = text
+        if "expandable_segments" in text:
+            self.is_expandable = "expandable_segments:True" in text
+
+    def initialize(self):
+        while self.queued:
+            self.queued.pop(0)()
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    cuda = Cuda()
+    for name, function in [("get", lambda: cuda.text), ("set", cuda.set)]:
+        name = f"_accelerator_{name}AllocatorSettings"
+        monkeypatch.setattr(torch._C, name, function, raising=False)
+    monkeypatch.setattr(torch.cuda, "_lazy_call", cuda.queued.append)
+    monkeypatch.setattr(segments, "_is_supported", lambda: True)
+    for name in segments._VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    yield cuda
+    torch_overlay.revert()
+
+
+@pytest.mark.parametrize("limit", ["auto", "80%"])
+def test_segments_expand_from_cudas_start_until_revert(cuda, limit):
+    for _ in range(2):
+        torch_overlay.apply(memory_limit=limit)
+        assert not cuda.is_expandable
+        cuda.initialize()
+        assert cuda.is_expandable
+        torch_overlay.revert()
+        assert (cuda.is_expandable, cuda.text) == (False, "")
+
+
+@pytest.mark.parametrize(
+    "because", [*segments._VARIABLES, "call", "size", "revert", "driver", "backend"]
+)
+def test_segments_are_left_alone(cuda, monkeypatch, because):
+    torch_overlay.apply(memory_limit="1GiB" if because == "size" else "auto")
+    if because in segments._VARIABLES:
+        monkeypatch.setenv(because, "max_split_size_mb:128")
+    elif because == "call":
+        cuda.set("max_split_size_mb:128")
+    elif because == "revert":
+        torch_overlay.revert()
+    elif because == "driver":
+        monkeypatch.setattr(segments, "_is_supported", lambda: False)
+    elif because == "backend":
+        monkeypatch.setattr(segments, "backend", lambda: "cudaMallocAsync")
+    cuda.initialize()
+    assert not cuda.is_expandable
+
+
+@pytest.mark.parametrize(
+    "text", ["max_split_size_mb:128", "expandable_segments:True,max_split_size_mb:128"]
+)
+def test_revert_keeps_what_the_script_has_set_since(cuda, text):
+    torch_overlay.apply(memory_limit="auto")
+    cuda.initialize()
+    cuda.set(text)
+    torch_overlay.revert()
+    assert (cuda.text, cuda.is_expandable) == (text, "expandable" in text)
+
+
+def test_sharing_an_expandable_segment_is_warned_of(cuda, monkeypatch):
+    monkeypatch.setattr(torch.UntypedStorage, "_share_cuda_", lambda _: "handle")
+    torch_overlay.apply(memory_limit="auto")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        torch.UntypedStorage(4)._share_cuda_()
+    cuda.initialize()
+    with pytest.warns(RuntimeWarning, match="expandable_segments:False"):
+        assert torch.UntypedStorage(4)._share_cuda_() == "handle"
+    torch_overlay.revert()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_unusable_bytes_are_the_free_ones_in_pages_that_must_stay(monkeypatch, seed):
+    """Judged by marking each MiB."""
+    choices, listed, expected = random.Random(seed), [], 0
+    for _ in range(6):
+        is_free = choices.random() < 0.5
+        sizes = [choices.randint(1, 50) for _ in range(choices.randint(1, 5))]
+        sizes[-1] += -sum(sizes) % 20
+        blocks = [(n, (i % 2 == 0) == is_free) for i, n in enumerate(sizes)]
+        device, pool, is_expandable = (choices.random() < p for p in (0.2, 0.2, 0.5))
+        free = [each for size, each in blocks for _ in range(size)]
+        page = 20 if is_expandable else len(free)
+        pages = [free[i : i + page] for i in range(0, len(free), page)]
+        expected += sum(sum(p) for p in pages if not device and (pool or not all(p)))
+        states = {True: "inactive", False: "active_allocated"}
+        listed.append(
+            {
+                "device": int(device),
+                "total_size": len(free) * MIB,
+                "segment_type": "large",
+                "segment_pool_id": (0, int(pool)),
+                "is_expandable": is_expandable,
+                "blocks": [{"size": n * MIB, "state": states[f]} for n, f in blocks],
+            }
+        )
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: listed)
+    assert allocator.unusable_bytes(GPU) == expected * MIB
+
+
+class Script:
+    def __init__(self, within=lambda: None):
+        self.inputs, self.within = chain_inputs(layers=8, rows=4096), within
+        self.inputs[0].requires_grad_(False)
+        self.optimizer = torch.optim.SGD(self.inputs[1:], 1e-6)
+        self.loss = torch.compile(chain, backend="aot_eager")
+        self.limit = live_bytes() + 3 * MIB
+
+    def train(self, steps=1):
+        for _ in range(steps):
+            loss = self.loss(*self.inputs)
+            self.within()
+            loss.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+def said(recwarn):
+    return [str(w.message) for w in recwarn if "torch_overlay" in str(w.message)]
+
+
+@pytest.mark.parametrize("waste", ["at once", "with the shares", "under a size"])
+def test_a_share_of_the_device_leaves_room_for_its_waste(monkeypatch, waste):
+    script, stop, wasted = Script(), meter.Meter.stop, MIB // 2
+
+    def stop_wastefully(running):
+        has_shares = len(torch_overlay.status().graphs) > 1
+        running.unusable = wasted * (has_shares or waste != "with the shares")
+        return stop(running)
+
+    monkeypatch.setattr(meter.Meter, "stop", stop_wastefully)
+    monkeypatch.setattr(training, "limit_in_bytes", lambda *_: script.limit)
+    torch_overlay.apply(memory_limit=script.limit if waste == "under a size" else "9%")
+    script.train(7)
+    status, is_share = torch_overlay.status(), waste != "under a size"
+    assert (observe(script.train)[0] <= 3 * MIB - wasted) == is_share
+    assert len(status.graphs) == 2 + (waste == "with the shares")
+    assert status.step.unusable == wasted
+    assert "512 KiB more is reserved and unusable" in str(status).replace(".00", "")
+    assert ("so plans get" in str(status)) == is_share
+
+
+def test_room_is_what_the_limit_leaves_before_anything_is_measured():
+    kept = torch.ones(4 * MIB)
+    watcher = Watcher(CPU, limit := live_bytes() + 64 * MIB)
+    assert 63 * MIB < watcher.room() <= 64 * MIB - limit // 512
+    other_things = bytearray(8 * MIB)
+    watcher.compiled()
+    assert 63 * MIB < watcher.room() <= 64 * MIB
+    del kept, other_things
+
+
+@pytest.mark.parametrize("backend", ["cudaMallocAsync", "pluggable"])
+def test_an_allocator_that_reports_nothing_keeps_the_frugal_plan(monkeypatch, backend):
+    assert not traced_frame.why_pinned([GPU], False)
+    monkeypatch.setattr(allocator, "backend", lambda: backend)
+    assert backend in traced_frame.why_pinned([GPU], False)
+    watcher = Watcher(GPU, 1000)
+    assert not watcher.call_without_backward(torch.autograd._profiler_enabled, (), True)
+
+
+@pytest.mark.parametrize("tuned_step", [0, 1])
+def test_autotunings_memory_is_not_the_steps(recwarn, tuned_step):
+    def tune():
+        benchmarker.benchmark_cpu(lambda: torch.empty(4 * MIB), warmup=1, rep=1)
+
+    script = Script()
+    torch_overlay.apply(memory_limit=script.limit)
+    for step in range(6):
+        script.within = tune if step == tuned_step else lambda: None
+        script.train()
+    assert 2.5 * MIB < observe(script.train)[0] <= 3 * MIB
+    assert torch_overlay.status().step.peak <= script.limit
+    assert ["autotuned" in each for each in said(recwarn)] == [True]
+
+
+@pytest.mark.parametrize("warm_up", [1, 2, 3])
+def test_a_capture_is_neither_measured_nor_compiled_in(monkeypatch, warm_up):
+    script, seen = Script(), []
+    torch_overlay.apply(memory_limit=script.limit)
+    script.train(warm_up)
+    compiles = len(torch_overlay.status().graphs)
+    with monkeypatch.context() as patch:
+        patch.setattr(variants.current_training().advisor(CPU), "_is_cuda", True)
+        patch.setattr(allocator, "is_capturing", lambda: True)
+        script.within = lambda: seen.append(torch.autograd._profiler_enabled())
+        script.train()
+    assert seen == [False] and len(torch_overlay.status().graphs) == compiles
+    script.train(3)
+    assert "its share" in torch_overlay.status().graphs[-1].reason
+
+
+def test_the_legacy_profilers_deprecation_is_not_passed_on(recwarn):
+    script = Script()
+    torch_overlay.apply(memory_limit=script.limit)
+    script.train(2)
+    assert torch_overlay.status().step
+    assert not [w for w in recwarn if "profiler" in str(w.message)]
+
+
+def test_a_pytorch_without_the_legacy_profiler_is_refused(monkeypatch):
+    monkeypatch.delattr(torch.autograd.profiler_legacy, "_enable_profiler_legacy")
+    with pytest.raises(torch_overlay.UnsupportedTorchError, match="profiler_legacy"):
+        torch_overlay.apply(memory_limit="1GiB")
+    assert not torch_overlay.status().active
+    torch_overlay.apply(peak_limit="1GiB")
+
+
+SEVERAL_DEVICES = """
+import fake_cuda, torch, torch_overlay
+from torch_overlay._patching import variants
+
+def chain(x, weights):
+    for weight in weights:
+        x = (x.to(weight.device) @ weight).tanh()
+    return x.sum()
+
+variants.keep_footprint = lambda footprint: print(footprint.held(()))
+torch_overlay.apply(memory_limit="1TiB")
+for last in ("cuda:0", "cuda:1"):
+    weights = [fake_cuda.empty(512, 512, device=d) for d in ["cuda:0"] * 8 + [last] * 8]
+    fake_cuda.partition(chain, fake_cuda.empty(8192, 512, grad=False), weights)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not torch.__version__.startswith("2.13.0+cpu") or not shutil.which("g++"),
+    reason="CUDA is traced on the CPU build of 2.13, with g++",
+)
+def test_a_second_devices_bytes_are_not_put_down_to_the_first():
+    result = python("-c", SEVERAL_DEVICES, cwd=ROOT / "test/cuda")
+    assert result.returncode == 0, result.stderr[-3000:]
+    on_one, on_two = map(int, result.stdout.split())
+    assert on_one > 0 == on_two
+    assert "only on cuda:0" in traced_frame.why_pinned(
+        [GPU, torch.device(GPU.type, 1)], False
+    )

@@ -1,0 +1,45 @@
+"""What CUDA's allocator is, and what it holds that no tensor can have."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+
+# An expandable segment is mapped in pages of this size, by its pool.
+_PAGE_BYTES = {"small": 2 * 2**20, "large": 20 * 2**20}
+
+
+def backend() -> str:
+    # This also answers while CUDA is being initialized, and on a build without it.
+    has_cuda = hasattr(torch._C, "_cuda_getAllocatorBackend")
+    return torch.cuda.get_allocator_backend() if has_cuda else "native"
+
+
+def is_capturing() -> bool:
+    """Say whether what runs now is being recorded into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def unusable_bytes(device: torch.device) -> int:
+    """Return the free bytes that the allocator could not give back to the device.
+
+    Before it runs out of memory, it gives back all other cached blocks.
+    """
+    segments = torch.cuda.memory_snapshot()
+    return sum(_stranded(each) for each in segments if each["device"] == device.index)
+
+
+def _stranded(segment: Mapping[str, Any]) -> int:
+    page = segment["total_size"]
+    if segment["is_expandable"]:
+        page = _PAGE_BYTES[segment["segment_type"]]
+    # A CUDA graph's pool keeps all of its memory.
+    is_private = any(segment["segment_pool_id"])
+    stranded = end = 0
+    for block in segment["blocks"]:
+        start, end = end, end + block["size"]
+        if block["state"] == "inactive":
+            whole_pages = max(end // page + -start // page, 0)
+            stranded += block["size"] - (0 if is_private else whole_pages * page)
+    return stranded
