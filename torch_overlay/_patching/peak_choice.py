@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from torch import fx
+from torch._functorch import config
 
 from .._core import setting
 from .._core.budget import StockChoice
@@ -36,8 +37,10 @@ class _Limiter(Limiter):
     def dry_run(self, *args: Any, **kwargs: Any) -> Phases:
         # Its split is not the graph's real one.
         token = state.partitioning.set(None)
+        donates = config.donated_buffer and not state.block.get()
         try:
-            return super().dry_run(*args, **kwargs)
+            with config.patch(donated_buffer=donates):
+                return super().dry_run(*args, **kwargs)
         finally:
             state.partitioning.reset(token)
 
@@ -73,6 +76,8 @@ def choose_for_peak(
         return choose(joint.sizes)
     except CannotModel as cause:
         _raise_if_bug(cause)
+        if state.block.get():
+            raise  # a block is then checkpointed eagerly, which holds the limit
         current.unplanned_because = str(cause)
         return None
 
@@ -102,7 +107,7 @@ def _choose_at(
         )
 
     def forms(order: Order) -> Forms:
-        return Forms(joint, functools.partial(plan, order), costs.inductor, may_tile())
+        return Forms(joint, functools.partial(plan, order), may_tile())
 
     def within(order: Order, limit: int | None) -> PeakChoice:
         if budget is not None:

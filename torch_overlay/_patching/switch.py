@@ -18,9 +18,11 @@ SUPPORTED_RELEASES = "2.6 to 2.16"
 def install(options: Options) -> None:
     with state.lock:
         _switch_to(_need_of(options))
-        if options != state.options:
+        if is_new := options != state.options:
             state.stop_measuring()
         state.options = options
+        if is_new:
+            _find_regions(options.compile)
         _listen(options.memory_limit is not None)
 
 
@@ -28,6 +30,7 @@ def uninstall() -> None:
     with state.lock:
         state.stop_measuring()
         _listen(False)
+        _find_regions(None)
         _switch_to(Need(0))
         state.clear()
 
@@ -77,6 +80,8 @@ def _need_of(options: Options | None) -> Need:
         need |= Need.PEAK
     if options.follows_steps:
         need |= Need.STEP
+    if options.compile:
+        need |= Need.COMPILE
     return need
 
 
@@ -85,6 +90,12 @@ def _listen(is_wanted: bool) -> None:
     from .step_events import listen
 
     listen(is_wanted)
+
+
+def _find_regions(backend: str | None) -> None:
+    from .module_calls import begin
+
+    begin(backend)
 
 
 def _switch_to(need: Need) -> None:

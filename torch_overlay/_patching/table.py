@@ -8,6 +8,7 @@ from . import (
     compiles,
     dispatch,
     inductor,
+    module_calls,
     our_series,
     partitioner,
     saved_hooks,
@@ -126,6 +127,18 @@ SEAMS = [
         need=Need.PEAK,
     ),
     Seam(
+        "torch._inductor.compile_fx:joint_graph_passes",
+        "graph, ...",
+        inductor.run_joint_passes,
+        need=Need.PEAK,
+    ),
+    Seam(
+        "torch._inductor.fx_passes.pad_mm:check_device",
+        "a, b",
+        inductor.may_pad,
+        need=Need.PEAK,
+    ),
+    Seam(
         "torch._inductor.graph:GraphLowering.run",
         "self, args",
         inductor.lower,
@@ -181,6 +194,12 @@ SEAMS = [
         )
     ),
     Seam(
+        "torch.storage:UntypedStorage._share_cuda_",
+        None,
+        step_events.note_sharing,
+        need=Need.STEP,
+    ),
+    Seam(
         "torch.utils.checkpoint:_CheckpointFrame.__init__",
         "self, recompute_fn, ...",
         step_events.note_checkpoint,
@@ -191,5 +210,43 @@ SEAMS = [
         "inputs",
         step_events.note_reentrant_checkpoint,
         need=Need.STEP,
+    ),
+    Seam(
+        "torch.nn.modules.module:Module._compiled_call_impl",
+        signature=None,
+        replacement=module_calls.call_module,
+        need=Need.COMPILE,
+    ),
+    Seam("torch.nn.modules.module:Module._call_impl", "self, ...", need=Need.COMPILE),
+    Seam(
+        "torch.nn.modules.module:Module.compile",
+        "self, ...",
+        module_calls.compile_module,
+        need=Need.COMPILE,
+    ),
+    Seam(
+        "torch.utils.checkpoint:_checkpoint_without_reentrant_generator",
+        "fn, ...",
+        module_calls.checkpoint,
+        need=Need.COMPILE,
+    ),
+    Seam(
+        "torch.utils.checkpoint:CheckpointFunction.apply",
+        None,
+        module_calls.reentrant_checkpoint,
+        need=Need.COMPILE,
+    ),
+    *(
+        Seam(
+            f"{_AOT}.{module}:collect_bw_donated_buffer_idxs",
+            "fw_module, bw_module, ...",
+            module_calls.donated_buffers,
+            need=Need.COMPILE,
+            releases=releases,
+        )
+        for module, releases in [
+            ("jit_compile_runtime_wrappers", ((2, 6), (2, 9))),
+            ("graph_compile", ((2, 9), (99, 0))),
+        ]
     ),
 ]

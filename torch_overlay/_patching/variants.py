@@ -47,6 +47,7 @@ def compiling(
     devices, code = traced_frame.devices_of(module), output.root_tx.f_code
     key = id(code), traced_frame.digest_of(module)
     owner, runs = traced_frame.like_modules()
+    runs = getattr(state.block.get(), "runs", runs)
     frame = training.frames.get(key) or Frame(code, owner, devices[0], runs)
     sources = traced_frame.dynamic_sizes(module)
     sizes = tuple((symbol, size) for symbol, (size, _) in sources.items())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .models import ModelRecord
+from .found import ModelRecord
 from .step import StepRecord
 from .text import format_bytes
 

@@ -1,0 +1,1 @@
+"""Finding and running a model's blocks and its head, for the ``compile`` option."""

@@ -1,0 +1,115 @@
+"""Finding a model's repeated blocks and its head, by structure alone."""
+
+import inspect
+from collections import Counter
+from collections.abc import Hashable, Iterator
+
+from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule
+
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+# A head widens at least this many times, to at least this many classes.
+_LEAST_WIDENING, _FEWEST_CLASSES = 4, 512
+
+
+def blocks_in(model: nn.Module) -> list[nn.Module]:
+    """Return the outermost members of containers that repeat and are not mere stages.
+
+    A type repeats if the model has two of it. Its members may differ in width.
+    """
+    members = [each for module in model.modules() for each in _members(module)]
+    types = Counter(map(_type_of, members))
+    kinds = {each: kind_of(each) for each in members if types[_type_of(each)] > 1}
+    twins = Counter(kinds[each] for each in members if each in kinds)
+    has_twins = {_type_of(each) for each, kind in kinds.items() if twins[kind] > 1}
+
+    def is_stage(module: nn.Module) -> bool:
+        if _type_of(module) not in has_twins:
+            return any(each in kinds for each in module.modules() if each is not module)
+        # Experts are shallow, and belong with their router.
+        inner = (m for child in (module, *module.children()) for m in _members(child))
+        deep = Counter(kinds[m] for m in inner if m in kinds and _height(m) > 1)
+        return max(deep.values(), default=0) > 1
+
+    def search(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            if child in kinds and not is_stage(child):
+                yield child
+            else:
+                yield from search(child)
+
+    return list(dict.fromkeys(search(model)))
+
+
+def parts_in(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the children that are worth compiling alone, looking into containers."""
+    for child in module.children():
+        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            yield from parts_in(child)
+        elif is_composite(child):
+            yield child
+
+
+def kind_of(module: nn.Module) -> Hashable:
+    """Modules of one kind can share a compile."""
+    parameters = module.named_parameters()
+    return _type_of(module), tuple(
+        (name, None if nn.parameter.is_lazy(each) else each.shape, each.requires_grad)
+        for name, each in parameters
+    )
+
+
+def is_head(module: nn.Module) -> bool:
+    if type(module).forward is not nn.Linear.forward:
+        return False
+    least = max(_LEAST_WIDENING * module.in_features, _FEWEST_CLASSES)  # type: ignore[operator]
+    return module.out_features >= least  # type: ignore[operator]
+
+
+def is_composite(module: nn.Module) -> bool:
+    """One layer of PyTorch's, such as a linear one, has nothing to recompute."""
+    if next(module.parameters(), None) is None:
+        return False
+    is_own = not inspect.unwrap(type(module).forward).__module__.startswith("torch.nn.")
+    return is_own or any(name != "parametrizations" for name in module._modules)
+
+
+def is_compiled_by_the_script(module: nn.Module) -> bool:
+    return (
+        isinstance(module, OptimizedModule)
+        or vars(module).get("_compiled_call_impl") is not None
+        or uncompiled_forward(module) is not None
+    )
+
+
+def uncompiled_forward(module: nn.Module) -> object:
+    """Return what the script gave to ``torch.compile`` to get this forward, if it did."""
+    forward = vars(module).get("forward")
+    # Its attributes are no proof, since functools.wraps copies them to any wrapper.
+    code = getattr(forward, "__code__", None)
+    is_dynamos = code and code.co_filename == inspect.getfile(OptimizedModule)
+    if not is_dynamos or getattr(forward, "_torchdynamo_disable", False):
+        return None
+    return getattr(forward, "_torchdynamo_orig_callable", None)
+
+
+def _members(module: nn.Module) -> list[nn.Module]:
+    """A module that a container holds twice counts twice."""
+    if not isinstance(module, _CONTAINERS):
+        return []
+    held = (each for each in module._modules.values() if each is not None)
+    lists = (nn.ModuleList, nn.ModuleDict)
+    return [m for m in held if not isinstance(m, lists) and is_composite(m)]
+
+
+def _type_of(module: nn.Module) -> Hashable:
+    if isinstance(module, nn.Sequential):
+        return type(module), *map(type, module)
+    return type(module)
+
+
+def _height(module: nn.Module) -> int:
+    """Adapters add levels of containers to a layer, and those do not count."""
+    inner = (m for m in module.children() if not isinstance(m, nn.ModuleDict))
+    return 1 + max((_height(m) for m in inner if m._modules), default=0)

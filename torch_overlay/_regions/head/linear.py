@@ -1,0 +1,89 @@
+"""Running a wide ``nn.Linear`` with its result deferred."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn, Tensor
+
+from ..._core.rewrites.tile_kernels import CompiledTile, TileFunction
+from .deferred import deferred_linear
+from .expression import Source
+from .snapshots import part_from_original
+
+
+# Fewer rows than this, as in generation, are cheaper made than deferred.
+_FEWEST_ROWS = 64
+# A tile takes this share of the most room that was seen, and leaves the rest to blocks.
+_TILE_SHARE = 1 / 3
+# For fewer logits than this, compiling takes longer than it could save.
+_FEWEST_TO_COMPILE = 2**24
+# A number that changes at every step, such as a temperature, must not compile for ever.
+_MOST_COMPILES = 8
+
+
+class Head:
+    def __init__(
+        self, is_tied: bool, compiles: bool, room: Callable[[torch.device], int]
+    ) -> None:
+        self._is_tied, self._compiles, self._room = is_tied, compiles, room
+        self.sources: weakref.WeakSet[Source] = weakref.WeakSet()
+        self.tile_rows: int | None = None
+        self.read_by = ""
+        self._most_room = 0
+        self._compiled: dict[Any, CompiledTile] = {}
+
+    def __call__(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        weight, bias = module.weight, module.bias
+        hidden = next(iter((*args, *kwargs.values())), None)
+        is_one = len(args) + len(kwargs) == 1 and kwargs.keys() <= {"input"}
+        if not is_one or (dtype := _dtype_of_result(hidden, weight, bias)) is None:
+            return nn.Linear.forward(module, *args, **kwargs)
+        assert hidden is not None
+        return deferred_linear(self, hidden.to(dtype), weight, bias, self._is_tied)
+
+    def before_an_update(self) -> None:
+        """A weight must stay where it is, since CUDA graphs keep its address."""
+        for source in self.sources:
+            if source.living and source.weight_is_trained:
+                part_from_original(source.weight)
+
+    def room_for_a_tile(self, device: torch.device, set_aside: int) -> int:
+        """Blocks are planned around what a tile took, so it must not shrink for them."""
+        room = self._room(device) - set_aside
+        self._most_room = max(self._most_room, room)
+        return min(int(_TILE_SHARE * self._most_room), room)
+
+    def tile_function(
+        self, function: Any, is_tiled: Sequence[bool], logits: int
+    ) -> tuple[TileFunction, bool]:
+        """Return it, or its compiled form, and whether it is that."""
+        key = function.key(), tuple(is_tiled)
+        is_worthwhile = logits >= _FEWEST_TO_COMPILE and function.trained
+        if self._compiles and is_worthwhile and len(self._compiled) < _MOST_COMPILES:
+            self._compiled.setdefault(key, CompiledTile(function, is_tiled))
+        return self._compiled.get(key, function), key in self._compiled
+
+
+def _dtype_of_result(hidden: Any, weight: Tensor, bias: Any) -> torch.dtype | None:
+    """Return None for a call that is not worth deferring, or that PyTorch refuses."""
+    tensors = [each for each in (hidden, weight, bias) if each is not None]
+    if hidden is None or not all(
+        type(each) in (Tensor, nn.Parameter)
+        and each.device == weight.device
+        and each.is_floating_point()
+        and each.layout == torch.strided
+        and not each.is_nested
+        for each in tensors
+    ):
+        return None
+    kind, width = weight.device.type, weight.shape[1]
+    if kind not in ("cpu", "cuda") or hidden.shape[-1:] != (width,):
+        return None
+    if hidden.numel() < _FEWEST_ROWS * width:
+        return None
+    dtypes = {each.dtype for each in tensors}
+    if torch.is_autocast_enabled(kind) and torch.float64 not in dtypes:
+        return torch.get_autocast_dtype(kind)
+    return weight.dtype if len(dtypes) == 1 else None
