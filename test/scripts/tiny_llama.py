@@ -1,0 +1,41 @@
+"""A Llama with random weights, a tokenizer and some text. Nothing is downloaded."""
+
+import random
+
+import tokenizers
+import transformers
+
+
+BATCH, LONGEST = 8, 128  # the batch is the Trainer's default
+
+
+def model(words, width=32):
+    transformers.set_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=words,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=8,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def tokenizer(words):
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    names = [*special.values(), *(f"w{index}" for index in range(3, words))]
+    vocabulary = {name: index for index, name in enumerate(names)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
+
+
+def texts(words, count):
+    """Their lengths differ, so each batch is padded to another."""
+    draws = random.Random(0)
+    lengths = [LONGEST, *(draws.randint(8, LONGEST) for _ in range(count - 1))]
+    return [
+        " ".join(f"w{draws.randrange(3, words)}" for _ in range(length))
+        for length in lengths
+    ]

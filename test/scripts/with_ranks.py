@@ -1,0 +1,40 @@
+"""Run under torchrun. Each rank meets its longest batch at another step."""
+
+import recorder
+import tiny_llama
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+
+WORDS = 256
+LENGTHS = [64, 96, 96, 128, 64, 128, 128, 128], [128, 128, 64, 64, 96, 128, 128, 128]
+
+parser = recorder.parser()
+parser.add_argument("--wrapper", choices=["ddp", "fsdp2"], required=True)
+arguments = parser.parse_args()
+dist.init_process_group("gloo")
+lengths = LENGTHS[dist.get_rank()]
+record = recorder.Recorder(arguments.out, len(lengths))
+
+model = tiny_llama.model(WORDS)
+if arguments.checkpointing:
+    model.gradient_checkpointing_enable()
+if arguments.wrapper == "ddp":
+    model = DistributedDataParallel(model)
+else:
+    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+torch.manual_seed(dist.get_rank())
+for length in lengths:
+    tokens = torch.randint(3, WORDS, (tiny_llama.BATCH, length))
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+record.save()
+dist.barrier()
+dist.destroy_process_group()
