@@ -9,14 +9,16 @@ import torch
 import torch.nn.functional as F
 import torch_overlay
 from torch_overlay._cli.probe import observe
-from torch_overlay._core.rewrites import own_costs
+from torch_overlay._core.rewrites import alignment, own_costs
 from torch_overlay._core.rewrites.program import parse, Program
 
 
 BATCH, TOKENS, WIDTH, CLASSES = 3, 171, 8, 1000
 LOGITS_BYTES = BATCH * TOKENS * CLASSES * 4
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch_overlay. peak_limit is")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch_overlay. peak_limit is", "error:tiles run op by op"
+)
 
 
 def make_inputs(tokens=TOKENS, batch=BATCH, width=WIDTH, classes=CLASSES):
@@ -208,6 +210,36 @@ def test_rows_that_a_shift_drops_do_not_divide_by_zero():
     torch_overlay.apply(peak_limit=1)
     compiled = torch.compile(loss, backend="aot_eager")
     assert_tiled(loss, compiled, make_inputs(), most=4 * LOGITS_BYTES)
+
+
+def test_several_tangents_at_once():
+    def losses(x, weight, bias, labels):
+        return entropy(F.linear(x, weight, bias), labels, reduction="none")
+
+    inputs, tangents = make_inputs(), torch.randn(3, BATCH * TOKENS)
+    torch_overlay.apply(peak_limit=1)
+    ours, eager = (
+        torch.autograd.grad(f(*inputs), inputs[:3], tangents, is_grads_batched=True)
+        for f in (torch.compile(losses, backend="aot_eager"), losses)
+    )
+    assert "runs in tiles" in last_plan().tiling
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [with_a_bias, shifted, tied_and_capped, per_token])
+@pytest.mark.parametrize("limit", [1, "1G"])
+def test_a_padded_head_matches_eager(loss, limit, monkeypatch):
+    """Only a GPU's heads are padded, and the CPU stands in for one."""
+    monkeypatch.setattr(alignment, "_DEVICES", ("cpu",))
+    inputs, compiled = make_inputs(classes=1001), torch.compile(loss)
+    torch_overlay.apply(peak_limit=limit)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        actual = step(compiled, inputs)
+    torch.testing.assert_close(actual, step(loss, inputs), rtol=1e-4, atol=1e-5)
+    assert bool(re.search("x 1024 .* runs in tiles", last_plan().tiling)) == (
+        limit == 1
+    )
 
 
 def test_the_forwards_tiles_never_run_again():

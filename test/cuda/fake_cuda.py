@@ -34,6 +34,7 @@ from torch._dynamo.backends.common import aot_autograd  # noqa: E402
 from torch._functorch import partitioners  # noqa: E402
 from torch._inductor import compile_fx, memory, scheduler  # noqa: E402
 from torch._inductor.debug import DebugContext  # noqa: E402
+from torch._inductor.fx_passes import joint_graph, pad_mm  # noqa: E402
 from torch._inductor.fx_passes.post_grad import view_to_reshape  # noqa: E402
 from torch._inductor.graph import GraphLowering  # noqa: E402
 from torch._inductor.runtime.hints import DeviceProperties  # noqa: E402
@@ -63,9 +64,16 @@ DeviceProperties.create = classmethod(
 scheduler.has_triton = lambda: True
 compile_fx.get_cuda_device_context = lambda module: contextlib.nullcontext()
 torch._functorch.config.enable_autograd_cache = False
-# These passes make real tensors on the device.
-torch._inductor.config.pattern_matcher = False
-torch._inductor.config.shape_padding = False
+# Inductor's patterns are traced on real tensors, and hold for any device.
+_trace_patterns = joint_graph.lazy_init
+joint_graph.lazy_init = lambda *_: _trace_patterns(torch.device("cpu"))
+# pad_mm would time both ways on the device. Here it notes the operands, and pads.
+timed_for_padding: list[tuple[torch.Size, torch.Size]] = []
+pad_mm.has_triton = lambda: True
+pad_mm._should_pad = lambda _, left, right, *__: (
+    not timed_for_padding.append((left.shape, right.shape))
+)
+# This pass makes real tensors on the device.
 torch._inductor.config.joint_graph_constant_folding = False
 torch._inductor.config.compile_threads = 1
 mode = FakeTensorMode(allow_non_fake_inputs=True)

@@ -3,6 +3,7 @@
 import fake_cuda  # isort: skip
 
 import json
+import re
 import sys
 import traceback
 import warnings
@@ -20,10 +21,14 @@ import torch_overlay
 from torch._functorch import config
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
 from torch._inductor.scheduler import Scheduler
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import flop_counter
 from torch.utils.checkpoint import checkpoint
+from torch_overlay._core.rewrites import tile_op
+from torch_overlay._core.rewrites.program import parse
+from torch_overlay._core.rewrites.tile_costs import TileCosts
 
 
 MIB = 2**20
@@ -129,11 +134,28 @@ def check_grouped_heads_do_not_need_pytorchs_formula():
 
 
 def check_attentions_backward_holds_an_fp32_gradient():
-    q = empty(2, 8, 8192, 64)
+    def peak(width=64, by_token=True):
+        def attend(*heads):
+            heads = [each.transpose(1, 2) if by_token else each for each in heads]
+            return F.scaled_dot_product_attention(*heads)
+
+        shape = (2, 8192, 8, width) if by_token else (2, 8, 8192, width)
+        partition(attend, q := empty(*shape), empty(*shape), empty(*shape))
+        return last_record().predicted_peak / q.nbytes
+
     torch_overlay.apply(peak_limit="1T")
-    partition(F.scaled_dot_product_attention, q, empty(*q.shape), empty(*q.shape))
     # The result, its tangent and three gradients, then twice q for fp32.
-    assert 7 <= last_record().predicted_peak / q.nbytes < 7.2
+    assert 7 <= peak() < 7.2
+    # The kernel copies the result and its tangent, to have each token's heads together.
+    assert 9 <= peak(by_token=False) < 9.2
+    # The fp32 sums of 160 columns have 192.
+    assert 7.4 <= peak(width=160) < 7.5
+    torch.use_deterministic_algorithms(True)
+    try:
+        # There is one such sum for each 16 of an H100's 132 multiprocessors.
+        assert peak() >= 5 + 2 * 9
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def check_untagged_dropout_is_not_drawn_again():
@@ -246,6 +268,105 @@ def check_the_prediction_follows_inductors_estimate():
         assert predicted <= limit
 
 
+def tile_rows():
+    found = re.search(r"tiles of (\d+) rows", last_record().tiling)
+    return found and int(found[1])
+
+
+def check_slow_the_floor_of_a_llama_is_under_ligers():
+    """Checkpointing with Liger's kernels took 1.60 GiB for this step, on an H200."""
+    shape = transformers.LlamaConfig(
+        vocab_size=128_256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=4,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(shape).bfloat16()
+    model, tokens = fake_cuda.move(model), empty(4, 2048, dtype=torch.long, grad=False)
+    torch_overlay.apply(peak_limit=1)
+    graphs = partition(lambda t: model(t, labels=t).loss, tokens, inductor=True)
+    predicted = last_record().predicted_peak
+    assert max(map(fake_cuda.scheduled_peak, graphs)) <= predicted <= 1.6 * 1024 * MIB
+
+
+def head(x, weight, labels, bias=None):
+    return F.cross_entropy(F.linear(x, weight, bias).float(), labels)
+
+
+def trace_head(limit, words=128_256, rows=8192, loss=head):
+    torch_overlay.apply(peak_limit=limit)
+    labels = empty(rows, dtype=torch.long, grad=False)
+    return partition(loss, empty(rows, 2048), empty(words, 2048), labels, inductor=True)
+
+
+def check_tiles_are_as_large_as_the_room_allows():
+    trace_head("1.7GiB")
+    assert tile_rows() == 2048
+    # More tiles would need a total in fp32, which is larger than what they spare.
+    trace_head(1)
+    assert tile_rows() == 1024
+    assert last_record().predicted_peak < 1.05 * 1024 * MIB
+
+
+def check_a_tile_is_charged_what_inductor_allocates_for_it():
+    def capped(x, weight, labels):
+        return F.cross_entropy((x @ weight.T / 30).tanh().float() * 30, labels)
+
+    for loss in (head, capped):
+        forward, _ = trace_head(1, loss=loss)
+        (op,) = forward.graph.find_nodes(op="call_function", target=tile_op.OP)
+        program, inputs = parse(op.args[1]), [n.meta["val"] for n in op.args[0]]
+        with inputs[0].fake_mode:
+            tile = [
+                each[: program.tile_rows] if is_tiled else each
+                for each, is_tiled in zip(inputs, program.is_tiled)
+            ]
+            module = make_fx(lambda *a, p=program: p.run_tile(*a))(*tile)
+        charged = TileCosts(program, True, True).tile_bytes(program.tile_rows)
+        assert 0.99 <= charged / fake_cuda.scheduled_peak(module) < 1.1, loss
+
+
+def check_a_matmul_is_rerun_where_tiles_would_take_longer():
+    def step(x, weight, labels):
+        for layer in weight[:256, :256], weight[256:512, :256], weight[512:768, :256]:
+            x = (x.view(-1, 256) @ layer).tanh().view_as(x)
+        return head(x, weight, labels)
+
+    trace_head("1T", 32_000, loss=step)
+    trace_head(last_record().predicted_peak - 40 * MIB, 32_000, loss=step)
+    assert not tile_rows() and "planned for a peak" in last_record().reason
+    with mock.patch.object(TileCosts, "extra_time", return_value=0):
+        trace_head(last_record().predicted_peak, 32_000, loss=step)
+    assert tile_rows()
+
+
+def check_an_unaligned_head_is_padded_untimed_and_tiled():
+    def sides(graphs):
+        nodes = (n for g in graphs for n in g.graph.nodes if "mm" in str(n.target))
+        return {
+            d for n in nodes for a in n.all_input_nodes for d in a.meta["val"].shape
+        }
+
+    def with_a_layer(x, weight, labels):
+        hidden = x[:, :2047] @ weight[:2047]
+        return head(hidden, weight, labels, weight[:, 0])
+
+    for limit, rows in [("1T", 8192), ("1.5GiB", 8190)]:
+        fake_cuda.timed_for_padding.clear()
+        graphs = trace_head(limit, 50_257, rows, with_a_layer)
+        timed = {d for pair in fake_cuda.timed_for_padding for s in pair for d in s}
+        assert 2047 in timed and max(timed) < 50_000
+        if limit == "1T":
+            assert 50_304 in sides(graphs) and 50_257 not in sides(graphs)
+    assert tile_rows() and last_record().predicted_peak <= 1.5 * 1024 * MIB
+    assert len(calls(graphs[0], "row_tiles")) == 1 and not calls(graphs[1], "row_tiles")
+
+
 def check_explain_without_a_gpu_models_the_same_graph():
     with torch.device("meta"):
         gpt2 = transformers.GPT2LMHeadModel(
@@ -281,7 +402,7 @@ def check_explain_without_a_gpu_models_the_same_graph():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     outcomes = {}
-    for name in sys.argv[2:] or [name for name in dir() if name.startswith("check_")]:
+    for name in sys.argv[2:]:
         try:
             outcomes[name] = globals()[name]()
         except Exception:

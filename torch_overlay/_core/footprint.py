@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from .graph.joint import JointGraph
 from .graph.nodes import is_checkpointed, tensors_of
 from .rewrites.accumulation import has_offers
+from .rewrites.embeddings import spared_bytes
 
 
 # Each dynamic size's symbol, with its value.
@@ -48,7 +49,7 @@ class Footprint:
         return self._at(sizes)[1]
 
     def untiled(self, sizes: Values) -> int:
-        """Return the most that the tiled regions would hold if they were not."""
+        """Return the most that tiled regions and compact sums spare the graph."""
         return self._at(sizes)[2]
 
     def volume(self, sizes: Values) -> int:
@@ -88,7 +89,9 @@ def footprint_of(
     default: list[fx.Node],
     untiled: list[fx.Node],
 ) -> Footprint:
-    """``untiled`` has the matmuls that the default plan runs whole, unlike this one."""
+    """``untiled`` has the traced graph's wide matmuls, if this is a rewritten one."""
+    names, spared = {node.name for node in joint.graph.nodes}, spared_bytes(joint)
+    untiled = [node for node in untiled if node.name not in names]
     given, returned = _storages(joint, joint.inputs), _storages(joint, joint.outputs)
 
     def total(nodes: Iterable[fx.Node], *others: Mapping[StorageWeakRef, Any]) -> Any:
@@ -116,13 +119,13 @@ def footprint_of(
                     traced[symbol] = joint.sizes.evaluate(symbol, size.node.shape_env)
             kinds[kind] = kinds.get(kind, 0) + factor
     return Footprint(
-        not untiled
+        not (untiled or spared)
         and _storages(joint, saved).keys() == _storages(joint, default).keys(),
         any(map(is_checkpointed, joint.graph.nodes)),
         has_offers(joint),
         total(saved, given, returned),
         total([n for n in default if not is_wide(n)], given),
-        _UNTILED_COPIES * total(untiled),
+        _UNTILED_COPIES * total(untiled) + spared,
         tuple(kind * factor for kind, factor in kinds.items()),
         traced,
     )

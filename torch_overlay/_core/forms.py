@@ -1,6 +1,8 @@
-"""Choosing between a joint graph as it was traced, and its tiled forms."""
+"""Choosing between a joint graph as it was traced, and its rewritten forms."""
 
+import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from .graph.joint import JointGraph
@@ -8,41 +10,48 @@ from .peak import PeakChoice, PeakPlanning
 from .planner.liveness import Plan
 from .planner.sweeps import frontier_plans, plan_for_budget
 from .rewrites.editor import CannotTile
+from .rewrites.embeddings import sparse_tables, with_compact_sums
 from .rewrites.regions import widening_matmuls
-from .rewrites.tiling import Request, tiled
+from .rewrites.tiling import Request, Tiled, tiled
 
 
-# A tile may take this share of a limit. Larger ones read the weights less often.
-_TILE_SHARE = 0.15
-# Tiles take time of their own, so they must lower a peak or a time at least to this.
+# The shares of a limit that a loop over tiles may take. Larger tiles pass over the
+# weights less often, which counts on a GPU. A CPU's are quicker if they stay cached.
+_GPU_TILE_SHARES, _CPU_TILE_SHARES = (0.6, 0.3, 0.15, 0), (0.15, 0)
+# The time model is rough, so a form must lower a peak or a time at least to this.
 _WORTHWHILE = 0.95
 
 
 class Form(NamedTuple):
     planning: PeakPlanning
     rerun_flops: int = 0
+    extra_time: int = 0  # whatever its plan
     description: str = ""  # empty for the graph as it was traced
+    is_tiled: bool = False
 
     def cost(self, plan: Plan) -> float:
         return plan.cost + self.rerun_flops
 
 
 class Forms:
-    """A tiled form is made only when it may help."""
+    """A rewritten form is made only when it may help."""
 
     def __init__(
         self,
         joint: JointGraph,
         plan: Callable[[JointGraph, bool], PeakPlanning],
-        compiles: bool = False,
         may_tile: bool = True,
     ) -> None:
-        """``plan`` is told whether the graph is tiled."""
-        self._joint, self._plan, self._compiles = joint, plan, compiles
-        self._may_tile = may_tile and bool(widening_matmuls(joint))
+        """``plan`` is told whether the graph is rewritten."""
+        self._joint, self._plan = joint, plan
         self.plain = Form(plan(joint, False))
+        self._costs = self.plain.planning.costs
+        self._may_tile = may_tile and bool(widening_matmuls(joint))
+        self._tables = sparse_tables(joint) if may_tile and self._costs.inductor else []
         self.refusal = ""
         self._made: dict[Request, Form | None] = {}
+        # Several requests may lead to the same tiles, which are planned once.
+        self._planned: dict[tuple[int, int, str], Form] = {}
 
     def choose(self, limit: int | None, budget: float | None = None) -> PeakChoice:
         """Return a choice that meets both the limit and the budget, where given."""
@@ -96,40 +105,49 @@ class Forms:
                 kept.append((form, plan))
         return [*kept, default]
 
-    def tiled_forms(self, tile_bytes: int = 0) -> Iterator[Form]:
+    def rewritten(self, tile_bytes: int = 0) -> Iterator[Form]:
         """Yield the one that reruns nothing first."""
+        is_tiled = False
         for early_gradients in (True, False) if self._may_tile else ():
-            request = Request(tile_bytes, early_gradients, self._compiles)
+            request = Request(tile_bytes, early_gradients)
             if request not in self._made:
                 self._made[request] = self._make_tiled(request)
             if form := self._made[request]:
+                is_tiled = True
                 yield form
+        if not is_tiled and self._compact is not self._joint:
+            yield self._form_of(Tiled(self._compact, 0, 0, self.refusal), False)
 
     def _lowest_by(self, peak: Callable[[Form], int]) -> Form:
         best = self.plain
-        for form in self.tiled_forms():
+        for form in self.rewritten():
             best = form if peak(form) < _WORTHWHILE * peak(best) else best
         return best
 
     def _within(self, limit: int) -> Form:
         """Return the form whose plan fits in the least time, or else the lowest."""
-        if not self._may_tile:
+        if not (self._may_tile or self._tables):
             return self.plain
         plain = self.plain.planning.planner.within(limit)
         if plain.peak <= limit and not plain.cost:
             return self.plain
         if self.plain.planning.default_surprises(limit):
             return self.plain
-        for tile_bytes in (int(_TILE_SHARE * limit), 0):
-            for form in self.tiled_forms(tile_bytes):
-                if plain.peak <= limit and form.rerun_flops >= plain.time:
+        best, least = None, math.inf
+        if plain.peak <= limit:
+            best, least = self.plain, _WORTHWHILE * plain.time
+        on_gpu = self._costs.is_gpu(self._joint.limited_devices[0])
+        for share in _GPU_TILE_SHARES if on_gpu else _CPU_TILE_SHARES:
+            for form in self.rewritten(int(share * limit)):
+                if form.extra_time >= least:
                     continue
                 if (plan := form.planning.planner.within(limit)).peak <= limit:
-                    is_quicker = plan.time + form.rerun_flops < _WORTHWHILE * plain.time
-                    return form if is_quicker or plain.peak > limit else self.plain
-            if plain.peak <= limit:
-                return self.plain
-        return self.lowest()
+                    if (time := plan.time + form.extra_time) < least:
+                        best, least = form, time
+                    break
+            if best and not on_gpu:
+                break
+        return best or self.lowest()
 
     def _for_budget(self, budget: float) -> tuple[Form, float]:
         """Tiles serve the part of the range of peaks that nothing else reaches."""
@@ -141,14 +159,36 @@ class Forms:
         span = max(planner.default.peak - planner.lowest.peak, 1)
         return form, min((peak - planner.lowest.peak) / span, 1)
 
+    @cached_property
+    def _compact(self) -> JointGraph:
+        if self._tables:
+            try:
+                return with_compact_sums(self._joint, self._tables)
+            except CannotTile:  # the number of tokens is no formula of the inputs
+                self._tables = []
+        return self._joint
+
     def _make_tiled(self, request: Request) -> Form | None:
         try:
-            joint, rerun_flops, description = tiled(self._joint, request)
+            return self._form_of(tiled(self._compact, request, self._costs), True)
         except CannotTile as cause:
             if not request.early_gradients:
                 self.refusal = str(cause)
             return None
-        return Form(self._plan(joint, True), rerun_flops, description)
+
+    def _form_of(self, made: Tiled, is_tiled: bool) -> Form:
+        joint, rerun_flops, extra_time, tiling = made
+        if (key := (rerun_flops, extra_time, tiling)) not in self._planned:
+            shapes = (self._joint.sizes.shape(n.meta["val"]) for n in self._tables)
+            words = [
+                f"the gradient of a {rows} x {width} embedding is summed by token"
+                for rows, width in dict.fromkeys(map(tuple, shapes))
+            ]
+            description = "; ".join(filter(None, [*words, tiling]))
+            self._planned[key] = Form(
+                self._plan(joint, True), rerun_flops, extra_time, description, is_tiled
+            )
+        return self._planned[key]
 
     def _finish(self, form: Form, choice: PeakChoice) -> PeakChoice:
         if form is self.plain:

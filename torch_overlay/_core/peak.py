@@ -52,7 +52,7 @@ class PeakPlanning:
     ) -> None:
         """``surround`` adds what else is live while the graph runs."""
         self._joint, self._obligations, self._stock = joint, obligations, stock
-        self._dry_run = dry_run
+        self._dry_run, self.costs = dry_run, costs
         self._checked: dict[tuple[frozenset[int], bool], Phases] = {}
         self.reader = GraphReader(joint, obligations, costs)
         self.planner = Planner(

@@ -73,7 +73,7 @@ def _point(form: Form, plan: Plan, forward_cost: float) -> FrontierPoint:
         memory=tuple(plan.memory),
         backward_begins=plan.backward_begins,
         at_peak=at_peak,
-        is_tiled=bool(form.description),
+        is_tiled=form.is_tiled,
     )
 
 

@@ -5,7 +5,7 @@ room, but its operands live until the last of those kernels. This guides the sea
 a dry run of Inductor has the last word.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import fx
@@ -48,7 +48,12 @@ def fused_nodes(
 
     Each comes with the buffers that it is computed from.
     """
-    nodes = list(filter(runs, joint.graph.nodes))
+    return fused_among(filter(runs, joint.graph.nodes), runs)
+
+
+def fused_among(
+    nodes: Iterable[fx.Node], runs: Callable[[fx.Node], bool]
+) -> dict[fx.Node, set[fx.Node]]:
     reads: dict[fx.Node, set[fx.Node]] = {}
     for node in filter(_is_element_wise, nodes):
         readers = {each for each in _readers(node) if runs(each) or each.op == "output"}

@@ -40,8 +40,11 @@ class CostModel:
 
     def rerun_time(self, node: fx.Node, cost: float, sizes: Sizes, fused: Fused) -> int:
         flops = int(cost) if self.estimator is None else flops_of(node, sizes)
-        on_gpu = any(self._is_gpu(each.device) for each in tensors_of(node))
-        return time_of(node, flops, sizes, fused, on_gpu)
+        return time_of(node, flops, sizes, fused, self._runs_on_gpu(node))
+
+    def own_time(self, node: fx.Node, flops: int, sizes: Sizes) -> int:
+        """Return the time of an op that is fused with none."""
+        return time_of(node, flops, sizes, {}, self._runs_on_gpu(node))
 
     def scratch_bytes(self, node: fx.Node, sizes: Sizes) -> int:
         """Return what an op holds while it runs, beyond its operands and results."""
@@ -53,7 +56,7 @@ class CostModel:
     def kernel_scratch(self, call: Call, device: torch.device) -> int:
         return (
             gpu_scratch(call)
-            if self._is_gpu(device)
+            if self.is_gpu(device)
             else cpu_scratch(call, self.threads)
         )
 
@@ -63,12 +66,15 @@ class CostModel:
 
     def allocated(self, size: int, device: torch.device) -> int:
         """Return the bytes that the allocator counts for a request."""
-        return size + -size % _GPU_BLOCK_BYTES if self._is_gpu(device) else size
+        return size + -size % _GPU_BLOCK_BYTES if self.is_gpu(device) else size
 
     def lets_go_of_tangents(self, joint: JointGraph) -> bool:
         """A caller may hold the gradient that it passed in, but not for a loss."""
         has_loss = any(t.dim() == 0 for n in joint.tangents for t in tensors_of(n))
         return self.frees_tangents and has_loss
 
-    def _is_gpu(self, device: torch.device) -> bool:
+    def is_gpu(self, device: torch.device) -> bool:
         return self.cpu_stands_for_gpu or device.type != "cpu"
+
+    def _runs_on_gpu(self, node: fx.Node) -> bool:
+        return any(self.is_gpu(each.device) for each in tensors_of(node))

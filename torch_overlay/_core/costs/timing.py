@@ -18,6 +18,8 @@ from ..graph.sizes import Sizes
 # The FLOPs that a device does while it moves one byte. A GPU's are in half precision,
 # and lie between an A100's and an H100's. A CPU's tensors are often in its cache.
 _GPU_FLOPS_PER_BYTE, _CPU_FLOPS_PER_BYTE = 200, 8
+# And while it starts a kernel, which takes about ten microseconds.
+_GPU_FLOPS_PER_LAUNCH, _CPU_FLOPS_PER_LAUNCH = 5 * 10**9, 5 * 10**5
 # Between TF32 and true fp32.
 _GPU_FP32_SLOWDOWN = 4
 _ATTENTION_SLOWDOWN = 1.5
@@ -38,11 +40,16 @@ def time_of(node: fx.Node, flops: int, sizes: Sizes, fused: Fused, on_gpu: bool)
     moved = sum(_bytes(each, sizes) for each in results)
     most_read = moved if op_name(node) in _LOOKUPS else sys.maxsize
     moved += sum(min(size, most_read) for size in _reads(node, sizes, fused))
-    rate = _GPU_FLOPS_PER_BYTE if on_gpu else _CPU_FLOPS_PER_BYTE
     slowdown = _attention_slowdown(node, sizes, on_gpu) if flops else 1.0
     if on_gpu and results[0].dtype in (torch.float32, torch.float64):
         slowdown *= _GPU_FP32_SLOWDOWN
-    return int(max(flops * slowdown, moved * rate))
+    return int(max(flops * slowdown, overhead_time(0, moved, on_gpu)))
+
+
+def overhead_time(launches: int, moved_bytes: int, on_gpu: bool) -> int:
+    if on_gpu:
+        return launches * _GPU_FLOPS_PER_LAUNCH + moved_bytes * _GPU_FLOPS_PER_BYTE
+    return launches * _CPU_FLOPS_PER_LAUNCH + moved_bytes * _CPU_FLOPS_PER_BYTE
 
 
 def _reads(node: fx.Node, sizes: Sizes, fused: Fused) -> Iterator[int]:

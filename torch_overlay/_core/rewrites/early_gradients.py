@@ -4,7 +4,6 @@ They can then be made in the forward, from the same tiles, so no matmul runs aga
 """
 
 from collections.abc import Iterable, Set
-from typing import Any
 
 import torch
 from torch import fx
@@ -12,6 +11,7 @@ from torch import fx
 from ..graph.nodes import tangent_dependents
 from ..graph.ops import argument, op_name
 from .editor import CannotTile, Editor
+from .regions import is_zero
 from .row_ops import RESHAPES
 
 
@@ -34,6 +34,7 @@ _SUMS = {
     "aten::scatter": ("self", "src"),
     "aten::scatter_add": ("self", "src"),
     "aten::slice_scatter": ("self", "src"),
+    "aten::constant_pad_nd": ("self", "value"),
 }
 
 
@@ -70,12 +71,12 @@ def scale_later(editor: Editor, ends: Iterable[fx.Node], anchor: fx.Node) -> Non
 def _scaled(editor: Editor, gradient: fx.Node, tangent: fx.Node) -> fx.Node:
     """A zero stays zero, as a masked row's does in eager if the tangent is infinite."""
     value = gradient.meta["val"]
-    is_zero = editor.emit(_ATEN.eq.Scalar, gradient, 0)
+    was_zero = editor.emit(_ATEN.eq.Scalar, gradient, 0)
     scaled = editor.emit(_ATEN.mul.Tensor, gradient, tangent)
     zero = editor.emit(
         _ATEN.full.default, [], 0, dtype=value.dtype, device=value.device
     )
-    return editor.emit(_ATEN.where.self, is_zero, zero, scaled)
+    return editor.emit(_ATEN.where.self, was_zero, zero, scaled)
 
 
 def _is_linear(node: fx.Node, chain: Set[fx.Node]) -> bool:
@@ -91,7 +92,7 @@ def _is_linear(node: fx.Node, chain: Set[fx.Node]) -> bool:
     if name in _SUMS:
         terms = [argument(node, each) for each in _SUMS[name]]
         in_chain = [isinstance(term, fx.Node) and term in chain for term in terms]
-        is_homogeneous = all(a or _is_zero(term) for a, term in zip(in_chain, terms))
+        is_homogeneous = all(a or is_zero(term) for a, term in zip(in_chain, terms))
         return is_homogeneous and sum(in_chain) == len(varying)
     if name == "aten::div":
         return varying == [0] and argument(node, "rounding_mode") is None
@@ -100,14 +101,3 @@ def _is_linear(node: fx.Node, chain: Set[fx.Node]) -> bool:
         if name in ("aten::mul", "aten::mm")
         else name in _LINEAR and varying == [0]
     )
-
-
-def _is_zero(item: Any) -> bool:
-    if not isinstance(item, fx.Node):
-        return bool(item == 0)
-    name = op_name(item)
-    if name == "aten::scalar_tensor":
-        return bool(item.args[0] == 0)
-    if name in ("aten::full", "aten::full_like", "aten::new_full"):
-        return argument(item, "fill_value") == 0
-    return name in ("aten::zeros", "aten::zeros_like", "aten::new_zeros")

@@ -13,10 +13,12 @@ import torch
 from torch import fx
 
 from ..graph.nodes import tensors_of
+from ..graph.ops import op_name
 from .editor import CannotTile, Editor
-from .program import last_reads, parse, Program, Result, Step, Value
+from .program import parse, Program, Result, Step, Value
 from .regions import is_flip, Region, shape_of
-from .tile_op import OP, summing_dtype
+from .tile_kernels import summing_dtype
+from .tile_op import OP
 
 
 _ATEN, _CPU = torch.ops.aten, torch.device("cpu")
@@ -33,7 +35,7 @@ class Loop:
         self._inputs: dict[tuple[fx.Node, bool], Value] = {}
         self._flattened: dict[tuple[Any, str], Value] = {}
         self._steps: dict[Value, Step] = {}
-        self._row_bytes: dict[Value, int] = {}
+        self.weight_bytes = 0  # that its matmuls read for each tile
         self._widest_row = 0  # in bytes, with half precision counted as fp32
 
     def step(
@@ -42,16 +44,20 @@ class Loop:
         """Its result takes as much room as ``like``, or none."""
         value = self._next_value()
         name = "getitem" if op is operator.getitem else str(op)
-        self._steps[value] = Step(name, args, kwargs)
-        self._row_bytes[value] = 0 if like is None else self._bytes_per_row(like)
+        row_bytes = 0 if like is None else self._bytes_per_row(like)
+        self._steps[value] = Step(name, args, kwargs, row_bytes)
         if like is not None:
             widened = self._bytes_per_row(like, summing_dtype)
             self._widest_row = max(self._widest_row, widened)
         return value
 
     def shared(self, node: fx.Node) -> Value:
+        """Constants are made in the tile, where Inductor writes them into kernels."""
         self.check_outside(node)
-        return self._input(node, False)
+        if not _is_constant(node):
+            return self._input(node, False)
+        args = [self.shared(a) if isinstance(a, fx.Node) else a for a in node.args]
+        return self.step(node.target, *args, like=None, **node.kwargs)
 
     def check_outside(self, node: fx.Node) -> None:
         if node in self.values or node in self.totals:
@@ -93,8 +99,8 @@ class Loop:
         exits: Sequence[fx.Node],
         tile_rows: Callable[[Program], int],
         compiles: bool,
-    ) -> int:
-        """Replace these nodes by the results of one op. Return the rows in a tile."""
+    ) -> Program:
+        """Replace these nodes by the results of one op, and return what that runs."""
         results = [self.totals.get(node) or self._rows_result(node) for node in exits]
         program = self._program(results, compiles)
         program = program._replace(tile_rows=tile_rows(program))
@@ -106,7 +112,7 @@ class Loop:
                 self._restored(new, node) if result.kind == "rows" else new
             )
         self.editor.erase_unused(reversed(exits))
-        return program.tile_rows
+        return program
 
     def _check(self, program: Program) -> None:
         """Run a fake tile, since the op would cast or broadcast a result in silence."""
@@ -194,9 +200,13 @@ class Loop:
         )
 
     def _program(self, results: list[Result], compiles: bool) -> Program:
+        needed = {value for result in results for value in result.values}
+        for value, step in reversed(self._steps.items()):
+            if value in needed:
+                needed.update(step.reads)
+        kept = {value: step for value, step in self._steps.items() if value in needed}
         numbers = {
-            old: Value(n)
-            for n, old in enumerate((*self._inputs.values(), *self._steps))
+            old: Value(n) for n, old in enumerate((*self._inputs.values(), *kept))
         }
 
         def renumbered(item: Any) -> Any:
@@ -207,37 +217,24 @@ class Loop:
                 op,
                 list(map(renumbered, args)),
                 {k: renumbered(v) for k, v in kwargs.items()},
+                row_bytes,
             )
-            for op, args, kwargs in self._steps.values()
+            for op, args, kwargs, row_bytes in kept.values()
         ]
         results = [r._replace(values=list(map(renumbered, r.values))) for r in results]
         is_tiled = [each for _, each in self._inputs]
-        program = Program(is_tiled, steps, results, 0, compiles, 0, 0, 0)
-        sizes = {numbers[value].number: size for value, size in self._row_bytes.items()}
-        shared = 0
-        for result in results:
-            size = math.prod(result.shape)
-            if result.kind != "rows" and summing_dtype(result.dtype) != result.dtype:
-                shared += size * 4  # a tile's product fits where the rounded total will
-            elif result.kind == "sum":
-                shared += size * result.dtype.itemsize
-        return program._replace(
-            bytes_per_row=_most_live(program, sizes),
-            shared_bytes=shared,
-            widening_per_row=self._widest_row - max(sizes.values(), default=0),
+        widening = self._widest_row - max(step.row_bytes for step in steps)
+        return Program(
+            is_tiled, steps, results, 0, compiles, self.weight_bytes, widening
         )
 
 
-def _most_live(program: Program, sizes: dict[int, int]) -> int:
-    """A step with no bytes of its own may be a view, and keeps its operands alive."""
-    held: dict[int, set[int]] = {}
-    most, first = 0, len(program.is_tiled)
-    for index, dying in enumerate(last_reads(program.steps, program.wanted)):
-        number, read = first + index, program.steps[index].args
-        viewed = (held.get(v.number, set()) for v in read if isinstance(v, Value))
-        held[number] = {number} if sizes[number] else set().union(*viewed)
-        most = max(most, sum(sizes[each] for each in set().union(*held.values())))
-        for each in dying:
-            held.pop(each, None)
-    # Some kernels copy an operand.
-    return most + max(sizes.values(), default=0)
+def _is_constant(node: fx.Node) -> bool:
+    """True of a number or a range of integers, and of a view of one."""
+    name, sources = op_name(node), node.all_input_nodes
+    if name in ("aten::view", "aten::unsqueeze"):
+        return len(sources) == 1 and _is_constant(sources[0])
+    is_number = name in ("aten::scalar_tensor", "aten::full") and not shape_of(node)
+    if sources or not (is_number or name == "prims::iota"):
+        return False
+    return not node.meta["val"].is_complex()

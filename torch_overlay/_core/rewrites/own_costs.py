@@ -11,6 +11,7 @@ from ..costs.model import CostModel
 from ..graph.sizes import Sizes
 from . import accumulation, tile_op
 from .program import parse
+from .tile_costs import TileCosts
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,8 @@ class OwnCosts(CostModel):
             return super().kernel_scratch(call, device)
         program = parse(call.arguments["text"])
         rows = call.arguments["inputs"][program.is_tiled.index(True)].shape[0]
-        widening = 0 if self._is_gpu(device) else program.widening_per_row
-        tile_bytes = min(rows, program.tile_rows) * (program.bytes_per_row + widening)
-        return tile_bytes + program.shared_bytes
+        costs = TileCosts(program, self.is_gpu(device), self.inductor)
+        return costs.scratch(rows, program.tile_rows)
 
     def allocates(self, op: object) -> bool:
         return not (self.accumulates and op is accumulation.OP)

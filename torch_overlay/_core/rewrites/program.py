@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .tile_kernels import product_dtype, summing_dtype
+
 
 class Value(NamedTuple):
     """An input of the program, or else the result of the step with the next number."""
@@ -24,6 +26,12 @@ class Step(NamedTuple):
     op: str  # as in "aten.mm.default", or "getitem"
     args: Sequence[Any]
     kwargs: dict[str, Any]
+    row_bytes: int  # of its result; none for a view
+
+    @property
+    def reads(self) -> list[Value]:
+        given = (*self.args, *self.kwargs.values())
+        return [each for each in given if isinstance(each, Value)]
 
 
 class Result(NamedTuple):
@@ -34,15 +42,20 @@ class Result(NamedTuple):
     shape: Sequence[int]  # of one row, or of the total
     dtype: torch.dtype
 
+    def total_dtype(self, tiles: int, on_gpu: bool) -> torch.dtype:
+        """Return the type in which it is kept until the last tile has run."""
+        if self.kind == "product":
+            return product_dtype(self.dtype, tiles, on_gpu)
+        return summing_dtype(self.dtype) if self.kind == "sum" else self.dtype
+
 
 class Program(NamedTuple):
     is_tiled: Sequence[bool]  # for each input; the others are shared by all tiles
     steps: Sequence[Step]
     results: Sequence[Result]
-    tile_rows: int
-    compiles: bool  # whether Inductor generates a full tile's kernels
-    bytes_per_row: int  # the most that the steps hold
-    shared_bytes: int  # for adding up
+    tile_rows: int  # at most
+    compiles: bool  # whether Inductor generates the tiles' kernels
+    weight_bytes: int  # that each tile's matmuls read whole
     widening_per_row: int  # more on the CPU, which copies half precision to fp32
 
     @property
@@ -53,8 +66,8 @@ class Program(NamedTuple):
         values: dict[int, Any] = dict(enumerate(inputs))
         values[ROWS.number] = inputs[self.is_tiled.index(True)].shape[0]
         dying = last_reads(self.steps, self.wanted)
-        for index, (op, args, kwargs) in enumerate(self.steps):
-            values[len(inputs) + index] = _function(op)(
+        for index, (op, args, kwargs, _) in enumerate(self.steps):
+            values[len(inputs) + index] = function_named(op)(
                 *_resolved(list(args), values),
                 **{name: _resolved(each, values) for name, each in kwargs.items()},
             )
@@ -70,11 +83,7 @@ def last_reads(steps: Sequence[Step], wanted: Sequence[Value]) -> list[set[int]]
     """Return, for each step, the values that nothing needs after it."""
     seen, dying = {value.number for value in (*wanted, ROWS)}, []
     for step in reversed(steps):
-        read = {
-            v.number
-            for v in (*step.args, *step.kwargs.values())
-            if isinstance(v, Value)
-        }
+        read = {value.number for value in step.reads}
         dying.append(read - seen)
         seen |= read
     return dying[::-1]
@@ -95,7 +104,7 @@ def _resolved(item: Any, values: dict[int, Any]) -> Any:
     )
 
 
-def _function(op: str) -> Any:
+def function_named(op: str) -> Any:
     return operator.getitem if op == "getitem" else operator.attrgetter(op)(torch.ops)
 
 

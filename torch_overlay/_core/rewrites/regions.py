@@ -1,7 +1,7 @@
 """Finding the tensors that a matmul makes much wider than its operand."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -36,19 +36,20 @@ def _formula(size: Any) -> Any:
 
 def widening_matmuls(joint: JointGraph) -> list[fx.Node]:
     """Return those that may set a step's floor, with the largest result first."""
+    return widening_among(filter(joint.in_forward, joint.graph.nodes), joint.sizes)
+
+
+def widening_among(forward: Iterable[fx.Node], sizes: Sizes) -> list[fx.Node]:
     by_shape: dict[tuple[int, ...], list[fx.Node]] = {}
-    for node in joint.graph.nodes:
-        if op_name(node) in MATMULS and joint.in_forward(node):
-            shape = tuple(joint.sizes.shape(node.meta["val"]))
-            by_shape.setdefault(shape, []).append(node)
+    for node in forward:
+        if op_name(node) in MATMULS:
+            by_shape.setdefault(tuple(sizes.shape(node.meta["val"])), []).append(node)
     largest = max(map(math.prod, by_shape), default=0)
     found = []
     for rows, width in sorted(by_shape, key=math.prod, reverse=True):
         # An adapter widens too, but beside a matmul that does not.
         nodes = by_shape[rows, width]
-        inner = max(
-            joint.sizes.shape(n.all_input_nodes[-1].meta["val"])[0] for n in nodes
-        )
+        inner = max(sizes.shape(n.all_input_nodes[-1].meta["val"])[0] for n in nodes)
         is_large = rows >= _FEWEST_ROWS and 2 * rows * width >= largest
         if is_large and width >= _LEAST_WIDENING * inner and len(nodes) <= _MOST_ALIKE:
             found += nodes
@@ -68,6 +69,18 @@ def is_flip(node: fx.Node) -> bool:
     return (
         name == "aten::t" or (argument(node, "dim0") - argument(node, "dim1")) % 2 == 1
     )
+
+
+def is_zero(item: Any) -> bool:
+    """Say whether a number or a node is zero throughout."""
+    if not isinstance(item, fx.Node):
+        return bool(item == 0)
+    name = op_name(item)
+    if name == "aten::scalar_tensor":
+        return bool(item.args[0] == 0)
+    if name in ("aten::full", "aten::full_like", "aten::new_full"):
+        return argument(item, "fill_value") == 0
+    return name in ("aten::zeros", "aten::zeros_like", "aten::new_zeros")
 
 
 class Part(NamedTuple):

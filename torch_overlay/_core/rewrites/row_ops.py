@@ -12,8 +12,8 @@ from ..rules.draws import is_random
 from .editor import CannotTile
 from .loop import Loop
 from .program import Result, ROWS, Value
-from .regions import is_flip, MATMULS, product, shape_of
-from .tile_op import summing_dtype
+from .regions import is_flip, is_zero, MATMULS, product, shape_of
+from .tile_kernels import summing_dtype
 from .totals import reduced_dims
 
 
@@ -65,10 +65,14 @@ def _row_wise(loop: Loop, node: fx.Node, name: str) -> Value:
         return _fill(loop, node, _FILLS.get(name, argument(node, "fill_value")))
     if name in _SLICES:
         return _slice(loop, node, name)
+    if name == "aten::constant_pad_nd":
+        return _pad(loop, node, source)
     if name in ("aten::nll_loss_forward", "aten::nll_loss_backward"):
         return _likelihood(loop, node)
     if name in _ELEMENT_WISE or torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return _element_wise(loop, node)
+    if _is_one_hot(loop, node):
+        return _one_hot(loop, node)
     if name in _ALONG_A_DIMENSION:
         return _along_a_dimension(loop, node)
     raise CannotTile(f"{name or node.name} is not known to work row by row")
@@ -130,6 +134,41 @@ def _fill(loop: Loop, node: fx.Node, number: Any) -> Value:
         dtype=value.dtype,
         device=value.device,
     )
+
+
+def _pad(loop: Loop, node: fx.Node, source: fx.Node) -> Value:
+    ends, within = argument(node, "pad"), 2 * len(_rest(loop, source))
+    if any(ends[within:]):
+        raise CannotTile(f"{node.name} pads across rows")
+    return _call(loop, node, lambda _, each: _own_rows(loop, each), pad=ends[:within])
+
+
+def _is_one_hot(loop: Loop, node: fx.Node) -> bool:
+    """True of one number for each row, scattered over zeros."""
+    if node.target is not _ATEN.scatter.value:
+        return False
+    base, dim, index, number = node.args
+    return (
+        is_zero(base)
+        and not isinstance(number, fx.Node)
+        and len(_rest(loop, node)) == 1
+        and dim in (-1, len(shape_of(node)) - 1)
+        and loop.region.same(shape_of(index), [*_leading(loop, node), 1])  # type: ignore[arg-type]
+    )
+
+
+def _one_hot(loop: Loop, node: fx.Node) -> Value:
+    """Inductor fuses a comparison into its readers, and a scatter needs a buffer."""
+    value, (width,) = node.meta["val"], _rest(loop, node)
+    index = loop.rows(argument(node, "index"), _leading(loop, node))
+    whole = {"dtype": torch.int64, "device": value.device, "requires_grad": False}
+    columns = loop.step(torch.ops.prims.iota.default, width, start=0, step=1, **whole)
+    is_hot = loop.step(_ATEN.eq.Tensor, columns, index, like=node)
+    hot, cold = (
+        loop.step(_ATEN.full.default, [], n, dtype=value.dtype, device=value.device)
+        for n in (argument(node, "value"), 0)
+    )
+    return loop.step(_ATEN.where.self, is_hot, hot, cold, like=node)
 
 
 def _broadcast(
@@ -289,6 +328,7 @@ def _matmul(loop: Loop, node: fx.Node) -> None:
 
     def operand(name: str, source: fx.Node) -> Value:
         if name == "mat2":
+            loop.weight_bytes += loop.region.sizes.dense_bytes(source.meta["val"])
             return loop.shared(source)
         is_bias = name == "self" and op_name(node) == "aten::addmm"
         return _broadcast(loop, source, node) if is_bias else _own_rows(loop, source)

@@ -95,7 +95,8 @@ class CompiledTile:
         try:
             with torch.no_grad(), tracing(TracingContext(mode)):
                 rows, fakes = self._fakes(mode, inputs)
-                module = make_fx(lambda *a: self._function(*a))(*fakes)
+                with mode:
+                    module = make_fx(lambda *a: self._function(*a))(*fakes)
                 code: Any = compile(module, fakes, options)
             guard = shapes.produce_guards_expression([rows])
         except Exception as error:

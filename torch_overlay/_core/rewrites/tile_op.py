@@ -4,22 +4,23 @@ Unrolled tiles would lengthen the compile, and Inductor would fuse them back tog
 """
 
 import functools
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from .program import parse, Program, Result
+from .tile_kernels import (
+    add_product,
+    CompiledTile,
+    even_tiles,
+    summing_dtype,
+    TileFunction,
+)
 
 
 NAME = "row_tiles::run"
-
-# The CPU holds a half-precision product in fp32 too, to multiply and to add it. Both
-# copies of one such block fit in the room that is counted for the rounded total.
-_CPU_BLOCKS = 4
 
 
 @torch.library.custom_op(
@@ -28,10 +29,12 @@ _CPU_BLOCKS = 4
 def _run(inputs: list[Tensor], text: str) -> list[Tensor]:
     program = parse(text)
     first = inputs[program.is_tiled.index(True)]
-    totals = [_total_for(result, first) for result in program.results]
+    tiles = even_tiles(first.shape[0], program.tile_rows)
+    totals = [_total_for(result, first, len(tiles)) for result in program.results]
+    run = _compiled(text) if program.compiles else program.run_tile
     with torch._C._DisableAutocast():
-        for start in range(0, first.shape[0], program.tile_rows):
-            _add_tile(text, inputs, totals, slice(start, start + program.tile_rows))
+        for rows in tiles:
+            _add_tile(program, run(*_tile_of(program, inputs, rows)), totals, rows)
     # One at a time, so that each wide total is freed as it is rounded.
     return [totals.pop(0).to(result.dtype) for result in program.results]
 
@@ -48,31 +51,48 @@ def _shapes(inputs: list[Tensor], text: str) -> list[Tensor]:
 OP = torch.ops.row_tiles.run.default
 
 
-def summing_dtype(dtype: torch.dtype) -> torch.dtype:
-    return (
-        torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    )
+@torch.library.impl(NAME, "Batched")
+def _run_batched(inputs: list[Tensor], text: str) -> list[Tensor]:
+    """Under ``is_grads_batched``, where nothing may be written into a plain tensor."""
+    program = parse(text)
+    first = inputs[program.is_tiled.index(True)]
+    pieces: list[list[Tensor]] = [[] for _ in program.results]
+    with torch._C._DisableAutocast():
+        for rows in even_tiles(first.shape[0], program.tile_rows):
+            values = iter(program.run_tile(*_tile_of(program, inputs, rows)))
+            for result, kept in zip(program.results, pieces):
+                part = next(values)
+                if result.kind == "product":
+                    part = (part.t() @ next(values)).to(summing_dtype(result.dtype))
+                is_added = kept and result.kind != "rows"
+                kept.append(kept.pop() + part if is_added else part)
+    return [
+        torch.cat(kept).view(_shape_of(result, first)).to(result.dtype)
+        for result, kept in zip(program.results, pieces)
+    ]
 
 
 def _shape_of(result: Result, first: Tensor) -> list[Any]:
     return [first.shape[0]] * (result.kind == "rows") + list(result.shape)
 
 
-def _total_for(result: Result, first: Tensor) -> Tensor:
-    if result.kind == "rows":
-        return first.new_empty(_shape_of(result, first), dtype=result.dtype)
-    return first.new_zeros(result.shape, dtype=summing_dtype(result.dtype))
+def _total_for(result: Result, first: Tensor, tiles: int) -> Tensor:
+    make = first.new_empty if result.kind == "rows" else first.new_zeros
+    dtype = result.total_dtype(tiles, not first.is_cpu)
+    return make(_shape_of(result, first), dtype=dtype)
 
 
-def _add_tile(
-    text: str, inputs: Sequence[Tensor], totals: Sequence[Tensor], rows: slice
-) -> None:
-    program = parse(text)
-    tile = [
+def _tile_of(program: Program, inputs: Sequence[Tensor], rows: slice) -> list[Tensor]:
+    return [
         each[rows].contiguous() if is_tiled else each
         for each, is_tiled in zip(inputs, program.is_tiled)
     ]
-    values = iter(_runner(text, program, tile)(*tile))
+
+
+def _add_tile(
+    program: Program, parts: Sequence[Tensor], totals: Sequence[Tensor], rows: slice
+) -> None:
+    values = iter(parts)
     for result, total in zip(program.results, totals):
         part = next(values)
         if result.kind == "rows":
@@ -80,47 +100,10 @@ def _add_tile(
         elif result.kind == "sum":
             total += part.view_as(total)
         else:
-            _add_product(total, part.t(), next(values))
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        torch.addmm(total, left, right, out=total)
-        return
-    blocks = _CPU_BLOCKS if total.is_cpu else 1
-    for block, rows in zip(total.chunk(blocks), left.chunk(blocks)):
-        block += rows @ right
-
-
-def _runner(text: str, program: Program, tile: list[Tensor]) -> Callable[..., Any]:
-    """A shorter last tile runs op by op, so no other size is ever compiled."""
-    is_full = tile[program.is_tiled.index(True)].shape[0] == program.tile_rows
-    if not (program.compiles and is_full):
-        return program.run_tile
-    known = _compiled(text)
-    layouts = tuple((each.shape, each.stride(), each.device) for each in tile)
-    if layouts not in known:
-        known[layouts] = _compile(program, tile)
-    return known[layouts]
+            add_product(total, part.t(), next(values))
 
 
 @functools.lru_cache(256)
-def _compiled(text: str) -> dict[Any, Callable[..., Any]]:
-    return {}
-
-
-def _compile(program: Program, tile: list[Tensor]) -> Callable[..., Any]:
-    # Imported here, since it takes seconds and other backends do without it.
-    from torch._inductor import compile
-
-    try:
-        with torch.no_grad():
-            examples: list[Any] = [each.detach() for each in tile]
-            module = make_fx(lambda *a: program.run_tile(*a), tracing_mode="fake")(
-                *examples
-            )
-            return compile(module, examples, {"triton.cudagraphs": False})
-    except Exception as error:
-        message = f"tiles run op by op, since Inductor failed on them: {error!r:.300}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return program.run_tile
+def _compiled(text: str) -> TileFunction:
+    program = parse(text)
+    return CompiledTile(program.run_tile, program.is_tiled)

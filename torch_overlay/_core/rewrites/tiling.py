@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from ..costs.flops import flops_of
+from ..costs.model import CostModel
 from ..graph.joint import JointGraph
 from ..graph.ops import op_name, results_of
 from ..rules.obligations import find_obligations, Obligations
@@ -18,29 +19,32 @@ from .loop import Loop
 from .program import Program
 from .regions import is_flip, MATMULS, Region, widening_matmuls
 from .row_ops import translate
+from .tile_costs import TileCosts
 from .tile_op import OP
 from .totals import split_totals
 
 
 _TILE_COUNTS = (4, 8, 16, 32)
 _FEWEST_TILE_ROWS = 16
+# A GPU's matmuls gain nothing from more rows than this.
+_AMPLE_ROWS = 2048
 
 
 class Tiled(NamedTuple):
     joint: JointGraph
     rerun_flops: int  # that its backward spends on rebuilding tiles
+    extra_time: int  # of that, and of running in tiles at all
     description: str
 
 
 class Request(NamedTuple):
-    tile_bytes: int  # the most that a tile should hold; there are at most 32 anyway
+    tile_bytes: int  # the most that a loop should hold; with too little, it holds least
     early_gradients: bool
-    compiles: bool
 
 
-def tiled(joint: JointGraph, request: Request) -> Tiled:
+def tiled(joint: JointGraph, request: Request, costs: CostModel) -> Tiled:
     """Tile each region that allows it. If none does, raise ``CannotTile``."""
-    words, refusals, rerun_flops = [], [], 0
+    words, refusals, rerun_flops, extra_time = [], [], 0, 0
     for name in [seed.name for seed in widening_matmuls(joint)]:
         seed = next((node for node in joint.graph.nodes if node.name == name), None)
         if seed is None:
@@ -48,7 +52,7 @@ def tiled(joint: JointGraph, request: Request) -> Tiled:
         rows, width = joint.sizes.shape(seed.meta["val"])
         subject = f"the {rows} x {width} result of {name}"
         try:
-            joint, tile_rows, flops = _with_one_region(joint, seed, request)
+            joint, flops, time, outcome = _with_one_region(joint, seed, request, costs)
         except CannotTile as cause:
             refusals.append(f"{subject} is not tiled, since {cause}")
             continue
@@ -62,11 +66,11 @@ def tiled(joint: JointGraph, request: Request) -> Tiled:
         ) as bug:
             refusals.append(f"{subject} is not tiled, since that failed: {bug!r:.200}")
             continue
-        rerun_flops += flops
-        words.append(f"{subject} runs in tiles of {tile_rows} rows")
+        rerun_flops, extra_time = rerun_flops + flops, extra_time + time
+        words.append(f"{subject} {outcome}")
     if not words:
         raise CannotTile(refusals[0] if refusals else "")
-    return Tiled(joint, rerun_flops, "; ".join(words + refusals[:1]))
+    return Tiled(joint, rerun_flops, extra_time, "; ".join(words + refusals[:1]))
 
 
 def obligations_of(joint: JointGraph) -> Obligations:
@@ -75,8 +79,8 @@ def obligations_of(joint: JointGraph) -> Obligations:
 
 
 def _with_one_region(
-    joint: JointGraph, seed: fx.Node, request: Request
-) -> tuple[JointGraph, int, int]:
+    joint: JointGraph, seed: fx.Node, request: Request, costs: CostModel
+) -> Tiled:
     editor = Editor(joint)
     seed = editor.copy_of(seed)
     region = Region(seed, joint.sizes)
@@ -85,30 +89,54 @@ def _with_one_region(
     split_totals(editor, region)
     matmuls = [n for n in region.wide if op_name(n) in MATMULS and editor.in_forward(n)]
     flops = {node: flops_of(node, joint.sizes) for node in matmuls}
-    rows = joint.sizes.of(region.rows)
+    times = {node: costs.own_time(node, flops[node], joint.sizes) for node in matmuls}
+    rows, on_gpu = joint.sizes.of(region.rows), costs.is_gpu(seed.meta["val"].device)
+    programs: list[Program] = []
+
+    def costs_of(program: Program) -> TileCosts:
+        return TileCosts(program, on_gpu, costs.inductor)
 
     def tile_rows(program: Program) -> int:
-        choices = [max(math.ceil(rows / n), _FEWEST_TILE_ROWS) for n in _TILE_COUNTS]
-        fitting = (
-            n for n in choices if n * program.bytes_per_row <= request.tile_bytes
-        )
-        return next(fitting, choices[-1])
+        return _tile_rows(costs_of(program), rows, request.tile_bytes, on_gpu)
 
-    def run(ends: list[fx.Node], anchor: fx.Node) -> tuple[int, list[fx.Node]]:
+    def run(ends: list[fx.Node], anchor: fx.Node) -> list[fx.Node]:
         editor.anchor = anchor
-        return _replace_by_loop(editor, region, ends, tile_rows, request.compiles)
+        program, body = _replace_by_loop(
+            editor, region, ends, tile_rows, costs.inductor
+        )
+        programs.append(program)
+        return body
 
-    forward, backward = _ends(editor, region)
+    backward = _ends(editor, region)[1]
+    rerun = []
     if request.early_gradients:
         scale_later(editor, [n for n in backward if n not in region.wide], seed)
         editor.sort()
         region = Region(seed, joint.sizes, region.part)
-        size, _ = run(sum(_ends(editor, region), []), seed)
-        return editor.finish(), size, 0
-    size, body = run(backward, backward[0]) if backward else (0, [])
-    if forward := _ends(editor, region)[0]:
-        size = run(forward, forward[0])[0]
-    return editor.finish(), size, sum(flops.get(node, 0) for node in body)
+        run(sum(_ends(editor, region), []), seed)
+    else:
+        if backward:
+            rerun = [node for node in run(backward, backward[0]) if node in flops]
+        if forward := _ends(editor, region)[0]:
+            run(forward, forward[0])
+    time = sum(times[node] for node in rerun)
+    time += sum(costs_of(each).extra_time(rows, each.tile_rows) for each in programs)
+    outcome = f"runs in tiles of {programs[-1].tile_rows} rows"
+    return Tiled(editor.finish(), sum(flops[node] for node in rerun), time, outcome)
+
+
+def _tile_rows(costs: TileCosts, rows: int, most_bytes: int, on_gpu: bool) -> int:
+    """Return the largest tile that fits, which is the quickest, or else the lowest.
+
+    On a GPU that may not be the smallest, since many tiles need a total in fp32.
+    """
+    counts = (2,) * (on_gpu and rows <= 2 * _AMPLE_ROWS) + _TILE_COUNTS
+    choices = [max(math.ceil(rows / count), _FEWEST_TILE_ROWS) for count in counts]
+
+    def held(choice: int) -> int:
+        return costs.scratch(rows, choice) if on_gpu else costs.tile_bytes(choice)
+
+    return min(choices, key=lambda choice: max(held(choice), most_bytes))
 
 
 def _read_sizes_elsewhere(editor: Editor, region: Region) -> None:
@@ -144,8 +172,8 @@ def _replace_by_loop(
     ends: Sequence[fx.Node],
     tile_rows: Callable[[Program], int],
     compiles: bool,
-) -> tuple[int, list[fx.Node]]:
-    """Return the rows in a tile, and the nodes that now run in the loop."""
+) -> tuple[Program, list[fx.Node]]:
+    """Return the loop's program, and the nodes that now run in the loop."""
     editor.sort()
     nodes = list(editor.graph.nodes)
     # Narrow tensors join the loop if they lie between two of its wide ones.

@@ -8,7 +8,7 @@ from torch import fx
 from ..graph.ops import argument, op_name
 from .editor import Editor
 from .regions import Region, shape_of
-from .tile_op import summing_dtype
+from .tile_kernels import summing_dtype
 
 
 _ATEN = torch.ops.aten
