@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
+from torch.jit import ScriptModule
 
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -61,7 +62,7 @@ def kind_of(module: nn.Module) -> Hashable:
 
 
 def is_head(module: nn.Module) -> bool:
-    if type(module).forward is not nn.Linear.forward:
+    if inspect.getattr_static(type(module), "forward") is not nn.Linear.forward:
         return False
     least = max(_LEAST_WIDENING * module.in_features, _FEWEST_CLASSES)  # type: ignore[operator]
     return module.out_features >= least  # type: ignore[operator]
@@ -69,9 +70,10 @@ def is_head(module: nn.Module) -> bool:
 
 def is_composite(module: nn.Module) -> bool:
     """One layer of PyTorch's, such as a linear one, has nothing to recompute."""
-    if next(module.parameters(), None) is None:
+    if next(module.parameters(), None) is None or isinstance(module, ScriptModule):
         return False
-    is_own = not inspect.unwrap(type(module).forward).__module__.startswith("torch.nn.")
+    owner = next(each for each in type(module).__mro__ if "forward" in vars(each))
+    is_own = not owner.__module__.startswith("torch.nn.")
     return is_own or any(name != "parametrizations" for name in module._modules)
 
 

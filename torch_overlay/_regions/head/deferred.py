@@ -137,7 +137,7 @@ class _Logits(torch.autograd.Function):
             return (None,) * 5
         if source is None:
             raise RuntimeError(SECOND_BACKWARD)
-        rows, needs = gradient.flatten(0, -2), ctx.needs_input_grad[2:]
+        rows, needs = gradient.reshape(len(source.hidden), -1), ctx.needs_input_grad[2:]
         return (
             *(None, None),
             rows @ source.weight.to(rows.dtype) if needs[0] else None,

@@ -1,0 +1,363 @@
+"""Deferred logits against eager's, however they are used."""
+
+import copy
+import io
+import pickle
+
+import pytest
+from hypothesis import given, settings, strategies as st
+
+import torch
+import torch.nn.functional as F
+import torch_overlay
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch_overlay._cli.probe import observe
+from torch_overlay._core.rewrites.tile_kernels import CompiledTile
+from torch_overlay._regions.head import linear
+from torch_overlay._regions.head.deferred import Deferred
+from torch_overlay._regions.head.tile_size import rows_in_a_tile
+
+
+BATCH, TOKENS, WIDTH, WORDS = 4, 32, 8, 600
+
+
+@pytest.fixture(autouse=True)
+def no_census(monkeypatch):
+    """Counting the process's tensors is slow, and these tiles are the smallest."""
+    monkeypatch.setattr("torch_overlay._step.watcher.Watcher.room", lambda _: 0)
+
+
+def setting(dtype=torch.float64):
+    torch.manual_seed(0)
+    head = nn.Linear(WIDTH, WORDS, dtype=dtype)
+    hidden = torch.randn(BATCH, TOKENS, WIDTH, dtype=dtype, requires_grad=True)
+    return head, hidden, torch.randint(WORDS - 8, (BATCH, TOKENS))
+
+
+def outcome(use, dtype=torch.float64):
+    """Return what ``use`` gave, the gradients, and what read all of the logits."""
+    head, hidden, labels = setting(dtype)
+    result = use(head, hidden, labels)
+    if result.requires_grad:
+        weights = torch.linspace(1, 2, result.numel()).view(result.shape)
+        (result * weights).sum().backward()
+    models = torch_overlay.status().models
+    read_by = models[0].heads[0].read_by if models else None
+    return (result + 0, hidden.grad, head.weight.grad, head.bias.grad), read_by
+
+
+def compare(use, dtype=torch.float64, **tolerances):
+    expected, _ = outcome(use, dtype)
+    with torch_overlay.applied(compile="aot_eager", memory_limit=1):
+        actual, read_by = outcome(use, dtype)
+        actual = [each if each is None else each.detach() + 0 for each in actual]
+    torch.testing.assert_close(actual, list(expected), equal_nan=True, **tolerances)
+    assert read_by is not None
+    return read_by
+
+
+def on_logits(function):
+    return lambda head, hidden, labels: function(head(hidden), labels)
+
+
+def entropy(logits, labels, **options):
+    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
+
+
+def picked(logits, labels):
+    return logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]
+
+
+CLASS_WEIGHTS = torch.linspace(0.5, 2, WORDS, dtype=torch.float64)
+TILED = {
+    "plain": entropy,
+    "sum": lambda x, y: entropy(x, y, reduction="sum"),
+    "each token": lambda x, y: entropy(x, y, reduction="none"),
+    "ignored": lambda x, y: entropy(x, y.where(y % 3 > 0, -100)),
+    "all ignored": lambda x, y: entropy(x, y * 0 - 100),
+    "all ignored, over zero": lambda x, y: entropy(x, y * 0 - 100, reduction="sum") / 0,
+    "weights": lambda x, y: entropy(
+        x, y.where(y % 3 > 0, -100), weight=CLASS_WEIGHTS, label_smoothing=0.1
+    ),
+    "soft labels": lambda x, y: F.cross_entropy(
+        x.flatten(0, 1), F.one_hot(y.flatten(), WORDS) * 0.9 + 0.1 / WORDS
+    ),
+    "module": lambda x, y: nn.NLLLoss()(x.log_softmax(-1).view(-1, WORDS), y.view(-1)),
+    "shifted": lambda x, y: entropy(x[..., :-1, :].contiguous(), y[:, 1:]),
+    "capped": lambda x, y: entropy((x / 3).tanh() * 3, y),
+    "classes in the middle": lambda x, y: F.cross_entropy(x.transpose(1, 2), y),
+    "two slices": lambda x, y: picked(x[:, :-1][:, -20:], y[:, -20:]),
+    "each sequence": lambda x, y: torch.stack([picked(*row) for row in zip(x, y)]),
+    "pieces": lambda x, y: sum(map(entropy, x.chunk(4, 1), y.chunk(4, 1))),
+    "masked rows": lambda x, y: entropy(x[y % 3 > 0], y[y % 3 > 0]),
+    "repeated rows": lambda x, y: entropy(x[[0, 0, 2]], y[:3]),
+    "trimmed vocabulary": lambda x, y: entropy(x[..., : WORDS - 8], y),
+    "temperature by row": lambda x, y: entropy(x / (1 + y[..., None] % 3), y),
+    "masked classes": lambda x, y: entropy(x.masked_fill(CLASS_WEIGHTS > 1.99, -9), y),
+    "z loss": lambda x, y: entropy(x, y) + x.logsumexp(-1).square().mean(),
+    "entropy": lambda x, y: -(x.softmax(-1) * x.log_softmax(-1)).sum(-1),
+    "stopped gradient": lambda x, y: (x.detach().softmax(-1) * x).sum(dim=2),
+    "divergence": lambda x, y: F.kl_div(
+        x.log_softmax(-1), (2 * x).detach().softmax(-1), reduction="batchmean"
+    ),
+    "mean": lambda x, y: x.square().mean(),
+    "argmax": lambda x, y: x.argmax(-1),
+    "max": lambda x, y: torch.max(x, 2, keepdim=True).values,
+    "topk": lambda x, y: x.topk(3).values + x.detach().topk(k=3, dim=-1).indices,
+    "checkpointed": lambda x, y: checkpoint(entropy, x, y, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("name", TILED)
+def test_a_narrow_result_never_makes_the_logits(name):
+    assert compare(on_logits(TILED[name])) == ""
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        return 2 * logits
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 7 * gradient  # so that skipping it shows
+
+
+def written_to(logits, labels):
+    earlier, view = logits * 2, logits[:, 1:]
+    logits[..., -8:] = -5
+    view.mul_(3)
+    return entropy(logits, labels) + entropy(view, labels[:, 1:]) + earlier.mean()
+
+
+def operand_changes_later(logits, labels):
+    scale = torch.ones(WORDS)
+    scaled = logits + scale
+    scale += 1
+    return scaled.flip(0)
+
+
+def saved(logits):
+    torch.save(logits, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+READ = {
+    "across rows": lambda x, y: x.softmax(0).sum(-1),
+    "written to": written_to,
+    "reshaped in place": lambda x, y: x.detach().unsqueeze_(0).flip(2),
+    "operand changes later": operand_changes_later,
+    "custom function": lambda x, y: entropy(Doubled.apply(x), y),
+    "trained operand": lambda x, y: entropy(x * torch.ones(1, requires_grad=True), y),
+    "numpy": lambda x, y: torch.tensor(x.detach().numpy()),
+    "list": lambda x, y: torch.tensor(x[0, :2].tolist()),
+    "pickle": lambda x, y: pickle.loads(pickle.dumps(x.detach())),
+    "saved": lambda x, y: saved(x).detach(),
+    "deepcopy": lambda x, y: copy.deepcopy(x.detach()),
+    "printed": lambda x, y: torch.tensor(list(str(x.detach()).encode())),
+    "pointer": lambda x, y: torch.tensor(x[1].data_ptr() - x.data_ptr()),
+    "joined": lambda x, y: torch.cat([x, x.exp()]),
+    "dropout": lambda x, y: entropy(F.dropout(x), y),
+}
+
+
+@pytest.mark.parametrize("name", READ)
+def test_any_other_use_gets_eagers_values_and_gradients(name):
+    assert compare(on_logits(READ[name]))
+
+
+STEPS = [
+    lambda x: x[1:],
+    lambda x: x[..., 1:, :],
+    lambda x: x.transpose(0, -2),
+    lambda x: x.transpose(0, -1).sin().transpose(0, -1),
+    lambda x: x.flatten(0, -2),
+    lambda x: x.unsqueeze(0),
+    lambda x: x.contiguous(),
+    lambda x: x[..., :-3],
+    lambda x: x.split(2)[-1],
+    lambda x: x + x.detach().cos(),
+    lambda x: x.log_softmax(-1),
+    lambda x: x - x.amax(-1, keepdim=True),
+    lambda x: x * torch.arange(x.shape[-1]).cos(),
+    lambda x: x.clone().mul_(2),
+    lambda x: x.where(x > 0, 0.1 * x),
+    lambda x: x.float().double(),
+]
+ENDS = [lambda x: x.sum(-1), torch.mean, lambda x: x.logsumexp(-1), lambda x: x.sum(0)]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.sampled_from(STEPS), max_size=5), st.sampled_from(ENDS))
+def test_random_uses_match_eager(steps, end):
+    def use(logits, labels):
+        for step in steps:
+            logits = step(logits)
+        return end(logits)
+
+    compare(on_logits(use), rtol=1e-5, atol=1e-6)
+
+
+def by_an_optimizer(head):
+    torch.optim.SGD(head.parameters(), lr=10).step()
+
+
+def through_data(head):
+    for each in head.parameters():
+        each.data.mul_(2)
+
+
+@pytest.mark.parametrize("update", [by_an_optimizer, through_data])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_logits_keep_their_values_after_an_update(update, is_shared):
+    def use(head, hidden, labels):
+        head = head.share_memory() if is_shared else head
+        logits, address = head(hidden), head.weight.data_ptr
+        entropy(logits, labels).backward()
+        update(head)
+        hidden.data.zero_()
+        assert address()
+        return logits.detach().flip(0)
+
+    compare(use)
+
+
+def test_an_update_leaves_the_weight_where_it_was():
+    head, hidden, labels = setting()
+    address = head.weight.data_ptr()
+    with torch_overlay.applied(compile="aot_eager"):
+        logits = head(hidden)
+        entropy(logits, labels).backward()
+        by_an_optimizer(head)
+    assert isinstance(logits, Deferred)
+    assert head.weight.data_ptr() == address
+
+
+@pytest.mark.parametrize("is_early", [True, False], ids=["before the loss", "after"])
+@pytest.mark.parametrize("how", ["hook", "retain", "grad"])
+def test_the_logits_own_gradient_is_eagers(how, is_early):
+    def use(head, hidden, labels):
+        logits, seen = head(hidden), []
+        loss = None if is_early else entropy(logits * 2, labels)
+        if how == "hook":
+            logits.register_hook(lambda g: seen.append(g) or 3 * g)
+        elif how == "retain":
+            logits.retain_grad()
+        loss = entropy(logits * 2, labels) if is_early else loss
+        if how == "grad":
+            return torch.autograd.grad(loss, logits)[0]
+        loss.backward()
+        return seen[0] if seen else logits.grad
+
+    compare(use)
+
+
+def twice(head, hidden, labels):
+    loss = entropy(head(hidden), labels)
+    (3 * loss).backward(retain_graph=True)
+    return loss
+
+
+def second_order(head, hidden, labels):
+    loss = entropy(head(hidden), labels)
+    return torch.autograd.grad(loss, hidden, create_graph=True)[0].square()
+
+
+def batched(head, hidden, labels):
+    losses = entropy(head(hidden), labels, reduction="none")
+    seeds = torch.randn(3, len(losses), dtype=losses.dtype)
+    return torch.autograd.grad(losses, head.weight, seeds, is_grads_batched=True)[0]
+
+
+def distilled(head, hidden, labels):
+    with torch.no_grad():
+        teacher = head(hidden.flip(0))
+    student = head(hidden).log_softmax(-1)
+    return F.kl_div(student, teacher.log_softmax(-1), reduction="sum", log_target=True)
+
+
+def frozen(head, hidden, labels):
+    return entropy(head.requires_grad_(False)(hidden), labels)
+
+
+def evaluated(head, hidden, labels):
+    with torch.inference_mode():
+        logits = head(hidden)[:, 1:].float().contiguous()
+        results = entropy(logits, labels[:, 1:]), logits.reshape(-1)[5]
+    return sum(results) + logits.flip(0)[0, 0]
+
+
+@pytest.mark.parametrize(
+    "use", [twice, second_order, batched, distilled, frozen, evaluated]
+)
+def test_other_kinds_of_pass(use):
+    compare(use)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(dtype):
+    def use(head, hidden, labels):
+        with torch.autocast("cpu", dtype):
+            logits = head(hidden)
+            assert logits.dtype == dtype
+            return 100 * entropy(logits, labels)
+
+    assert compare(use, torch.float32, rtol=0.05, atol=0.02) == ""
+
+
+def test_a_scripts_compiled_loss_takes_them():
+    assert compare(on_logits(torch.compile(entropy, backend="aot_eager"))) is not None
+
+
+def test_a_bad_call_raises_as_in_eager():
+    head, hidden, labels = setting()
+    with torch_overlay.applied(compile="aot_eager"):
+        with pytest.raises(ValueError, match="batch_size"):
+            entropy(head(hidden), labels[1:])
+        with pytest.raises(IndexError, match="out of bounds"):
+            entropy(head(hidden), labels + WORDS)
+        loss = entropy(head(hidden), labels)
+        loss.backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            loss.backward()
+
+
+def test_a_total_reruns_nothing_and_holds_less_than_the_logits():
+    head, hidden, labels = setting(torch.float32)
+    hidden, labels = hidden.repeat(8, 1, 1), labels.repeat(8, 1)
+
+    def step():
+        entropy(head(hidden), labels).backward(inputs=[head.weight, hidden])
+
+    _, flops = observe(step)
+    with torch_overlay.applied(compile="aot_eager", memory_limit=1):
+        peak, own_flops = observe(step)
+    assert own_flops == flops
+    assert peak < labels.numel() * WORDS * 4 / 4
+
+
+def test_compiled_tiles_serve_every_length(monkeypatch):
+    monkeypatch.setattr(linear, "_FEWEST_TO_COMPILE", 0)
+    compiles, stock = [], CompiledTile._compile
+    monkeypatch.setattr(
+        CompiledTile, "_compile", lambda *given: compiles.append(1) or stock(*given)
+    )
+
+    def use(head, hidden, labels):
+        return sum(entropy(head(hidden[:, :n]), labels[:, :n]) for n in (32, 21, 18))
+
+    expected, _ = outcome(use, torch.float32)
+    with torch_overlay.applied(compile=True, memory_limit=1):
+        torch.testing.assert_close(outcome(use, torch.float32)[0], expected)
+    assert len(compiles) == 1
+
+
+def test_a_gpus_tiles_are_large_and_few():
+    per_row, total = 4 * 128_256, 4 * 128_256 * 2048
+    assert rows_in_a_tile(8192, per_row, 2**40, True, total) == 2048
+    # More tiles would need a total in fp32, which outweighs what they spare.
+    assert rows_in_a_tile(8192, per_row, 0, True, total) == 1024
+    assert rows_in_a_tile(8192, per_row, 0, True) == 256
+    assert rows_in_a_tile(2**17, per_row, 0, True, total) == 256
+    assert rows_in_a_tile(8192, per_row, 100 * per_row, False) == 64
