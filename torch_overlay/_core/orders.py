@@ -45,6 +45,7 @@ class Share(NamedTuple):
     retains_graph: bool
     offers_gradients: bool = False
     own_limit: int | None = None  # on one run's peak, with its outputs
+    logits_get_gradients: bool = False  # those that the graph returns beside its loss
 
     @property
     def limit(self) -> int:
@@ -88,6 +89,11 @@ def surrounded(graph: OpGraph, order: Order) -> OpGraph:
             return graph
     apart = tuple(surrounded(each, order) for each in graph.on_each_device)
     return dataclasses.replace(graph, surroundings=surroundings, on_each_device=apart)
+
+
+def logits_get_gradients(order: Order) -> bool:
+    """Few steps differentiate both a graph's loss and its logits."""
+    return isinstance(order, Share) and order.logits_get_gradients
 
 
 def offers_gradients(order: Order) -> bool:

@@ -12,13 +12,16 @@ from .._core.budget import choose_for_budget, StockChoice
 from .._core.footprint import unknown_footprint
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
-from .._core.orders import offers_gradients
+from .._core.orders import logits_get_gradients, offers_gradients
 from .._core.peak import PeakChoice
+from .._core.rewrites.absent_tangents import accept_zero_tensors, without_logits_tangent
 from .._core.rewrites.accumulation import with_offers
 from .._core.rules.obligations import find_obligations
 from .._core.rules.replay import clear_checkpoint_marks
 from .._core.split import split
+from .._options import Options
 from .._state import Observer, Partitioning, state
+from .._step.zeros import FootprintWithoutZeros
 from . import cache, compiles, our_series, peak_choice, records, variants
 from .input_names import leaves_among
 
@@ -49,6 +52,8 @@ def choose_saved_values(
     # A replay of a CUDA graph would not run the op that offers them.
     if offers_gradients(order) and not setting.uses_cuda_graphs():
         joint = with_offers(joint, leaves_among(joint.inputs))
+    if _expects_no_gradient_for_logits(options):
+        joint = without_logits_tangent(joint)
     # The default plan already keeps what is forced.
     forced_saves = memory_budget < 1 or options.plans_peak
     obligations = find_obligations(joint, forced_saves, setting.replay_devices(joint))
@@ -67,6 +72,17 @@ def choose_saved_values(
         state.partitioning.set(None)
         raise
     return list(current.choice.saved)
+
+
+def _expects_no_gradient_for_logits(options: Options) -> bool:
+    """``peak_limit`` must hold if they get one, and CUDA graphs copy their inputs."""
+    return (
+        options.memory_limit is not None
+        and options.peak_limit is None
+        and state.variant.get() is not None
+        and not setting.uses_cuda_graphs()
+        and not logits_get_gradients(variants.current_order())
+    )
 
 
 def solve_min_cut(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +112,9 @@ def extract_modules(
         current is None
         or (current.traced or current.joint).graph is not joint_module.graph
     ):
-        return stock(joint_module, saved_values, saved_sym_nodes, *args, **kwargs)
+        modules = stock(joint_module, saved_values, saved_sym_nodes, *args, **kwargs)
+        accept_zero_tensors(modules[1])  # a dry run's is edited as the real one will be
+        return modules
     state.partitioning.set(None)
 
     joint, choice = current.joint, current.choice
@@ -106,7 +124,6 @@ def extract_modules(
     if footprint is not None and len(joint.limited_devices) > 1:
         # A footprint adds up all devices, and each has a limit of its own.
         footprint = unknown_footprint(joint)
-    variants.keep_footprint(footprint)
     halves = split(
         joint,
         current.obligations,
@@ -116,6 +133,9 @@ def extract_modules(
         *args,
         **kwargs,
     )
+    if footprint is not None and (width := accept_zero_tensors(halves.backward)):
+        footprint = FootprintWithoutZeros(**vars(footprint), logits_width=width)
+    variants.keep_footprint(footprint)
     clear_checkpoint_marks(joint_module.graph)
     if isinstance(choice, PeakChoice) and setting.is_inductor_compiling():
         limits.protect(halves, joint, choice.is_default)

@@ -231,4 +231,5 @@ def _share(
         any(demand.stretch.drops_outputs for demand in own),
         any(demand.stretch.retains_graph for demand in own),
         offers_gradients,
+        logits_get_gradients=site.frame.logits_get_gradients,
     )

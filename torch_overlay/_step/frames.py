@@ -27,6 +27,7 @@ class Frame:
     expected_runs: int
     is_pinned: bool = False  # it may not be compiled again
     is_closed: bool = False  # Dynamo has given up compiling its code
+    logits_get_gradients: bool = False  # once seen of those returned beside its loss
     # Of its first plan, by piece. Pieces that cannot be modelled have none.
     footprints: dict[int, Footprint] = field(default_factory=dict)
     # A share that turned out to allow the default plan spares compiling that again.
@@ -73,6 +74,7 @@ class Run:
     accumulator: Accumulator | None = None
     # Tells apart the user's checkpoints, which drop what is saved and rebuild it later.
     checkpoint: int | None = None
+    logits_width: int = 0  # of the outputs whose gradient may be a zero without memory
 
 
 @dataclass(eq=False)

@@ -1,5 +1,6 @@
 """Which runs of compiled graphs hold tensors for a backward."""
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, MutableMapping, Sequence
@@ -12,6 +13,7 @@ from .accumulator import Accumulator
 from .callbacks import untraced
 from .frames import Frame, Run
 from .observation import Observation
+from .zeros import with_free_zeros
 
 
 def is_in_backward() -> bool:
@@ -30,6 +32,7 @@ class Runs:
         self._has_run = self.had_backward = False
         self._checkpoint: Callable[[], Any] = lambda: None
         self.checkpoints = 0
+        self.surprised_plans = False  # in this pass, with a gradient for some logits
         # Never below the true counts, which take longer to find.
         self._counts: Counter[Frame] = Counter()
 
@@ -45,7 +48,7 @@ class Runs:
         return self._has_run and (self.had_backward or not self._holding)
 
     def begin_pass(self) -> None:
-        self._has_run = self.had_backward = False
+        self._has_run = self.had_backward = self.surprised_plans = False
         self._recount()
 
     def begin_checkpoint(self, checkpoint: Any) -> None:
@@ -86,7 +89,13 @@ class Runs:
             node.register_prehook(untraced(self._release, weakref.ref(node)))
             if run.offers_gradients:
                 run.accumulator = Accumulator(node)
+            if run.logits_width and not run.site.frame.logits_get_gradients:
+                note = functools.partial(self._note_gradient, run.site.frame)
+                outputs = with_free_zeros(outputs, node, run.logits_width, note)
         return outputs, node
+
+    def _note_gradient(self, frame: Frame) -> None:
+        frame.logits_get_gradients = self.surprised_plans = True
 
     def _dropped_tensors(self) -> int:
         return len(getattr(self._checkpoint(), "weak_holders", ()))

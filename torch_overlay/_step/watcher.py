@@ -23,6 +23,7 @@ from .observation import Observation
 from .recording import Recording
 from .runs import is_in_backward, Runs
 from .tuning import benchmarks_run
+from .zeros import FootprintWithoutZeros
 
 
 # Forwards that no backward follows would otherwise be recorded without end.
@@ -130,6 +131,8 @@ class Watcher:
                 self._used[frame, sizes] = variant.orders
         held = footprint.held(sizes)
         run = Run(site, variant.name, sizes, held, footprint.offers_gradients)
+        if isinstance(footprint, FootprintWithoutZeros):
+            run.logits_width = footprint.logits_width
         if (recording := self._pass.recording) is None or recording.meter is None:
             return self._runs.call(run, function, args)[0]
         if len(recording) > _MOST_MARKS:
@@ -272,6 +275,7 @@ class Watcher:
         self._learn()
         if self._pass.has_compiled:
             self._gauge.distrust()  # a backward is compiled when it first runs
+        self._must_relearn |= self._runs.surprised_plans
         self._runs.begin_pass()
         if not self._runs.holding:
             self._used.clear()

@@ -1,0 +1,153 @@
+"""Logits that are returned beside the loss, and what their gradient costs."""
+
+import pytest
+from support import last_plan, live_bytes
+
+import torch
+import torch.nn.functional as F
+import torch_overlay
+from torch._dynamo import compiled_autograd
+from torch_overlay._cli.probe import observe
+from torch_overlay._patching import partitioner, peak_choice
+
+
+BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+CLASSES, ROWS = 1024, 512
+LOGITS_BYTES = 4 * CLASSES * ROWS
+
+
+def model(x, body, head, labels):
+    logits = (x @ body).tanh() @ head
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits
+
+
+def capped(x, body, head, labels):
+    logits = ((x @ body).tanh() @ head / 3).tanh() * 3
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits
+
+
+def loss_alone(loss, logits):
+    return loss
+
+
+class Script:
+    def __init__(self, backend="aot_eager", function=model, width=16, **settings):
+        self.weights = [
+            (torch.randn(width, n) / width**0.5).requires_grad_()
+            for n in (width, CLASSES)
+        ]
+        labels = torch.randint(CLASSES, (4, ROWS // 4))
+        self.inputs = torch.randn(4, ROWS // 4, width), *self.weights, labels
+        self.optimizer, self.function = torch.optim.SGD(self.weights, 0), function
+        self.compiled = torch.compile(function, backend=backend, **settings)
+
+    def train(self, total=loss_alone):
+        self.optimizer.zero_grad()
+        loss, logits = self.compiled(*self.inputs)
+        total(loss, logits).backward()
+        self.optimizer.step()
+
+    def step(self, total=loss_alone):
+        """Return the peak, in copies of the logits. The gradients must be eager's."""
+        self.optimizer.zero_grad()
+        peak = observe(lambda: self.train(total))[0]
+        expected = torch.autograd.grad(
+            total(*self.function(*self.inputs)), self.weights
+        )
+        actual = tuple(weight.grad for weight in self.weights)
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+        return peak / LOGITS_BYTES
+
+
+def both(loss, logits):
+    return loss + logits[1, 2].sum()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("is_tiled", [True, False], ids=["tiled", "whole"])
+def test_no_zeros_are_allocated(backend, is_tiled, monkeypatch):
+    monkeypatch.setattr(peak_choice, "may_tile", lambda: is_tiled)
+    peaks = []
+    for limit in ("1TiB", "2TiB"):  # so that the second is not served from the cache
+        torch.compiler.reset()
+        torch_overlay.apply(memory_limit=limit)
+        script = Script(backend)
+        script.train()
+        peaks.append(script.step())
+        assert ("runs in tiles" in last_plan().tiling) == is_tiled
+        monkeypatch.setattr(partitioner, "without_logits_tangent", lambda joint: joint)
+    assert peaks[0] < peaks[1] - 0.8
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_share_does_not_count_them_until_the_logits_get_a_gradient(backend, recwarn):
+    script = Script(backend)
+    torch_overlay.apply(memory_limit=live_bytes() + int(1.8 * LOGITS_BYTES))
+    for _ in range(4):
+        script.train()
+    assert script.step() <= 1.8
+    graphs = torch_overlay.status().graphs
+    assert "its share" in graphs[-1].reason
+    assert all(each.predicted_peak < 1.8 * LOGITS_BYTES for each in graphs)
+    assert not [w for w in recwarn if "torch_overlay" in str(w.message)]
+    for _ in range(4):
+        script.train(both)
+    script.step(both)
+    assert torch_overlay.status().graphs[-1].predicted_peak > 2 * LOGITS_BYTES
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"width": 16},
+        {"width": 256, "function": capped},
+        pytest.param({"width": 16, "dynamic": True}, marks=pytest.mark.slow),
+        pytest.param({"width": 256, "dynamic": True}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_gradients_are_right_whichever_output_gets_one(backend, settings):
+    def scaled_in_place(loss, logits):
+        loss /= 4
+        return loss
+
+    torch_overlay.apply(memory_limit="1TiB")
+    script = Script(backend, **settings)
+    script.train()
+    script.step(scaled_in_place)
+    script.step(both)
+    script.step(lambda loss, logits: logits.square().mean())
+    script.step()
+    torch_overlay.revert()
+    script.step()
+
+
+@pytest.mark.parametrize("width", [16, 256], ids=["tiled", "whole"])
+def test_other_kinds_of_backward(width):
+    torch_overlay.apply(memory_limit="1TiB")
+    script, scales = Script(width=width), torch.tensor([1.0, 2.0])
+
+    def gradients(function):
+        loss = function(*script.inputs)[0]
+        settings = {"inputs": script.weights, "retain_graph": True}
+        batched = torch.autograd.grad(
+            loss, grad_outputs=scales, is_grads_batched=True, **settings
+        )
+        with torch.autograd.set_detect_anomaly(True):
+            return batched, torch.autograd.grad(loss, **settings)
+
+    with torch._functorch.config.patch(donated_buffer=False):
+        torch.testing.assert_close(gradients(script.compiled), gradients(model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_autograd(backend):
+    torch_overlay.apply(memory_limit="1TiB")
+    script = Script(backend, width=256)
+    expected = torch.autograd.grad(model(*script.inputs)[0], script.weights)
+    loss = script.compiled(*script.inputs)[0]
+    with compiled_autograd._enable(torch.compile(backend=backend)):
+        loss.backward()
+    torch.testing.assert_close([w.grad for w in script.weights], list(expected))
