@@ -35,6 +35,18 @@ def give_way(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
+@torch.compiler.disable(recursive=False)
+def run_backward(*args: Any, **kwargs: Any) -> Any:
+    """A profiler cannot be stopped from within a backward, but it can right after."""
+    has_failed = True
+    try:
+        gradients = torch.autograd.graph._engine_run_backward(*args, **kwargs)
+        has_failed = False
+        return gradients
+    finally:
+        untraced(_note_backward)(has_failed)
+
+
 def note_checkpoint(
     stock: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
 ) -> None:
@@ -74,6 +86,11 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
 def _note_step(optimizer: torch.optim.Optimizer) -> None:
     if training := current_training():
         training.optimizer_stepped(optimizer)
+
+
+def _note_backward(has_failed: bool) -> None:
+    if training := current_training():
+        training.backward_ended(has_failed)
 
 
 def _abandon() -> None:

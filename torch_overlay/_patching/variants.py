@@ -31,7 +31,9 @@ def current_training() -> Training | None:
         return None
     with state.lock:
         if options not in state.trainings:
-            state.trainings[options] = Training(options.memory_limit, state.warn_once)
+            state.trainings[options] = Training(
+                options.memory_limit, state.warn_once, options.compile is not None
+            )
         return state.trainings[options]
 
 
@@ -102,6 +104,7 @@ def compile_piece(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     @functools.wraps(compiled)
     def call(*inputs: Any) -> Any:
         nonlocal is_new
+        training.raise_interrupt()
         # DDP runs each piece on fake tensors, to compile the next.
         if TracingContext.try_get() or not _is_current(training):
             return compiled(*inputs)
@@ -154,8 +157,13 @@ def _guard(training: Training, variant: Variant, sources: Sequence[str]) -> None
     advisor = training.advisor(frame.device)
 
     def is_due(*values: int) -> bool:
-        if not _is_current(training):
+        try:
+            return not _is_current(training) or has_its_orders(values)
+        except KeyboardInterrupt as interrupt:
+            training.interrupt = interrupt
             return True
+
+    def has_its_orders(values: Sequence[int]) -> bool:
         variant.sizes = tuple(zip(variant.symbols, values))
         due = advisor.orders_for(frame, variant.sizes)
         is_missing = due != variant.orders and due not in frame.compiled_for

@@ -1,19 +1,22 @@
 """What is said of a whole training step."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .text import format_bytes
 
 
+_COMPILE = "pass compile=True to apply(), or --compile to run"
+# Logits are blamed from this share of what a step adds. Their loss holds more copies.
+_WEIGHTY_LOGITS = 0.1
+
 NOTHING_COMPILED = (
-    "memory_limit is unused, since no training graph has been compiled. Wrap the model "
-    "in torch.compile(), or give the transformers Trainer torch_compile=True."
+    "memory_limit is unused, since no training graph has been compiled. To have the "
+    f"model compiled for you, {_COMPILE}. Or wrap it in torch.compile()."
 )
-OWN_CHECKPOINTS = (
-    "the model's own checkpointing recomputes its regions however much room "
-    "memory_limit leaves, and keeps a better plan out of reach. Turn it off: remove "
-    "gradient_checkpointing_enable() or torch.utils.checkpoint, or give a trainer "
-    "gradient_checkpointing=False."
+NOTHING_FOUND = (
+    "memory_limit is unused, since no training graph has been compiled. The compile "
+    "option acts when an nn.Module is called in training, with gradients on."
 )
 PAST_RECOMPILE_LIMIT = (
     "a function reached torch._dynamo.config.recompile_limit, so it runs eagerly on "
@@ -70,38 +73,58 @@ class StepRecord:
         return text
 
 
-def over_the_limit(step: StepRecord, has_checkpoints: bool, held_twice: int) -> str:
-    causes = [
-        (
-            step.resting,
-            "what rests between steps: weights, optimizer state and kept tensors",
-            "Try a lighter optimizer, lower precision, LoRA or sharding.",
-        ),
-        (
-            step.rest,
-            "gradients, and what runs outside the compiled graphs",
-            "Try compiling more of the step, the loss above all, or a smaller batch.",
-        ),
-        *(
-            (
-                graph.bytes,
-                f"graph {graph.name} ({_runs(graph.runs)})",
-                "Try a smaller batch with gradient accumulation.",
-            )
-            for graph in step.graphs
-        ),
-    ]
-    size, cause, advice = max(causes)
-    if has_checkpoints:
-        advice += " Turning off the model's own checkpointing may allow a lower plan."
-    if held_twice:
+class Logits(NamedTuple):
+    """The largest that a compiled graph returned."""
+
+    bytes: int = 0
+    come_with_a_loss: bool = False
+
+
+class Circumstances(NamedTuple):
+    """What may explain a step's peak."""
+
+    gradients: int  # the bytes of finished ones, at the peak
+    held_twice: int
+    logits: Logits
+    has_checkpoints: bool
+    is_on_first_plans: bool
+    compiles_regions: bool  # the compile option is set, so it is no use to advise it
+
+
+def over_the_limit(step: StepRecord, facts: Circumstances) -> str:
+    size, cause, advice = max(_parts(step, facts))
+    is_hopeless = step.resting >= step.limit
+    added = step.peak - step.resting
+    if facts.logits.bytes >= _WEIGHTY_LOGITS * added > 0 and not is_hopeless:
+        advice = _about_logits(facts)
+    elif facts.is_on_first_plans and step.graphs and not is_hopeless:
+        advice = (
+            "This step ran on first plans, which are made before any is measured. "
+            f"Later ones are made for the limit, and may be lower. {advice}"
+        )
+    if facts.has_checkpoints and not facts.compiles_regions:
         advice += (
-            f" {format_bytes(held_twice)} of gradients could not be added in place, as "
-            "with hooks on their parameters, or autograd.grad()."
+            " Turning off the model's own checkpointing may allow a lower plan; "
+            "compile=True takes it over."
+        )
+    if facts.held_twice:
+        advice += (
+            f" {format_bytes(facts.held_twice)} of gradients could not be added in "
+            "place, as with hooks on their parameters, or autograd.grad()."
         )
     return (
         f"{_excess(step.peak, step.limit)} The largest part, {format_bytes(size)}, is "
         f"{cause}. {advice}"
+    )
+
+
+def own_checkpoints(compiles_regions: bool) -> str:
+    takeover = f" Or {_COMPILE}, which takes it over." * (not compiles_regions)
+    return (
+        "the model's own checkpointing recomputes its regions however much room "
+        "memory_limit leaves, and keeps a better plan out of reach. Turn it off: "
+        "remove gradient_checkpointing_enable() or torch.utils.checkpoint, or give a "
+        f"trainer gradient_checkpointing=False.{takeover}"
     )
 
 
@@ -128,6 +151,46 @@ def unmeasured(peak: int, limit: int, has_measured: bool) -> str:
         f"{_excess(peak, limit)} Measured steps were within it, so look first at what "
         "runs between them, such as evaluation or saving."
     )
+
+
+def _parts(step: StepRecord, facts: Circumstances) -> list[tuple[int, str, str]]:
+    """Return each part of the peak: its bytes, what it is, and what to try."""
+    smaller_batch = "Try a smaller batch with gradient accumulation."
+    outside = f"Try compiling more of the step, the loss above all, or {_COMPILE}."
+    gradients = min(facts.gradients, step.rest)
+    return [
+        (
+            step.resting,
+            "what rests between steps: weights, optimizer state and kept tensors",
+            "Try a lighter optimizer, lower precision, LoRA or sharding.",
+        ),
+        (gradients, "gradients", "Try lower precision, LoRA or sharding."),
+        (
+            step.rest - gradients,
+            "what runs outside the compiled graphs",
+            smaller_batch if facts.compiles_regions else outside,
+        ),
+        *(
+            (each.bytes, f"graph {each.name} ({_runs(each.runs)})", smaller_batch)
+            for each in step.graphs
+        ),
+    ]
+
+
+def _about_logits(facts: Circumstances) -> str:
+    size = format_bytes(facts.logits.bytes)
+    if facts.logits.come_with_a_loss:
+        text = (
+            f"A compiled graph returns its logits, so all {size} of them are made. "
+            "Compile a function that returns only the loss"
+        )
+    else:
+        text = (
+            f"A compiled graph ends at {size} of logits, as at a graph break before "
+            "the loss, so the two cannot run in tiles. Compile them as one graph "
+            "(TORCH_LOGS=graph_breaks shows any break)"
+        )
+    return f"{text}." if facts.compiles_regions else f"{text}, or {_COMPILE}."
 
 
 def _excess(peak: int, limit: int) -> str:

@@ -1,6 +1,7 @@
 """Finding what the process holds, from the objects that Python tracks."""
 
 import gc
+import weakref
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -14,7 +15,10 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 class Census:
-    """It holds on to the parameters and optimizers until it is released."""
+    """It holds on to what it finds until the storages are taken.
+
+    No ``__torch_function__`` runs, and a tensor that cannot be read is passed over.
+    """
 
     def __init__(self, device: torch.device, known: Iterable[Any] = ()) -> None:
         """``known`` adds objects, since ``gc.freeze()`` hides those made before it."""
@@ -28,48 +32,49 @@ class Census:
         self.optimizers = [o for o in found if isinstance(o, torch.optim.Optimizer)]
         self._replicas = [o for o in found if isinstance(o, DistributedDataParallel)]
         self._tensors = {id(o): o for o in found if isinstance(o, Tensor)}
-        self.parameters = [
-            tensor
-            for tensor in self._tensors.values()
-            if isinstance(tensor, nn.Parameter) or _is_leaf_with_gradient(tensor)
-            if tensor.requires_grad and list(parts_of(tensor, device))
-        ]
+        with torch._C.DisableTorchFunction():
+            trained = (t for t in self._tensors.values() if _is_trained(t, device))
+            self._parameters = list(map(weakref.ref, trained))
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [each for known in self._parameters if (each := known()) is not None]
 
     def take_storages(self) -> tuple[list[UntypedStorage], int]:
         """Return the storages that PyTorch allocated, and all other tensor bytes.
 
-        Call it once: it lets go of the tensors.
+        Call it once: it lets go of all that was found.
         """
         tensors = [*self._tensors.values(), *_gradients(self.parameters)]
-        self._tensors = {}
+        replicas = self._replicas
+        self._tensors, self.optimizers, self._replicas = {}, [], []
         storages: dict[int, UntypedStorage] = {}
         # A mapped file is one storage, of which a model may use little.
         borrowed: dict[int, int] = {}
-        for part in (p for tensor in tensors for p in parts_of(tensor, self.device)):
-            storage = part.untyped_storage()
-            if storage.resizable():
-                storages[storage._cdata] = storage
-            else:
-                size = min(part.nbytes, storage.nbytes())
-                borrowed[part.data_ptr()] = max(borrowed.get(part.data_ptr(), 0), size)
+        with torch._C.DisableTorchFunction():
+            for part in (p for each in tensors for p in _readable(each, self.device)):
+                storage = part.untyped_storage()
+                if storage.resizable():
+                    storages[storage._cdata] = storage
+                else:
+                    size, address = min(part.nbytes, storage.nbytes()), part.data_ptr()
+                    borrowed[address] = max(borrowed.get(address, 0), size)
         # DDP keeps its buckets where Python cannot see them.
         buckets = sum(
             bytes_of(each for each in replica.parameters() if each.requires_grad)
-            for replica in self._replicas
+            for replica in replicas
             if not getattr(replica, "gradient_as_bucket_view", True)
         )
         return list(storages.values()), sum(borrowed.values()) + buckets
-
-    def release(self) -> None:
-        self.optimizers, self._replicas, self.parameters = [], [], []
 
     def gradient_bytes(self) -> int:
         return bytes_of(_gradients(self.parameters), self.device)
 
 
 def bytes_of(tensors: Iterable[Any], device: torch.device | None = None) -> int:
-    parts = (part for tensor in tensors for part in parts_of(tensor, device))
-    return sum(min(part.nbytes, part.untyped_storage().nbytes()) for part in parts)
+    with torch._C.DisableTorchFunction():
+        parts = (part for tensor in tensors for part in parts_of(tensor, device))
+        return sum(min(part.nbytes, part.untyped_storage().nbytes()) for part in parts)
 
 
 def parts_of(tensor: Any, device: torch.device | None) -> Iterator[Tensor]:
@@ -106,9 +111,25 @@ _WRAPPERS = (
 )
 
 
-def _is_leaf_with_gradient(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.is_leaf and tensor.grad is not None
+def _readable(tensor: Any, device: torch.device) -> list[Tensor]:
+    """A subclass that is half built, or has let go of its parts, may raise anything."""
+    try:
+        return list(parts_of(tensor, device))
+    except Exception:
+        return []
 
 
-def _gradients(parameters: Iterable[Tensor]) -> Iterator[Tensor | None]:
-    return (parameter.grad for parameter in parameters)
+def _is_trained(tensor: Tensor, device: torch.device) -> bool:
+    try:
+        has_gradient = (
+            type(tensor) is Tensor and tensor.is_leaf and tensor.grad is not None
+        )
+    except RuntimeError:  # a view, taken under no_grad, of a weight that has changed
+        return False
+    is_weight = has_gradient or isinstance(tensor, nn.Parameter)
+    return is_weight and tensor.requires_grad and bool(_readable(tensor, device))
+
+
+def _gradients(parameters: Iterable[Tensor]) -> list[Tensor | None]:
+    with torch._C.DisableTorchFunction():
+        return [parameter.grad for parameter in parameters]

@@ -51,7 +51,7 @@ def can_start() -> bool:
 
 class Meter:
     def __init__(self, census: Census, gauge: Gauge) -> None:
-        self._gauge, self._thread = gauge, threading.get_ident()
+        self._gauge, self._thread = gauge, threading.current_thread()
         self._counts: list[Counts] = []
         # What the allocator had reserved and could not use, near the highest mark.
         self.unusable = self._listed_at = 0
@@ -79,7 +79,13 @@ class Meter:
 
     @property
     def can_stop(self) -> bool:
-        return threading.get_ident() == self._thread and not is_in_backward()
+        is_own = threading.current_thread() is self._thread
+        return is_own and _is_profiling() and not is_in_backward()
+
+    @property
+    def is_lost(self) -> bool:
+        """Its profiler has ended with its thread."""
+        return not self._thread.is_alive()
 
     def mark(self) -> bool:
         """Return False in a thread whose allocations are not followed."""
@@ -131,8 +137,12 @@ def _gpu_reading(changes: list[int], before: Counts, after: Counts) -> Reading:
     return Reading(before.current, max(bound, before.current))
 
 
+def _is_profiling() -> bool:
+    return torch._C._autograd._profiler_type() == _profiler.ActiveProfilerType.LEGACY
+
+
 def _emit(name: str) -> bool:
-    if torch._C._autograd._profiler_type() != _profiler.ActiveProfilerType.LEGACY:
+    if not _is_profiling():
         return False
     torch.autograd._enable_record_function(True)
     with _profiler._RecordFunctionFast(name):

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import nn, Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._core.planner.surroundings import Phase
-from .._report.step import GraphUse, StepRecord
+from .._report.step import GraphUse, Logits, StepRecord
 from .accumulator import Offers
 from .callbacks import untraced
 from .census import bytes_of, Census, parts_of
@@ -23,6 +23,8 @@ from .tuning import benchmarks_run
 
 # Dropped outputs below this share of all outputs, such as a loss, change no plan.
 _NEGLIGIBLE_OUTPUTS = 0.05
+# A head's weight is at least this many times longer than wide. An MLP's is less so.
+_HEAD_PROPORTION = 8
 
 
 class _Mark(NamedTuple):
@@ -53,6 +55,7 @@ class Recording:
         self._differentiated: dict[int, int] = {}
         self._trained_bytes = bytes_of(census.parameters, census.device)
         self._resting = 0
+        self.logits = Logits()
         self._benchmarks, self.was_tuned = benchmarks_run(), False
         self.meter: Meter | None = Meter(census, gauge)
         self._mark("between")
@@ -68,6 +71,10 @@ class Recording:
     def held_twice(self) -> int:
         """The most bytes of new gradients that a backward kept beside old ones."""
         return max(min(mark.offers.refused, mark.gradients) for mark in self._marks)
+
+    @property
+    def gradients_at_peak(self) -> int:
+        return self._highest()[0].gradients
 
     def call(self, run: Run, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         device = self._census.device
@@ -85,6 +92,7 @@ class Recording:
             self._mark("between")
         returned = (_storages(each, device).items() for each in outputs)
         self._outputs[run] = {s: n for o in returned for s, n in o if s not in given}
+        self.logits = max(self.logits, _logits_among(outputs, args))
         if node is not None:
             node.register_prehook(untraced(self._before_backward, run))
             node.register_hook(untraced(self._after_backward, run, leaves))
@@ -103,8 +111,12 @@ class Recording:
             for i in (0, -1)
         )
         self._resting = max(min(first, last - self._live_outputs()), 0)
-        self._census.release()
         return replace(self._split_peak(limit), unusable=meter.unusable)
+
+    def abandon(self) -> None:
+        meter, self.meter = self.meter, None
+        if meter is not None:
+            meter.stop()
 
     def observation(self) -> Observation:
         """Call it as the next pass begins, to see which outputs the script has kept."""
@@ -165,8 +177,11 @@ class Recording:
         outputs = {s: n for each in self._outputs.values() for s, n in each.items()}
         return sum(size for storage, size in outputs.items() if not storage.expired())
 
+    def _highest(self) -> tuple[_Mark, Reading]:
+        return max(zip(self._marks, self._readings), key=lambda pair: pair[1].peak)
+
     def _split_peak(self, limit: int) -> StepRecord:
-        mark, reading = max(zip(self._marks, self._readings), key=lambda p: p[1].peak)
+        mark, reading = self._highest()
         runs, used = Counter[str](), Counter[str]()
         for run in mark.holding:
             runs[run.name] += run.site.is_first
@@ -180,6 +195,20 @@ class Recording:
         rest = reading.peak - self._resting - used.total()
         device = str(self._census.device)
         return StepRecord(device, limit, reading.peak, self._resting, graphs, rest)
+
+
+def _logits_among(outputs: Sequence[Any], args: Sequence[Any]) -> Logits:
+    """Logits are as wide as the long side of a head's weight."""
+    shapes = (t.shape for t in args if _is_weight(t) and t.dim() == 2)
+    classes = {max(s) for s in shapes if max(s) >= _HEAD_PROPORTION * min(s)}
+    trained = [t for t in outputs if isinstance(t, Tensor) and t.requires_grad]
+    logits = (t for t in trained if t.dim() > 1 and t.shape[-1] in classes)
+    return Logits(bytes_of(logits), any(not each.dim() for each in trained))
+
+
+def _is_weight(given: Any) -> bool:
+    is_trained = isinstance(given, Tensor) and given.requires_grad and given.is_leaf
+    return is_trained or isinstance(given, nn.Parameter)
 
 
 def _storages(tensor: Any, device: Any) -> dict[StorageWeakRef, int]:

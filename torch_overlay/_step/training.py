@@ -19,9 +19,15 @@ _UPDATES_BEFORE_A_WARNING = 3
 
 
 class Training:
-    def __init__(self, limit: int | str | None, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        limit: int | str | None,
+        warn: Callable[[str], None],
+        compiles_regions: bool = False,
+    ) -> None:
         """Without a limit, runs are only counted."""
         self._limit, self._warn = limit, warn
+        self._compiles_regions = compiles_regions
         self.frames: dict[Any, Frame] = {}
         self.watchers: dict[torch.device, Watcher] = {}
         self._counter = RepeatCounter()
@@ -29,6 +35,8 @@ class Training:
         self._has_compiled = False
         # The code for which a guard of ours has just found the wrong plan.
         self.refused: CodeType | None = None
+        # Dynamo would swallow one from a guard, so it waits for the graph's call.
+        self.interrupt: KeyboardInterrupt | None = None
         self._updates = 0
 
     def advisor(self, device: torch.device) -> Watcher | RepeatCounter:
@@ -37,7 +45,9 @@ class Training:
         if device not in self.watchers:
             limit = limit_in_bytes(self._limit, device)
             is_share = isinstance(self._limit, str)
-            self.watchers[device] = Watcher(device, limit, is_share)
+            self.watchers[device] = Watcher(
+                device, limit, is_share, self._compiles_regions
+            )
         return self.watchers[device]
 
     def compiled(self) -> None:
@@ -73,6 +83,20 @@ class Training:
         for watcher in self.watchers.values():
             watcher.stop_measuring(unless_under_way)
 
+    def backward_ended(self, has_failed: bool) -> None:
+        for watcher in self.watchers.values():
+            if has_failed:
+                watcher.abandon_measuring()
+            else:
+                watcher.backward_ended()
+
+    def raise_interrupt(self) -> None:
+        interrupt, self.interrupt = self.interrupt, None
+        if interrupt is not None:
+            for watcher in self.watchers.values():
+                watcher.abandon_measuring()
+            raise interrupt
+
     def forget_graphs(self) -> None:
         self.stop_measuring()
         self.send_warnings()
@@ -86,7 +110,8 @@ class Training:
 
     def warn_if_unused(self) -> None:
         if self._limit is not None and not self._has_compiled:
-            self._warn(words.NOTHING_COMPILED)
+            is_searched = self._compiles_regions
+            self._warn(words.NOTHING_FOUND if is_searched else words.NOTHING_COMPILED)
 
     def send_warnings(self) -> None:
         """They wait for this, since Dynamo would swallow one that a guard raised."""

@@ -3,6 +3,7 @@
 A pass that is like none measured so far runs on frugal plans, and is measured.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,9 @@ from .zeros import FootprintWithoutZeros
 # Forwards that no backward follows would otherwise be recorded without end.
 _MOST_MARKS = 20_000
 _PASSES_BEFORE_A_WARNING = 8
+# After this many new passes in a row, they are measured only at each power of two,
+# and at each multiple of the second number.
+_MOST_NEWS_IN_A_ROW, _LONGEST_WAIT = 8, 64
 
 
 @dataclass
@@ -52,7 +56,11 @@ class _Pass:
 
 class Watcher:
     def __init__(
-        self, device: torch.device, limit: int, is_share: bool = False
+        self,
+        device: torch.device,
+        limit: int,
+        is_share: bool = False,
+        compiles_regions: bool = False,
     ) -> None:
         """A share of the device must hold what its allocator wastes, too."""
         self.ledger, self._runs = Ledger(limit), Runs()
@@ -62,6 +70,7 @@ class Watcher:
         self._device, self._gauge = device, gauge_for(device)
         self._is_metered = not meter.why_unmeasured(device)
         self._is_cuda, self._is_share = device.type == "cuda", is_share
+        self._compiles_regions = compiles_regions
         self._unusable = 0
         # Autotuning is blamed for this peak once a step without it is seen to fit.
         self._tuned_peak = 0
@@ -76,7 +85,8 @@ class Watcher:
         self._measured: _Pass | None = None
         self._highest = self._gauge.highest()
         self._tolerance = self.ledger.slack
-        self._refusals = self._passes_without_backward = 0
+        self._refusals = self._passes_without_backward = self._news_in_a_row = 0
+        self._updating_thread = threading.main_thread()
 
     def orders_for(self, frame: Frame, sizes: Values) -> Orders:
         """Dynamo asks this of several variants, so asking must commit to none."""
@@ -137,26 +147,31 @@ class Watcher:
             return self._runs.call(run, function, args)[0]
         if len(recording) > _MOST_MARKS:
             self.stop_measuring()
-        return recording.call(run, function, args)
+        try:
+            return recording.call(run, function, args)
+        except BaseException:
+            self.abandon_measuring()
+            raise
 
     def call_without_backward(
         self, function: Callable[..., Any], args: Sequence[Any], is_new: bool
     ) -> Any:
         if self._is_capturing():
             return function(*args)
-        is_new |= self._must_check_evaluation
+        is_due = is_new or self._must_check_evaluation
         if self._trains_in_backward and not is_in_backward():
             # Under reentrant checkpoints, this is how a pass begins.
             self._turn_over()
             if self._wants_to_measure:
                 self._measure(args)
-        elif is_new and self._is_metered and meter.can_start() and not self._runs:
+        elif is_due and self._is_metered and meter.can_start() and not self._runs:
             census = Census(self._device, args)
             recording = Recording(census, self._gauge, self._runs)
             try:
                 return function(*args)
             finally:
-                self._must_check_evaluation = self._finish(recording) is None
+                record = self._finish(recording, self._cudnn_tunes(is_new))
+                self._must_check_evaluation = record is None
         return function(*args)
 
     def checkpoint_began(self, checkpoint: Any) -> None:
@@ -170,20 +185,49 @@ class Watcher:
             self._must_relearn = self._pass.state_grew = True
         self._state_sizes[optimizer] = len(optimizer.state)
         self._pass.optimizers_stepped += 1
+        self._updating_thread = threading.current_thread()
         # Some never step, such as a trainer's wrapper around the real one.
         in_use = sum(size is not None for size in self._state_sizes.values())
         if self._pass.optimizers_stepped >= in_use:
             self.stop_measuring()
 
-    def stop_measuring(self, unless_under_way: bool = False) -> None:
-        current = self._measured
-        if current is None or (recording := current.recording) is None:
+    def backward_ended(self) -> None:
+        """Measuring goes on only for what is to come: more backwards, or an update."""
+        if self._measured is None or self._runs or not self._runs.had_backward:
             return
-        if recording.meter is None or not recording.meter.can_stop:
+        is_elsewhere = threading.current_thread() is not self._updating_thread
+        if is_elsewhere or not self._awaits_update():
+            self.stop_measuring()
+
+    def stop_measuring(self, unless_under_way: bool = False) -> None:
+        current, recording = self._measured, self._stoppable()
+        if current is None or recording is None:
             return
         if unless_under_way and self._runs.holding and not recording.has_backward:
             return
-        self._measured, current.record = None, self._finish(recording)
+        self._measured = None
+        is_cudnn_tuning = self._cudnn_tunes(current.has_compiled)
+        current.record = self._finish(recording, is_cudnn_tuning)
+
+    def abandon_measuring(self) -> None:
+        """A pass that an exception has cut short teaches nothing."""
+        if (recording := self._stoppable()) is not None:
+            self._measured, self._wants_to_measure = None, True
+            recording.abandon()
+
+    def _stoppable(self) -> Recording | None:
+        """Return the recording that is under way, if this thread can end it now."""
+        recording = None if self._measured is None else self._measured.recording
+        if recording is None or recording.meter is None:
+            return None
+        if recording.meter.is_lost:
+            self._measured = recording.meter = None
+            return None
+        return recording if recording.meter.can_stop else None
+
+    def _awaits_update(self) -> bool:
+        groups = (g for each in self._state_sizes for g in each.param_groups)
+        return any(p.grad is not None for g in groups for p in g["params"])
 
     def _is_capturing(self) -> bool:
         """A capture is no step: nothing runs, and its memory is a pool of its own."""
@@ -254,7 +298,7 @@ class Watcher:
         if current.recording is not None or current.was_refused or not self._is_metered:
             return
         # An evaluation that forgot no_grad() is measured ever more rarely.
-        if misses & (misses - 1):
+        if misses & (misses - 1) or self._should_wait():
             current.was_refused = True
         elif meter.can_start() and self._measured is None:
             census = Census(self._device, args)
@@ -268,19 +312,30 @@ class Watcher:
             if self._refusals == _PASSES_BEFORE_A_WARNING:
                 self.warnings.append(words.CANNOT_MEASURE)
 
+    def _should_wait(self) -> bool:
+        """Where each pass is new, as when losses are kept, measuring finds no plan."""
+        count = self._news_in_a_row
+        is_due = not count & (count - 1) or not count % _LONGEST_WAIT
+        return count > _MOST_NEWS_IN_A_ROW and not is_due
+
     def _turn_over(self) -> None:
         if not self._runs.pass_is_over:
             return
         self.stop_measuring()
         self._learn()
+        if not self._pass.is_news:
+            self._news_in_a_row = 0
+        elif (
+            not (self._refusals or self._pass.has_compiled) and self._runs.had_backward
+        ):
+            self._news_in_a_row += 1
         if self._pass.has_compiled:
             self._gauge.distrust()  # a backward is compiled when it first runs
         self._must_relearn |= self._runs.surprised_plans
         self._runs.begin_pass()
         if not self._runs.holding:
             self._used.clear()
-        groups = (g for each in self._state_sizes for g in each.param_groups)
-        accumulates = any(p.grad is not None for g in groups for p in g["params"])
+        accumulates = self._awaits_update()
         # The optimizer's state is still to come, and would undo any division.
         is_early = accumulates and set(self._state_sizes.values()) == {None}
         if not is_early:
@@ -296,8 +351,8 @@ class Watcher:
         if has_backward:
             self._passes_without_backward = 0
         recording, record = current.recording, current.record
-        was_tuned = current.benchmarks != benchmarks_run() or self._cudnn_tunes()
-        if was_tuned and self._is_metered:
+        was_tuned = current.benchmarks != benchmarks_run()
+        if (was_tuned or self._cudnn_tunes(current.has_compiled)) and self._is_metered:
             self._excuse_allocator()
         if recording is None or record is None or not recording.has_backward:
             self._wants_to_measure |= recording is not None and recording.was_tuned
@@ -315,7 +370,7 @@ class Watcher:
         self._wants_to_measure = False
         self._must_relearn = current.state_grew
         if self.has_checkpoints and excess < 0:
-            self.warnings.append(words.OWN_CHECKPOINTS)
+            self.warnings.append(words.own_checkpoints(self._compiles_regions))
 
     def _has_grown(self) -> bool:
         """Say whether more is live than the division expects as a pass begins."""
@@ -339,10 +394,9 @@ class Watcher:
                 facts = self._highest, self.ledger.limit, self.record is not None
                 self.warnings.append(words.unmeasured(*facts))
 
-    def _cudnn_tunes(self) -> bool:
+    def _cudnn_tunes(self, has_compiled: bool) -> bool:
         """It tries its algorithms on each new shape, and a compile stands for those."""
-        is_on = self._is_cuda and torch.backends.cudnn.benchmark
-        return is_on and self._pass.has_compiled
+        return has_compiled and self._is_cuda and torch.backends.cudnn.benchmark
 
     def _excuse_allocator(self) -> None:
         """Its peak may be from autotuning, so the next pass is measured to tell."""
@@ -351,10 +405,10 @@ class Watcher:
             self._tuned_peak = max(self._tuned_peak, self._highest)
             self._wants_to_measure = True
 
-    def _finish(self, recording: Recording) -> StepRecord | None:
+    def _finish(self, recording: Recording, is_cudnn_tuning: bool) -> StepRecord | None:
         """Return None if autotuning's allocations are mixed with the step's."""
         record = recording.stop(self.ledger.limit)
-        recording.was_tuned |= self._cudnn_tunes()
+        recording.was_tuned |= is_cudnn_tuning
         if recording.was_tuned:
             self._tuned_peak = max(self._tuned_peak, record.peak)
             return None
@@ -363,8 +417,15 @@ class Watcher:
         if record.peak > earlier:
             self.record = record
         if record.peak > record.limit >= earlier:
-            causes = self.has_checkpoints, recording.held_twice
-            self.warnings.append(words.over_the_limit(record, *causes))
+            facts = words.Circumstances(
+                recording.gradients_at_peak,
+                recording.held_twice,
+                recording.logits,
+                self.has_checkpoints,
+                self._pass.is_frugal and self.ledger.division is None,
+                self._compiles_regions,
+            )
+            self.warnings.append(words.over_the_limit(record, facts))
         is_tuning_alone = self._tuned_peak > record.limit >= max(record.peak, earlier)
         if is_tuning_alone and not self._has_blamed_tuning:
             self._has_blamed_tuning = True

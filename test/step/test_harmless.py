@@ -1,0 +1,153 @@
+"""Measuring leaves a script as it found it."""
+
+import gc
+import threading
+import weakref
+
+import pytest
+from support import chain, chain_inputs
+
+import torch
+import torch_overlay
+from torch_overlay._step import watcher
+from torch_overlay._step.ledger import Ledger
+
+
+class Script:
+    def __init__(self, has_optimizer=True):
+        torch_overlay.apply(memory_limit="1TiB")
+        self.inputs = chain_inputs(layers=2, rows=64)
+        self.optimizer = torch.optim.SGD(self.inputs, 0) if has_optimizer else None
+        self.compiled = torch.compile(chain, backend="aot_eager")
+
+    def loss(self):
+        return self.compiled(*self.inputs)
+
+    def update(self):
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def train(self, steps=1):
+        for _ in range(steps):
+            self.loss().backward()
+            self.update()
+
+
+def has_left_its_first_plan():
+    return "save little" not in torch_overlay.status().graphs[-1].reason
+
+
+class Strict(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, *args, **kwargs):
+        return NotImplemented
+
+
+class HalfBuilt(torch.Tensor):
+    def __tensor_flatten__(self):
+        return ["missing"], None
+
+    @staticmethod
+    def __tensor_unflatten__(*args):
+        raise NotImplementedError
+
+
+def test_tensors_that_are_merely_alive_do_not_matter():
+    weight = torch.ones(4, 4, requires_grad=True)
+    with torch.no_grad():
+        stale = weight[0]
+        weight.mul_(0.5)
+    alive = [stale, *(torch.ones(4).as_subclass(each) for each in (Strict, HalfBuilt))]
+    Script().train(2)
+    assert torch_overlay.status().step and len(alive) == 3
+
+
+@pytest.mark.parametrize("leaves_a_forward", [False, True])
+def test_each_pass_may_have_a_thread_of_its_own(leaves_a_forward):
+    script, losses = Script(), []
+
+    def in_a_thread(function):
+        thread = threading.Thread(target=function)
+        thread.start()
+        thread.join()
+
+    if leaves_a_forward:
+        in_a_thread(script.loss)
+    for _ in range(4):
+        in_a_thread(lambda: losses.append(script.loss().backward()))
+        script.update()
+    assert len(losses) == 4 and has_left_its_first_plan()
+
+
+def test_passes_that_are_all_new_are_measured_ever_more_rarely(monkeypatch):
+    script, kept, censuses, stock = Script(), [], [], watcher.Census
+    monkeypatch.setattr(watcher, "Census", lambda *a: censuses.append(1) or stock(*a))
+    for _ in range(30):
+        script.train()
+        kept.append(script.loss())
+    assert len(censuses) <= 13
+
+
+def test_a_backward_that_no_update_can_follow_ends_the_measuring():
+    script = Script(has_optimizer=False)
+    loss = script.loss()
+    assert torch.autograd._profiler_enabled()
+    loss.backward()
+    assert not torch.autograd._profiler_enabled()
+
+
+def test_an_execution_trace_comes_first(tmp_path):
+    script, path = Script(), tmp_path / "trace.json"
+    script.loss().backward()
+    observer = torch.profiler.ExecutionTraceObserver().register_callback(str(path))
+    try:
+        observer.start()
+        torch.ones(4).cumsum(0)
+    finally:
+        observer.unregister_callback()
+    assert "aten::cumsum" in path.read_text()
+
+
+def test_a_model_that_is_dropped_while_it_is_measured_is_freed():
+    script = Script()
+    script.loss().backward()
+    weight = weakref.ref(script.inputs[1])
+    del script
+    gc.collect()
+    assert torch.autograd._profiler_enabled() and weight() is None
+
+
+@pytest.mark.parametrize("place", ["forward", "backward", "guard"])
+def test_ctrl_c_is_not_swallowed_and_leaves_no_profiler(monkeypatch, place):
+    def interrupt(*args):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    script = Script()
+    script.train()
+    if place == "backward":
+        handle = script.inputs[1].register_hook(interrupt)
+    else:
+        target = (watcher.Runs, "call") if place == "forward" else (Ledger, "divide")
+        monkeypatch.setattr(*target, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        script.train()
+    assert not torch.autograd._profiler_enabled()
+    if place == "backward":
+        handle.remove()
+    script.update()
+    script.train(3)
+    assert has_left_its_first_plan()
+
+
+def test_a_backward_within_a_compiled_step_adds_no_graph():
+    script = Script()
+
+    @torch.compile(backend="aot_eager")
+    def step():
+        chain(*script.inputs).backward()
+
+    for _ in range(3):
+        step()
+        script.update()
+    assert [graph.name for graph in torch_overlay.status().graphs] == ["0/0", "0/1"]
