@@ -13,6 +13,7 @@ import os
 import sys
 from pathlib import Path
 
+from torch._dynamo.utils import counters
 from torch.optim import optimizer as optimizers
 from torch.profiler import profile, ProfilerActivity
 
@@ -30,7 +31,7 @@ def parser():
 class Recorder:
     def __init__(self, out, steps):
         self._out, self._steps = out, steps
-        self._found = {"peaks": []}
+        self._found = {"peaks": [], "compiles": []}
         self._take_peak = ctypes.CDLL(None).take_peak_tensor_bytes
         self._take_peak.restype = ctypes.c_long
         self._profiler = profile(activities=[ProfilerActivity.CPU], record_shapes=True)
@@ -42,6 +43,9 @@ class Recorder:
         peaks = self._found["peaks"]
         assert len(peaks) == self._steps
         peaks.append(self._take_peak())
+        # The profiler would count the ops that a compile traces.
+        compiles = self._found["compiles"]
+        assert compiles[-1] == compiles[-1 - PROFILED_STEPS], f"not settled: {compiles}"
         events = self._profiler.profiler.kineto_results.events()
         self._found["flops"] = sum(map(_flops, events))
         if overlay := sys.modules.get("torch_overlay"):
@@ -59,6 +63,7 @@ class Recorder:
     def _after_update(self, optimizer, args, kwargs):
         peaks = self._found["peaks"]
         peaks.append(self._take_peak())
+        self._found["compiles"].append(counters["aot_autograd"]["total"])
         if len(peaks) == self._steps - PROFILED_STEPS:
             self._profiler.start()
         elif len(peaks) == self._steps:

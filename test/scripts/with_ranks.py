@@ -10,13 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 WORDS = 256
-LENGTHS = [64, 96, 96, 128, 64, 128, 128, 128], [128, 128, 64, 64, 96, 128, 128, 128]
+FIRST_LENGTHS = [64, 96, 96, 128, 64], [128, 128, 64, 64, 96]
 
 parser = recorder.parser()
 parser.add_argument("--wrapper", choices=["ddp", "fsdp2"], required=True)
 arguments = parser.parse_args()
 dist.init_process_group("gloo")
-lengths = LENGTHS[dist.get_rank()]
+lengths = FIRST_LENGTHS[dist.get_rank()] + [128] * 6
 record = recorder.Recorder(arguments.out, len(lengths))
 
 model = tiny_llama.model(WORDS)
