@@ -194,6 +194,18 @@ SEAMS = [
         )
     ),
     Seam(
+        "torch.profiler.profiler:ExecutionTraceObserver.start",
+        "self",
+        step_events.give_way,
+        need=Need.STEP,
+    ),
+    Seam(
+        "torch.autograd:_engine_run_backward",
+        "t_outputs, ...",
+        replacement=step_events.run_backward,
+        need=Need.STEP,
+    ),
+    Seam(
         "torch.storage:UntypedStorage._share_cuda_",
         None,
         step_events.note_sharing,
