@@ -18,6 +18,7 @@ class CannotCompile(Exception):
     """Says why. Nothing of the block has run."""
 
 
+_DYNAMOS_MARK = "_dynamo_static_input_type"
 # Before 2.7, the limit on compiles raises an Unsupported.
 _FAILURES = (
     exc.TorchDynamoException,
@@ -31,9 +32,8 @@ class CompiledKind:
         code = _forward.__code__.replace(co_name=name)
         function = types.FunctionType(code, _forward.__globals__, name)
         # With one graph, a failure comes before any side effect.
-        self._function = torch.compile(
-            function, backend=_planning(backend), fullgraph=True
-        )
+        self._function = torch.compile(function, backend=self._compile, fullgraph=True)
+        self._backend, self._has_traced = backend, False
 
     def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # DDP would split a block at its buckets, to gain an overlap that it has anyway.
@@ -43,7 +43,21 @@ class CompiledKind:
             with whole or nullcontext(), own_place(block, args, kwargs) as given:
                 return self._function(block, *given)
         except _FAILURES as error:
+            self._has_traced = True
             raise CannotCompile(_cause(error)) from None
+        finally:
+            if self._has_traced:
+                self._has_traced = False
+                _unmark(block)
+
+    def _compile(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
+        self._has_traced, name = True, self._backend
+        _drop_checkpoints(module)
+        compiled = torch._dynamo.lookup_backend(name)(module, inputs)
+        variant = state.variant.get()
+        if variant is not None and variant.is_training and not variant.footprints:
+            raise CannotCompile(f"the backend {name!r} does not plan what to save")
+        return compiled
 
 
 def why_dynamo_is_off() -> str:
@@ -57,17 +71,11 @@ def _forward(block: nn.Module, args: Any, kwargs: Any) -> Any:
     return block.forward(*args, **kwargs)
 
 
-def _planning(name: str) -> Callable[..., Any]:
-    def backend(module: fx.GraphModule, inputs: list[Any]) -> Any:
-        _drop_checkpoints(module)
-        compiled = torch._dynamo.lookup_backend(name)(module, inputs)
-        variant = state.variant.get()
-        if variant is not None and variant.is_training and not variant.footprints:
-            raise CannotCompile(f"the backend {name!r} does not plan what to save")
-        return compiled
-
-    backend.__name__ = name
-    return backend
+def _unmark(block: nn.Module) -> None:
+    """Dynamo notes on the tensors that it has traced, and a pickle would keep that."""
+    for tensor in (*block.parameters(), *block.buffers()):
+        if vars(tensor).get(_DYNAMOS_MARK) == "unguarded":
+            del vars(tensor)[_DYNAMOS_MARK]
 
 
 def _drop_checkpoints(module: fx.GraphModule) -> None:

@@ -16,7 +16,6 @@ from torch._dynamo.eval_frame import OptimizedModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from .._report.found import BlockRecord, HeadRecord, ModelRecord
-from .._step.callbacks import untraced
 from .._step.training import Training
 from .._step.watcher import Watcher
 from . import finding
@@ -43,7 +42,7 @@ class Regions:
         self._backend, self._training = backend, training
         # By the id of every module that is known. None leaves it as it is.
         self.forwards: dict[int, Forward | None] = {}
-        self._watches: dict[int, weakref.ref[nn.Module]] = {}
+        self._watches: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._kinds: dict[Hashable, Kind] = {}
         self._found: dict[int, _Found] = {}
         self._last: _Found | None = None
@@ -123,18 +122,15 @@ class Regions:
     def _assign(self, module: nn.Module, forward: Forward | None) -> None:
         if (key := id(module)) not in self._watches:
             tables = self.forwards, self._found, self._watches
-            self._watches[key] = weakref.ref(module, untraced(_forget, key, tables))
+            # These have no Python frame, which Dynamo or the exit could trip over.
+            drops = (functools.partial(table.pop, key) for table in tables)
+            self._watches[key] = [weakref.ref(module, drop) for drop in drops]
         self.forwards[key] = forward
 
     def _room(self, device: torch.device) -> int:
         watcher = self._training.advisor(device)
         assert isinstance(watcher, Watcher)
         return watcher.room()
-
-
-def _forget(key: int, tables: Iterable[dict[int, Any]], _: object) -> None:
-    for table in tables:
-        table.pop(key, None)
 
 
 def _model_around(module: nn.Module) -> nn.Module:
