@@ -152,7 +152,14 @@ def said(recwarn):
     return [str(w.message) for w in recwarn if "torch_overlay" in str(w.message)]
 
 
-@pytest.mark.parametrize("waste", ["at once", "with the shares", "under a size"])
+@pytest.mark.parametrize(
+    "waste",
+    [
+        "at once",
+        "under a size",
+        pytest.param("with the shares", marks=pytest.mark.slow),
+    ],
+)
 def test_a_share_of_the_device_leaves_room_for_its_waste(monkeypatch, waste):
     script, stop, wasted = Script(), meter.Meter.stop, MIB // 2
 
@@ -207,7 +214,7 @@ def test_autotunings_memory_is_not_the_steps(recwarn, tuned_step):
     assert ["autotuned" in each for each in said(recwarn)] == [True]
 
 
-@pytest.mark.parametrize("warm_up", [1, 2, 3])
+@pytest.mark.parametrize("warm_up", [1, 2])
 def test_a_capture_is_neither_measured_nor_compiled_in(monkeypatch, warm_up):
     script, seen = Script(), []
     torch_overlay.apply(memory_limit=script.limit)

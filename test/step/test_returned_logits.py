@@ -105,7 +105,7 @@ def test_a_share_does_not_count_them_until_the_logits_get_a_gradient(backend, re
         pytest.param({"width": 16, "dynamic": True}, marks=pytest.mark.slow),
         pytest.param({"width": 256, "dynamic": True}, marks=pytest.mark.slow),
     ],
-    ids=str,
+    ids=["tiled", "capped", "tiled-dynamic", "whole-dynamic"],
 )
 def test_gradients_are_right_whichever_output_gets_one(backend, settings):
     def scaled_in_place(loss, logits):
