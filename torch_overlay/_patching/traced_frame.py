@@ -13,10 +13,20 @@ from .._step import meter
 
 
 def digest_of(module: fx.GraphModule) -> str:
-    """It is the same when the same code is traced again for the same sizes."""
+    """It is the same when the same code is traced again for the same sizes.
+
+    Strides are left out. Once one has varied, Dynamo traces every call with a symbol
+    for it, so a run would change its frame just when it is compiled for its share.
+    """
     graphs = (each for each in module.modules() if isinstance(each, fx.GraphModule))
     facts = [(t.shape, t.dtype, t.device, t.requires_grad) for t in _tensors(module)]
-    targets = [(n.op, n.target) for each in graphs for n in each.graph.nodes]
+    nodes = (node for each in graphs for node in each.graph.nodes)
+    targets = [
+        (node.op, node.target)
+        for node in nodes
+        if node.op != "placeholder"
+        or not isinstance(node.meta.get("example_value"), SymInt)
+    ]
     return hashlib.sha256(repr((targets, facts)).encode()).hexdigest()
 
 
