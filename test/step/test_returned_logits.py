@@ -26,6 +26,11 @@ def capped(x, body, head, labels):
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits
 
 
+def padded(x, body, head, labels):
+    logits = ((x @ body).tanh() @ F.pad(head, (0, 8)))[..., :-8].contiguous()
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits
+
+
 def loss_alone(loss, logits):
     return loss
 
@@ -63,15 +68,23 @@ def both(loss, logits):
     return loss + logits[1, 2].sum()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("is_tiled", [True, False], ids=["tiled", "whole"])
-def test_no_zeros_are_allocated(backend, is_tiled, monkeypatch):
+@pytest.mark.parametrize(
+    "backend, function, is_tiled",
+    [
+        ("aot_eager", model, True),
+        ("aot_eager", model, False),
+        ("aot_eager", padded, False),
+        pytest.param("inductor", model, True, marks=pytest.mark.slow),
+        pytest.param("inductor", model, False, marks=pytest.mark.slow),
+    ],
+)
+def test_no_zeros_are_allocated(backend, function, is_tiled, monkeypatch):
     monkeypatch.setattr(peak_choice, "may_tile", lambda: is_tiled)
     peaks = []
     for limit in ("1TiB", "2TiB"):  # so that the second is not served from the cache
         torch.compiler.reset()
         torch_overlay.apply(memory_limit=limit)
-        script = Script(backend)
+        script = Script(backend, function)
         script.train()
         peaks.append(script.step())
         assert ("runs in tiles" in last_plan().tiling) == is_tiled

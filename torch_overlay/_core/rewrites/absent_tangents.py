@@ -80,7 +80,7 @@ def without_logits_tangent(joint: JointGraph) -> JointGraph:
     if all(tensor.dim() for tensor in tensors.values()):
         return joint
     widths = {node: _width(tensor) for node, tensor in tensors.items()}
-    widest = max(_widened_to(joint) & set(widths.values()), default=None)
+    widest = max((w for w in widths.values() if _is_a_heads(w, joint)), default=None)
     # When the graph runs, its logits are known only by their width.
     logits = [node for node, width in widths.items() if width == widest]
     if not logits or not all(_is_only_added(node) for node in logits):
@@ -117,11 +117,17 @@ def _width(tensor: Tensor) -> int:
     return tensor.shape[-1] if is_fixed else 0
 
 
-def _widened_to(joint: JointGraph) -> set[int]:
-    """Every compile of a graph must agree, so this does not depend on the batch."""
+def _is_a_heads(width: int, joint: JointGraph) -> bool:
+    """Say whether a matmul widens to this, or to a little more, as a padded head does.
+
+    Every compile of a graph must agree, so this does not depend on the batch.
+    """
     matmuls = (n for n in joint.graph.nodes if op_name(n) in MATMULS)
     weights = (n.args[-1].meta["val"] for n in matmuls if joint.in_forward(n))
-    return {_width(w) for w in weights if _width(w) > joint.sizes.of(w.shape[0])}
+    return any(
+        joint.sizes.of(weight.shape[0]) < width <= _width(weight) < 2 * width
+        for weight in weights
+    )
 
 
 def _readers(node: fx.Node) -> list[fx.Node]:
