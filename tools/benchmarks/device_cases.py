@@ -27,7 +27,7 @@ _MOST_ADDED = 0.5  # of the time that the quicker peer adds to the default
 _MOST_ERROR = 1.1  # of the larger of eager's and Liger's
 _CAP, _CPU_CAP, _CAPPED_STEPS = 14 * GIB, 70 * 2**20, 50
 # Most of the peak of GPT-2's checkpointing is logits, so this share of it needs tiles.
-_GPT2_SHARE = 0.25
+_GPT2_SHARE = 1 / 3
 _IMPORTS = ("benchmarks.full_size_runs", "transformers.modeling_utils")
 
 Run = asyncio.Future[Row]  # a job's figures, once it has ended
@@ -218,7 +218,7 @@ async def _beside_checkpointing(
 ) -> None:
     run = bench.run(model, CHECKPOINTED, gib)
     ours, peer, default = await asyncio.gather(
-        bench.run(model, _at_the_peak_of(run, share), 5, note),
+        bench.run(model, _at_the_peak_of(run, share), 6, note),
         run,
         bench.run(model, EAGER, gib),
     )
@@ -229,7 +229,7 @@ async def _beside_checkpointing(
 
 
 async def gpt2(bench: Bench) -> None:
-    await _beside_checkpointing(bench, GPT2, 16, _GPT2_SHARE, "at 1/4 of that peak")
+    await _beside_checkpointing(bench, GPT2, 16, _GPT2_SHARE, "at 1/3 of that peak")
 
 
 async def vit(bench: Bench) -> None:
