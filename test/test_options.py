@@ -95,3 +95,25 @@ def test_flags_of_run(tmp_path):
     refused = python(*run, "lots", script)
     assert (refused.returncode, refused.stdout) == (2, "")
     assert "'lots'" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    "value, backend",
+    [(True, "inductor"), ("1", "inductor"), (" True ", "inductor"), (1, "inductor")]
+    + [("AOT_eager", "aot_eager"), ("aot_eager_decomp_partition",) * 2]
+    + [(False, None), ("0", None), ("off", None)],
+)
+def test_compile_takes_a_flag_or_a_backend(value, backend, monkeypatch):
+    options = checked_options(compile=value)
+    assert (options.compile, options.memory_limit) == (backend, backend and "auto")
+    monkeypatch.setenv("TORCH_OVERLAY_COMPILE", str(value))
+    assert checked_options() == options
+    assert checked_options(compile=False).compile is None
+    assert checked_options(memory_limit="1G").memory_limit == 2**30
+
+
+@pytest.mark.parametrize("value", ["indutcor", "", "max-autotune", 2, 0.5, [True], len])
+def test_a_bad_value_of_compile_changes_nothing(value):
+    with pytest.raises((TypeError, ValueError), match="compile must be True, False"):
+        torch_overlay.apply(compile=value)
+    assert not torch_overlay.status().active

@@ -1,5 +1,7 @@
 """``TORCH_OVERLAY=1``: apply the overlay when the partitioner is first imported.
 
+Under the ``compile`` option, that is as soon as torch is.
+
 ``import torch`` calls ``on_torch_import`` through the ``torch.backends`` entry point.
 An exception there would break that import, and importing the partitioner takes seconds.
 Installed metadata names this module, so it cannot move.
@@ -14,7 +16,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ._options import environment_flag, Options, options_from_environment
+from ._options import (
+    compile_is_in_the_environment,
+    environment_flag,
+    Options,
+    options_from_environment,
+)
 
 
 _KNAPSACK = "torch._functorch._activation_checkpointing.knapsack"
@@ -23,7 +30,7 @@ _WATCHED_PACKAGES = ("torch.", "torch_overlay.")
 
 def on_torch_import() -> None:
     try:
-        if environment_flag("TORCH_OVERLAY"):
+        if environment_flag("TORCH_OVERLAY", default=compile_is_in_the_environment()):
             apply_lazily(options_from_environment())
     except Exception as error:
         _warn_not_applied(error)
@@ -68,7 +75,8 @@ class _ImportWatcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not name.startswith(_WATCHED_PACKAGES):
+        is_awaited = name == "torch" and self.options.compile
+        if not (is_awaited or name.startswith(_WATCHED_PACKAGES)):
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         specs = (
@@ -80,6 +88,8 @@ class _ImportWatcher:
         return spec
 
     def is_due(self) -> bool:
+        if self.options.compile:  # the script may never import a compiler
+            return "torch" in sys.modules
         # A backend that ignores the limit may never import the partitioner.
         has_dynamo = self.options.plans_peak and "torch._dynamo" in sys.modules
         return has_dynamo or _KNAPSACK in sys.modules

@@ -145,3 +145,8 @@ def environment_flag(name: str, default: bool = False) -> bool:
 
 def options_from_environment() -> Options:
     return checked_options(environment_flag("TORCH_OVERLAY_REPLACE_DP", True))
+
+
+def compile_is_in_the_environment() -> bool:
+    text = os.environ.get("TORCH_OVERLAY_COMPILE", "").strip().lower()
+    return bool(text) and _FLAGS.get(text, True)

@@ -14,5 +14,6 @@ def test_the_demo_needs_no_compiler():
     assert result.returncode == 0, result.stderr
     assert float(re.search(r"overlay +(\S+)% .* ms", result.stdout)[1]) <= 100
     limited = re.search(r"memory_limit=32MiB +(\S+) MiB +\S+ +(\S+)", result.stdout)
+    assert "Block (blocks.0 and 11 more): compiled" in result.stdout
     assert float(limited[1]) <= 32
     assert float(limited[2]) < 1e-5

@@ -151,3 +151,38 @@ def test_applying_late_warns():
     compiled_step(chain, chain_inputs(2), 1)
     with pytest.warns(RuntimeWarning, match="keep their plans"):
         torch_overlay.apply()
+
+
+@pytest.mark.parametrize(
+    "flags, backend",
+    [
+        (["--compile"], "inductor"),
+        (["--compile", "--memory-limit", "1G"], "inductor"),
+        (["--compile", "aot_eager"], "aot_eager"),
+        (["--compile=aot_eager"], "aot_eager"),
+        ([], None),
+    ],
+)
+def test_compile_takes_neither_the_script_nor_its_flags(tmp_path, flags, backend):
+    report = "print(os.environ.get('TORCH_OVERLAY_COMPILE'), *sys.argv)"
+    (tmp_path / "train.py").write_text(f"import os, sys; {report}")
+    command = "-m", "torch_overlay", "run", *flags, "train.py", "--compile", "-x"
+    assert python(*command, cwd=tmp_path).stdout == f"{backend} train.py --compile -x\n"
+
+
+NO_COMPILER = """
+import sys, torch
+block = lambda: torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+output = torch.nn.Sequential(block(), block())(torch.randn(2, 4))
+print(output.grad_fn.name())
+"""
+
+
+def test_compile_reaches_a_script_that_imports_no_compiler(installed):
+    by_variable = python(
+        "-c", NO_COMPILER, TORCH_OVERLAY_COMPILE="aot_eager", **installed
+    )
+    assert "Compiled" in by_variable.stdout, by_variable.stderr
+    command = "-m", "torch_overlay", "run", "--compile=aot_eager", "-"
+    by_run = python(*command, stdin=NO_COMPILER, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+    assert "Compiled" in by_run.stdout, by_run.stderr

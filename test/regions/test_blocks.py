@@ -15,6 +15,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch_overlay._cli.probe import observe
 from torch_overlay._regions.finding import blocks_in
+from torch_overlay._state import state
 
 
 WIDTH, ROWS = 16, 512
@@ -77,7 +78,9 @@ def train_as_eager_does(make, limit="1GiB", backend="aot_eager", **how):
         warnings.simplefilter("always")
         actual, own_peak, own_flops = train(make, **how)
     torch.testing.assert_close(actual, expected)
-    said = [str(each.message) for each in caught if "torch_overlay" in str(each.message)]
+    said = [
+        str(each.message) for each in caught if "torch_overlay" in str(each.message)
+    ]
     return torch_overlay.status(), said, own_peak / peak, own_flops / flops
 
 
@@ -145,7 +148,9 @@ def eagerly(layer, x):
 
 
 def in_a_closure(layer, x):
-    return checkpoint(lambda y: layer(y, scale=2), x.requires_grad_(), use_reentrant=True)
+    return checkpoint(
+        lambda y: layer(y, scale=2), x.requires_grad_(), use_reentrant=True
+    )
 
 
 class Inside(Layer):
@@ -256,7 +261,9 @@ def test_hooks_fire_as_before():
         inner = model.layers[1].first.up
         for name, module in [("block", model.layers[2]), ("inner", inner)]:
             module.register_forward_pre_hook(lambda *_, n=name: log.append(("in", n)))
-            module.register_forward_hook(lambda m, _, y: log.append(m is inner) or 2 * y)
+            module.register_forward_hook(
+                lambda m, _, y: log.append(m is inner) or 2 * y
+            )
             module.register_full_backward_hook(lambda *_, n=name: log.append(n))
         for _ in range(3):
             model(x).backward()
@@ -325,7 +332,9 @@ def test_a_later_backward_may_retain_the_graph():
         model(x).backward()
     loss = model(x)
     first = torch.autograd.grad(loss, model.layers[0].up.weight, retain_graph=True)
-    torch.testing.assert_close(torch.autograd.grad(loss, model.layers[0].up.weight), first)
+    torch.testing.assert_close(
+        torch.autograd.grad(loss, model.layers[0].up.weight), first
+    )
 
 
 class Branching(Layer):
@@ -370,15 +379,9 @@ def test_what_cannot_be_compiled_is_checkpointed_as_needed(make, backend, cause)
 
 def test_without_a_compiler_blocks_are_checkpointed():
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("torch._inductor.compile_fx.compile_fx", missing_compiler)
-            _, said, peak, _ = train_as_eager_does(Stack, 1, "inductor")
+        _, said, peak, _ = train_as_eager_does(Stack, 1, "inductor")
     assert sum("No working C++ compiler" in each for each in said) == 1
     assert peak < 0.5
-
-
-def missing_compiler(*args, **kwargs):
-    raise torch._inductor.exc.InvalidCxxCompiler
 
 
 def test_the_scripts_own_fault_is_raised_as_in_eager():
@@ -395,14 +398,16 @@ def language_model(name, **sizes):
 
     common = dict(vocab_size=600, hidden_size=16, num_attention_heads=2, **sizes)
     if name == "gpt2":
-        drops = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+        drops = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
         return hf.GPT2LMHeadModel(hf.GPT2Config(num_hidden_layers=4, **drops, **common))
     if name == "t5":
-        own = dict(d_kv=8, d_ff=32, num_layers=3, dropout_rate=0.0)
+        own = {"d_kv": 8, "d_ff": 32, "num_layers": 3, "dropout_rate": 0.0}
         config = hf.T5Config(decoder_start_token_id=0, **own, **common)
         return hf.T5ForConditionalGeneration(config)
-    own = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
-    config = hf.Qwen3MoeConfig(num_hidden_layers=3, num_key_value_heads=2, **own, **common)
+    own = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    config = hf.Qwen3MoeConfig(
+        num_hidden_layers=3, num_key_value_heads=2, **own, **common
+    )
     return hf.Qwen3MoeForCausalLM(config)
 
 
@@ -471,3 +476,71 @@ def test_an_embeddings_gradient_is_held_once(is_tied):
     actual, own_peak = run()
     torch.testing.assert_close(actual, expected)
     assert own_peak < 0.2 < 1 < peak
+
+
+@pytest.mark.parametrize(
+    "project",
+    [
+        lambda model, x: F.linear(x, model.words.weight),
+        lambda model, x: x @ model.words.weight.T,
+        lambda model, x: torch.matmul(x, model.table),
+    ],
+)
+def test_a_head_need_not_be_a_module(project):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.layers = nn.Embedding(600, WIDTH), Stack(count=2).layers
+            self.table = nn.Parameter(torch.randn(WIDTH, 600))
+
+        def forward(self, x):
+            tokens = x.argmax(-1)
+            x = self.layers[1](self.layers[0](self.words(tokens)))
+            return F.cross_entropy(project(self, x), tokens)
+
+    status, _, peak, _ = train_as_eager_does(Model, 1)
+    assert peak < 0.25
+    assert len(status.models[0].heads) == 1
+    assert status.models[0].blocks[0].is_compiled
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_that_cannot_be_compiled_still_tiles_its_head():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.head = nn.GRU(WIDTH, WIDTH), nn.Linear(WIDTH, 600)
+
+        def forward(self, x):
+            return F.cross_entropy(self.head(self.cell(x)[0]), x.argmax(-1))
+
+    status, *_ = train_as_eager_does(Recurrent, 1, steps=0, rows=64)
+    assert status.models[0].heads[0].tile_rows
+
+
+def test_a_stride_that_varies_costs_no_second_division():
+    class Halves(Layer):
+        def forward(self, pair):
+            return super().forward(torch.cat(pair, 1)).split([3, 5], 1)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Linear(WIDTH, WIDTH)
+            self.layers = nn.Sequential(*(Halves() for _ in range(4)))
+
+        def forward(self, x):
+            x = self.stem(x).view(-1, 8, WIDTH)
+            return sum(map(torch.mean, self.layers([x[:, :3] + 0, x[:, 3:] + 0])))
+
+    train_as_eager_does(Model, 0.8, rows=4096)
+    (training,) = state.trainings.values()
+    assert len(training.frames) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_explain_still_traces_the_whole_step():
+    model, x = Stack(count=2), torch.randn(ROWS, WIDTH)
+    expected = torch_overlay.explain(model, x).to_dict()
+    torch_overlay.apply(compile="aot_eager")
+    assert torch_overlay.explain(model, x).to_dict() == expected

@@ -102,6 +102,7 @@ TILED = {
         x.log_softmax(-1), (2 * x).detach().softmax(-1), reduction="batchmean"
     ),
     "mean": lambda x, y: x.square().mean(),
+    "checks": lambda x, y: x.isnan().any() + x.detach().max() + (x < 9).all(),
     "argmax": lambda x, y: x.argmax(-1),
     "max": lambda x, y: torch.max(x, 2, keepdim=True).values,
     "topk": lambda x, y: x.topk(3).values + x.detach().topk(k=3, dim=-1).indices,
@@ -213,14 +214,24 @@ def through_data(head):
 def test_logits_keep_their_values_after_an_update(update, is_shared):
     def use(head, hidden, labels):
         head = head.share_memory() if is_shared else head
-        logits, address = head(hidden), head.weight.data_ptr
+        logits = head(hidden)
         entropy(logits, labels).backward()
         update(head)
         hidden.data.zero_()
-        assert address()
         return logits.detach().flip(0)
 
     compare(use)
+
+
+def test_logits_smaller_than_the_weight_do_not_keep_it():
+    head, hidden = nn.Linear(128, WORDS), torch.randn(64, 128)
+    expected = head(hidden).detach()
+    with torch_overlay.applied(compile="aot_eager"):
+        logits = head(hidden)
+        logits.sum().backward()
+        by_an_optimizer(head)
+        assert "outlived an update" in str(torch_overlay.status())
+    torch.testing.assert_close(logits.detach() + 0, expected)
 
 
 def test_an_update_leaves_the_weight_where_it_was():

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import textwrap
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._functorch import config
 
-from .._api import applied, revert
+from .._api import applied, revert, status
 from .._patching import switch
 from .._report.text import format_bytes, format_table
 from .._state import Observer, Solve
@@ -27,11 +28,16 @@ def main() -> None:
     )
     # The user's own settings would change what is compared.
     revert()
-    for option in ("MEMORY_LIMIT", "PEAK_LIMIT", "PLANNER"):
+    for option in ("COMPILE", "MEMORY_LIMIT", "PEAK_LIMIT", "PLANNER"):
         os.environ.pop(f"TORCH_OVERLAY_{option}", None)
     compile = functools.partial(torch.compile, backend="aot_eager")
     runs = [
-        _train(f"memory_limit={MEMORY_LIMIT}", compile, memory_limit=MEMORY_LIMIT),
+        _train(
+            f"compile=True, memory_limit={MEMORY_LIMIT}",
+            lambda model: model,  # the script itself compiles nothing
+            compile="aot_eager",
+            memory_limit=MEMORY_LIMIT,
+        ),
         _train("no checkpoints, eager", lambda model: model),
         _train("each layer checkpointed, eager", checkpointed),
     ]
@@ -101,6 +107,8 @@ def _train(name: str, wrap: Callable[[Any], Any], **options: Any) -> _Run:
         for _ in range(STEPS - 1):
             step(loss_of)
         peak, flops = observe(lambda: step(loss_of))
+        for found in status().models:
+            print(textwrap.indent(str(found), "    "))
     moments = (each for state in optimizer.state.values() for each in state.values())
     resting = sum(each.nbytes for each in (*model.parameters(), *moments, *batch))
     recomputed = (flops - eager_flops) / forward_flops

@@ -10,7 +10,7 @@ from .. import _autoload
 from .._api import finish
 from .._errors import UnsupportedTorchError
 from .._options import checked_options, environment_flag, Options, PLANNERS
-from .._report.step import NOTHING_COMPILED
+from .._report.step import NOTHING_COMPILED, NOTHING_FOUND
 from .._state import state
 from .run import run_as_main
 
@@ -55,11 +55,12 @@ def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None
         parser.error(str(error))
     # The variables reach child processes. Applying lazily lets the script set up its
     # own environment before torch is imported.
+    os.environ.pop("TORCH_OVERLAY_COMPILE", None)  # --compile=0 overrides it
     os.environ.update(options.as_environment(), TORCH_OVERLAY="1")
     _autoload.apply_lazily(options)
     run_as_main(command[0], command[1:], is_module)
     if options.memory_limit is not None and _autoload.is_waiting():
-        state.warn_once(NOTHING_COMPILED)
+        state.warn_once(NOTHING_FOUND if options.compile else NOTHING_COMPILED)
     finish()
 
 

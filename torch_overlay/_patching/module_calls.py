@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._regions.finding import blocks_in
 from .._regions.own_checkpoints import calls_a_block
 from .._regions.registry import Regions
-from .._state import state
+from .._state import Observer, state
 from .._step.callbacks import untraced
 from .variants import current_training
 
@@ -114,6 +114,7 @@ def _is_transformed() -> bool:
     """Tracers, transforms and modes must see the model's own ops."""
     return bool(
         torch._C._len_torch_dispatch_stack()
+        or state.observer.get(Observer()).on_graph  # explain() traces the whole step
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or forward_ad._current_level >= 0

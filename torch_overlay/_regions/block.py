@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from .._state import state
 from .._step.training import Training
 from .compiled import CannotCompile, CompiledKind, why_dynamo_is_off
+from .head.functional import without_products
 from .own_checkpoints import switched_off
 from .uncompiled import UncompiledKind
 
@@ -48,7 +49,7 @@ class Block:
         is_due = state.block.get() is IN_PARTS if self.is_part else True
         if not (is_due and _is_trained(module, args, kwargs)):
             return module.forward(*args, **kwargs)
-        with switched_off(module, args, kwargs):
+        with switched_off(module, args, kwargs), without_products():
             if _has_hooks_inside(module):
                 cause = "modules inside it have hooks, which must run once"
                 return self._in_parts(module, args, kwargs, cause)

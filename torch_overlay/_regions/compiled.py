@@ -1,7 +1,6 @@
 """Compiling one kind of block, once for all its members."""
 
 import types
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 

@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
@@ -62,10 +63,16 @@ def kind_of(module: nn.Module) -> Hashable:
 
 
 def is_head(module: nn.Module) -> bool:
-    if inspect.getattr_static(type(module), "forward") is not nn.Linear.forward:
-        return False
-    least = max(_LEAST_WIDENING * module.in_features, _FEWEST_CLASSES)  # type: ignore[operator]
-    return module.out_features >= least  # type: ignore[operator]
+    is_linear = inspect.getattr_static(type(module), "forward") is nn.Linear.forward
+    return is_linear and _widens(module.in_features, module.out_features)
+
+
+def tables_in(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yield its own parameters that have the shape of a head's weight."""
+    for name, each in module.named_parameters(recurse=False):
+        shape = () if nn.parameter.is_lazy(each) else each.shape
+        if len(shape) == 2 and _widens(*sorted(shape)):
+            yield name, each
 
 
 def is_composite(module: nn.Module) -> bool:
@@ -86,7 +93,7 @@ def is_compiled_by_the_script(module: nn.Module) -> bool:
 
 
 def uncompiled_forward(module: nn.Module) -> object:
-    """Return what the script gave to ``torch.compile`` to get this forward, if it did."""
+    """Return what the script gave to ``torch.compile`` to get this forward."""
     forward = vars(module).get("forward")
     # Its attributes are no proof, since functools.wraps copies them to any wrapper.
     code = getattr(forward, "__code__", None)
@@ -94,6 +101,10 @@ def uncompiled_forward(module: nn.Module) -> object:
     if not is_dynamos or getattr(forward, "_torchdynamo_disable", False):
         return None
     return getattr(forward, "_torchdynamo_orig_callable", None)
+
+
+def _widens(width: Any, classes: Any) -> bool:
+    return classes >= max(_LEAST_WIDENING * width, _FEWEST_CLASSES)
 
 
 def _members(module: nn.Module) -> list[nn.Module]:

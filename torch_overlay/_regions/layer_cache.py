@@ -1,8 +1,8 @@
 """Letting the layers of a model share a compile, though each has its place in a cache.
 
-A ``transformers`` layer calls ``cache.update(keys, values, self.layer_idx)``, and Dynamo
-compiles again for every value of an index that is used. So a layer is given a view of
-the cache that knows its place, and an index that the view has no need to read.
+A ``transformers`` layer calls ``cache.update(keys, values, self.layer_idx)``, and
+Dynamo compiles again for every value of an index that is used. So a layer is given a
+view of the cache that knows its place, and an index that the view has no need to read.
 """
 
 import copy

@@ -17,7 +17,7 @@ _CALLS = ("__call__", "_wrapped_call_impl", "_call_impl")
 def switched_off(
     block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[None]:
-    """Clear the flag of ``transformers``, unless it also keeps a cache from the block."""
+    """Clear the flag of ``transformers``, unless it also holds back a cache."""
     own = vars(block)
     is_on = own.get("gradient_checkpointing") is True
     if not is_on or any(map(is_cache, (*args, *kwargs.values()))):

@@ -20,6 +20,7 @@ from .._step.training import Training
 from .._step.watcher import Watcher
 from . import finding
 from .block import Block, Kind
+from .head.functional import Products
 from .head.linear import Head
 from .lookups import run_embedding
 
@@ -73,36 +74,61 @@ class Regions:
     def _take(
         self, model: nn.Module, blocks: list[nn.Module], is_whole: bool = False
     ) -> None:
-        inside = {id(each) for block in blocks for each in block.modules()}
         names = {id(each): name for name, each in model.named_modules()}
+        inside = {id(each) for block in blocks for each in block.modules()}
         outside = [each for each in model.modules() if id(each) not in inside]
-        embeddings = [each for each in outside if isinstance(each, nn.Embedding)]
-        tables = {id(each._parameters.get("weight")) for each in embeddings}
         for each in model.modules():
             self._assign(each, None)
             self._found.pop(id(each), None)
-        for each in embeddings:
-            self._assign(each, _embedding)
-        heads = {}
-        for each in filter(finding.is_head, outside):
-            is_tied = id(each._parameters.get("weight")) in tables
-            head = Head(is_tied, self._backend == "inductor", self._room)
-            heads[names[id(each)]] = head
-            self._assign(each, functools.partial(_head, head))
-        for each in outside:
-            if finding.is_compiled_by_the_script(each) and not is_whole:
-                if any(id(inner) in inside for inner in each.modules()):
-                    self._assign(each, _uncompiled)
+        # A whole model runs eagerly in evaluation, or if it cannot be compiled.
+        heads = self._take_heads(list(model.modules()) if is_whole else outside, names)
+        if not (heads or is_whole):
+            heads = self._take_products(model, outside, names)
+        for each in filter(finding.is_compiled_by_the_script, outside):
+            if not is_whole and any(id(inner) in inside for inner in each.modules()):
+                self._assign(each, _uncompiled)
         own = [b for b in blocks if not finding.is_compiled_by_the_script(b)]
         self._make_blocks(own, 1, is_whole_model=is_whole)
-        listed = [
+        listed: Any = [
             (names[id(b)], type(b).__name__, self.forwards[id(b)]) for b in blocks
         ]
         left = (m for m in outside if m._parameters and names[id(m)] not in heads)
         eager = tuple(names[id(each)] or type(each).__name__ for each in left)
-        found = _Found(type(model).__name__, listed, heads, eager)  # type: ignore[arg-type]
-        self._found[id(model)] = found
-        self._last = found if blocks or heads else self._last
+        self._found[id(model)] = _Found(type(model).__name__, listed, heads, eager)
+        self._last = self._found[id(model)] if blocks or heads else self._last
+
+    def _take_heads(
+        self, modules: list[nn.Module], names: dict[int, str]
+    ) -> dict[str, Head]:
+        embeddings = [each for each in modules if isinstance(each, nn.Embedding)]
+        tables = {id(each._parameters.get("weight")) for each in embeddings}
+        for each in embeddings:
+            self._assign(each, _embedding)
+        heads = {}
+        for each in filter(finding.is_head, modules):
+            head = self._new_head(id(each._parameters.get("weight")) in tables)
+            heads[names[id(each)]] = head
+            self._assign(each, head.forward)
+        return heads
+
+    def _take_products(
+        self, model: nn.Module, modules: list[nn.Module], names: dict[int, str]
+    ) -> dict[str, Head]:
+        """With no module for a head, the model may multiply by a table itself."""
+        named, by_weight = {}, {}
+        for module in modules:
+            for name, table in finding.tables_in(module):
+                head = self._new_head(isinstance(module, nn.Embedding))
+                head.is_certain = False
+                named[f"{names[id(module)]}.{name}".lstrip(".")] = head
+                by_weight[id(table)] = head
+        if by_weight:
+            owner = model._orig_mod if isinstance(model, OptimizedModule) else model
+            self._assign(owner, functools.partial(_with_products, by_weight))
+        return named
+
+    def _new_head(self, is_tied: bool) -> Head:
+        return Head(is_tied, self._backend == "inductor", self._room)
 
     def _make_blocks(
         self, modules: Iterable[nn.Module], runs: int, **how: bool
@@ -166,10 +192,11 @@ def _around_heads(model: nn.Module) -> list[nn.Module]:
     return list(finding.parts_in(model))
 
 
-def _head(head: Head, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if "forward" in vars(module):
+def _with_products(
+    heads: dict[int, Head], module: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    with Products(heads):
         return module.forward(*args, **kwargs)
-    return head(module, *args, **kwargs)
 
 
 def _embedding(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -193,7 +220,11 @@ def _record(found: _Found) -> ModelRecord:
         BlockRecord(names[0], type_name, len(names), not reason, reason)
         for (type_name, _, reason), names in groups.items()  # type: ignore[misc]
     )
-    heads = (HeadRecord(n, h.tile_rows, h.read_by) for n, h in found.heads.items())
+    heads = (
+        HeadRecord(name, head.tile_rows, head.read_by)
+        for name, head in found.heads.items()
+        if head.is_certain
+    )
     return ModelRecord(found.type, blocks, tuple(heads), found.eager)
 
 

@@ -224,20 +224,24 @@ def _subject_or_self(tensor: Deferred) -> Any:
     return Subject(tensor, expression, axis, functools.partial(_run, [recipe.call]))
 
 
-def _values_of(tensor: Deferred, reader: object) -> Tensor:
+def make_values(sources: list[Source], reader: object) -> None:
     """All living relatives are made together, so that views share their memory."""
+    family = {}
+    for source in sources:
+        for recipe in source.living:
+            family[recipe] = recipe.call
+            sources += (each for each in recipe.sources if each not in sources)
+    for recipe, values in zip(family, _run(family.values())):
+        recipe.values, recipe.call, recipe.wide = values, None, None
+        recipe.sources = []
+    for source in sources:
+        source.living.clear()
+        source.head.read_by = str(reader)
+
+
+def _values_of(tensor: Deferred, reader: object) -> Tensor:
     if tensor._recipe.values is None:
-        sources, family = list(tensor._recipe.sources), {}
-        for source in sources:
-            for recipe in source.living:
-                family[recipe] = recipe.call
-                sources += (each for each in recipe.sources if each not in sources)
-        for recipe, values in zip(family, _run(family.values())):
-            recipe.values, recipe.call, recipe.wide = values, None, None
-            recipe.sources = []
-        for source in sources:
-            source.living.clear()
-            source.head.read_by = str(reader)
+        make_values(list(tensor._recipe.sources), reader)
     assert tensor._recipe.values is not None
     return tensor._recipe.values
 

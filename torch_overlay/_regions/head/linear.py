@@ -1,4 +1,4 @@
-"""Running a wide ``nn.Linear`` with its result deferred."""
+"""Running a wide linear layer with its result deferred."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import nn, Tensor
 
 from ..._core.rewrites.tile_kernels import CompiledTile, TileFunction
-from .deferred import deferred_linear
+from .deferred import deferred_linear, make_values
 from .expression import Source
 from .snapshots import part_from_original
 
@@ -31,26 +31,42 @@ class Head:
         self.sources: weakref.WeakSet[Source] = weakref.WeakSet()
         self.tile_rows: int | None = None
         self.read_by = ""
-        self._most_room = 0
+        self.is_certain = True  # a mere table is a head once it is used as one
+        self._most_room, self._has_seen_an_update = 0, False
         self._compiled: dict[Any, CompiledTile] = {}
 
-    def __call__(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
-        weight, bias = module.weight, module.bias
-        hidden = next(iter((*args, *kwargs.values())), None)
-        is_one = len(args) + len(kwargs) == 1 and kwargs.keys() <= {"input"}
-        if not is_one or (dtype := _dtype_of_result(hidden, weight, bias)) is None:
-            return nn.Linear.forward(module, *args, **kwargs)
-        assert hidden is not None
+    def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) == 1 and not kwargs and "forward" not in vars(module):
+            logits = self.deferred(args[0], module.weight, module.bias)
+            if logits is not None:
+                return logits
+        return module.forward(*args, **kwargs)
+
+    def deferred(self, hidden: Any, weight: Tensor, bias: Any = None) -> Tensor | None:
+        """Return None for a call that is not worth it, or that PyTorch refuses."""
+        if (dtype := _dtype_of_result(hidden, weight, bias)) is None:
+            return None
+        self.is_certain = True
         return deferred_linear(self, hidden.to(dtype), weight, bias, self._is_tied)
 
     def before_an_update(self) -> None:
-        """A weight must stay where it is, since CUDA graphs keep its address."""
-        for source in self.sources:
+        """Logits that are still alive keep the old weight, or their values if smaller.
+
+        The weight itself must stay where it is, since CUDA graphs keep its address.
+        """
+        if not self._has_seen_an_update:
+            # The optimizer's state is about to take some of that room.
+            self._has_seen_an_update, self._most_room = True, 0
+        for source in list(self.sources):
             if source.living and source.weight_is_trained:
-                part_from_original(source.weight)
+                row = source.weight.shape[1] * source.weight.itemsize
+                if len(source.hidden) * source.hidden.itemsize < row:
+                    make_values([source], "logits that outlived an update")
+                else:
+                    part_from_original(source.weight)
 
     def room_for_a_tile(self, device: torch.device, set_aside: int) -> int:
-        """Blocks are planned around what a tile took, so it must not shrink for them."""
+        """Blocks are planned around what a tile took, so it keeps that size."""
         room = self._room(device) - set_aside
         self._most_room = max(self._most_room, room)
         return min(int(_TILE_SHARE * self._most_room), room)
@@ -67,7 +83,6 @@ class Head:
 
 
 def _dtype_of_result(hidden: Any, weight: Tensor, bias: Any) -> torch.dtype | None:
-    """Return None for a call that is not worth deferring, or that PyTorch refuses."""
     tensors = [each for each in (hidden, weight, bias) if each is not None]
     if hidden is None or not all(
         type(each) in (Tensor, nn.Parameter)
@@ -80,6 +95,8 @@ def _dtype_of_result(hidden: Any, weight: Tensor, bias: Any) -> torch.dtype | No
         return None
     kind, width = weight.device.type, weight.shape[1]
     if kind not in ("cpu", "cuda") or hidden.shape[-1:] != (width,):
+        return None
+    if bias is not None and bias.shape != weight.shape[:1]:
         return None
     if hidden.numel() < _FEWEST_ROWS * width:
         return None

@@ -20,11 +20,12 @@ from .tiles import in_tiles, Subject, Total
 
 
 _ALONG_A_DIMENSION = {
-    ("dim", "keepdim"): "sum mean logsumexp amax amin max min argmax argmin",
+    ("dim", "keepdim"): "sum mean logsumexp amax amin max min argmax argmin any all",
     ("k", "dim", "largest", "sorted"): "topk",
     ("dim", "index"): "gather",
     ("indices", "dim"): "take_along_dim",
 }
+_SAME_BY_ROWS = {"max": "amax", "min": "amin", "any": "any", "all": "all"}
 
 
 def _along_classes(name: str, parameters: Sequence[str]) -> Callable[..., Any]:
@@ -38,6 +39,12 @@ def _along_classes(name: str, parameters: Sequence[str]) -> Callable[..., Any]:
         dim = given.pop("dim", -1 if name == "topk" else None)
         if dim is None and name in ("sum", "mean") and not given:
             return _total(subject, name)
+        # Ties would share an extreme's gradient in another way.
+        if dim is None and name in _SAME_BY_ROWS and not (given or subject.is_trained):
+            rows = {"name": _SAME_BY_ROWS[name]}
+            return func(
+                *in_tiles(subject, Apply(_on_a_tile, [subject.expression], rows))
+            )
         dim = dim[0] if isinstance(dim, (list, tuple)) and len(dim) == 1 else dim
         if type(dim) is not int or dim not in (axis, axis - len(shape)):
             return None

@@ -61,7 +61,7 @@ def extended(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def operand_for(tensor: Tensor, shape: Sequence[int], axis: int) -> Operand:
-    """Return a real tensor that broadcasts to ``shape``, whatever it has at ``axis``."""
+    """Return a real tensor that broadcasts to ``shape``, apart from ``axis``."""
     if not tensor.dim():
         return Operand(tensor, False)
     full = tensor[(None,) * (len(shape) - tensor.dim())]

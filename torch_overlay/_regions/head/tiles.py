@@ -19,7 +19,15 @@ from ..._core.rewrites.tile_kernels import (
     summing_dtype,
 )
 from ..._step.runs import retains_graph
-from .expression import Apply, Expression, Operand, parts_of, Product, TileProgram
+from .expression import (
+    Apply,
+    Expression,
+    Operand,
+    parts_of,
+    Product,
+    TileProgram,
+    without_gradient,
+)
 from .tile_size import rows_in_a_tile
 
 
@@ -38,6 +46,10 @@ class Subject(NamedTuple):
     expression: Expression
     axis: int
     whole: Callable[[], list[Tensor]]  # makes them aside
+
+    @property
+    def is_trained(self) -> bool:
+        return self.expression is not without_gradient(self.expression)
 
     @property
     def leading(self) -> tuple[int, ...]:
