@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 from torch import fx, Tensor
@@ -10,26 +9,23 @@ from torch import fx, Tensor
 from .._core.inductor import barrier, lowering
 from .._core.inductor.lowered import op_behind
 from .._core.rewrites import accumulation, alignment
+from .._state import state
 from .source import source_digest
-
-
-# The heads of the graph that Inductor's joint passes are working on.
-_heads: ContextVar[alignment.Heads] = ContextVar("heads", default=frozenset())
 
 
 def run_joint_passes(
     stock: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any
 ) -> Any:
-    token = _heads.set(alignment.align_heads(module))
+    token = state.heads.set(alignment.align_heads(module))
     try:
         return stock(module, *args, **kwargs)
     finally:
-        _heads.reset(token)
+        state.heads.reset(token)
 
 
 def may_pad(stock: Callable[..., bool], left: Tensor, right: Tensor) -> bool:
     """Inductor would time a head's matmuls at full size, and pad even their rows."""
-    return stock(left, right) and alignment.sides(left, right) not in _heads.get()
+    return stock(left, right) and alignment.sides(left, right) not in state.heads.get()
 
 
 def lower(stock: Callable[..., Any], graph: Any, *args: Any) -> Any:
