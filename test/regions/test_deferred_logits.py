@@ -158,6 +158,7 @@ READ = {
     "deepcopy": lambda x, y: copy.deepcopy(x.detach()),
     "printed": lambda x, y: torch.tensor(list(str(x.detach()).encode())),
     "pointer": lambda x, y: torch.tensor(x[1].data_ptr() - x.data_ptr()),
+    "for an extension": lambda x, y: x.flip(()).as_subclass(torch.Tensor),
     "joined": lambda x, y: torch.cat([x, x.exp()]),
     "dropout": lambda x, y: entropy(F.dropout(x), y),
 }

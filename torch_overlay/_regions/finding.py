@@ -116,7 +116,7 @@ def _members(module: nn.Module) -> list[nn.Module]:
     return [m for m in held if not isinstance(m, lists) and is_composite(m)]
 
 
-def _type_of(module: nn.Module) -> Hashable:
+def _type_of(module: nn.Module) -> Any:
     if isinstance(module, nn.Sequential):
         return type(module), *map(type, module)
     return type(module)

@@ -8,7 +8,7 @@ view of the cache that knows its place, and an index that the view has no need t
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,7 +58,7 @@ def own_place(
             each["layer_idx"] = place
 
 
-def _on_the_value(function: Callable[..., Any], is_reflected: bool = False) -> Any:
+def _on_the_value(function: Any, is_reflected: bool = False) -> Any:
     def method(self: "_Index", *others: Any) -> Any:
         if is_reflected:
             return function(*others, self.value)
@@ -115,13 +115,14 @@ def _view(cache: Any, place: int) -> Any:
         elif name == "is_updated":
             vars(view)[name] = _Flags(value, place)
     # Only the base class's update is known to do nothing else with the index.
-    is_plain = type(cache).update.__qualname__ == "Cache.update"
+    base: Any = type(cache)
+    is_plain = base.update.__qualname__ == "Cache.update"
     if is_plain and "layers" in state and not state.get("offloading"):
         while state.get("layer_class_to_replicate") and len(cache.layers) <= place:
             cache.layers.append(cache.layer_class_to_replicate())
         if place < len(cache.layers):
             view.__class__, view.own_layer = (
-                _view_type(type(cache)),
+                _view_type(base),
                 cache.layers[place],
             )
     return view

@@ -102,8 +102,8 @@ class Regions:
     ) -> dict[str, Head]:
         embeddings = [each for each in modules if isinstance(each, nn.Embedding)]
         tables = {id(each._parameters.get("weight")) for each in embeddings}
-        for each in embeddings:
-            self._assign(each, _embedding)
+        for embedding in embeddings:
+            self._assign(embedding, _embedding)
         heads = {}
         for each in filter(finding.is_head, modules):
             head = self._new_head(id(each._parameters.get("weight")) in tables)
@@ -130,9 +130,7 @@ class Regions:
     def _new_head(self, is_tied: bool) -> Head:
         return Head(is_tied, self._backend == "inductor", self._room)
 
-    def _make_blocks(
-        self, modules: Iterable[nn.Module], runs: int, **how: bool
-    ) -> None:
+    def _make_blocks(self, modules: Iterable[nn.Module], runs: int, **how: Any) -> None:
         kinds = [(each, finding.kind_of(each)) for each in modules]
         counts = Counter(kind for _, kind in kinds)
         for module, key in kinds:
@@ -211,14 +209,14 @@ def _uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _record(found: _Found) -> ModelRecord:
-    groups: dict[Hashable, list[str]] = {}
+    groups: dict[tuple[str, Kind | None, str], list[str]] = {}
     for name, type_name, block in found.blocks:
-        groups.setdefault((type_name, block and block.kind, _reason(block)), []).append(
-            name
-        )
+        groups.setdefault(
+            (type_name, block.kind if block else None, _reason(block)), []
+        ).append(name)
     blocks = tuple(
         BlockRecord(names[0], type_name, len(names), not reason, reason)
-        for (type_name, _, reason), names in groups.items()  # type: ignore[misc]
+        for (type_name, _, reason), names in groups.items()
     )
     heads = (
         HeadRecord(name, head.tile_rows, head.read_by)

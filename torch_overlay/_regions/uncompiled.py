@@ -133,7 +133,7 @@ def _marked(leaves: Sequence[Any]) -> list[Any]:
 class _Mark(torch.autograd.Function):
     """Gives a run one node, at which its backward begins."""
 
-    metadata = None  # the step knows a run's node by this, which compiled ones have
+    metadata: Any = None  # compiled nodes have this, and the step looks for it
 
     @staticmethod
     def forward(ctx: Any, *outputs: Tensor) -> tuple[Tensor, ...]:

@@ -43,8 +43,8 @@ def extended(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return None
     if kind in _ALONG_CLASSES and args[1] % first.meta.dim() == first.axis:
         step = Apply(op, [first.expression, 1, *args[2:]])
-        half_to_float = {"dtype": torch.float32} if args[2] else {}
-        made = first.meta.new_empty(first.meta.shape, **half_to_float)
+        dtype = torch.float32 if args[2] else first.meta.dtype  # half_to_float
+        made = first.meta.new_empty(first.meta.shape, dtype=dtype)
         return Wide(step, first.axis, made)
     if kind in _PERMUTATIONS:
         marks = [1 + (dim == first.axis) for dim in range(first.meta.dim())]

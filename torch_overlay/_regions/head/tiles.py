@@ -96,7 +96,7 @@ class _Tiled(torch.autograd.Function):
             return None, loop.whole_gradient(gradient), *[None] * len(needs)
         if not early:
             return None, None, *loop.run(loop.seed_for(gradient), needs)[1]
-        scale = gradient.where(loop.total.has_rows, 0)
+        scale: Any = gradient.where(loop.total.has_rows, 0)
         # With a dimension, it is not first rounded to a GPU tensor's half precision.
         scale = scale.item() if scale.is_cpu else scale.view(1)
         early = [e if e is None or not retains else e.clone() for e in early]
@@ -185,7 +185,10 @@ class _Loop:
         self, seed: Tensor | None, needs: Sequence[bool]
     ) -> tuple[list[Sequence[Tensor]], Gradients]:
         trained, head = self.trained if needs else [], self._sources[0].head
-        given = [*map(self._flat, self._others), *([seed] if trained else [])]
+        given: list[Any] = [
+            *map(self._flat, self._others),
+            *([seed] if trained else []),
+        ]
         is_tiled = [each.is_tiled for each in self._others] + [True] * bool(trained)
         function, is_compiled = head.tile_function(
             _TileFunction(self._program, tuple(trained)),
@@ -227,10 +230,12 @@ class _Loop:
     def _tile_rows(self, needs: Sequence[bool], is_compiled: bool) -> int:
         first = self._sources[0]
         on_gpu = not first.hidden.is_cpu
-        weights = [t for t, is_needed in zip(self.operands, needs) if is_needed]
+        weights: list[Any] = [
+            t for t, is_needed in zip(self.operands, needs) if is_needed
+        ]
         trained = [w for w in weights if any(w is s.weight for s in self._sources)]
         wider = sum(w.numel() * 4 for w in trained if w.itemsize < 4)
-        totals = sum(each.nbytes for each in weights if each is not None)
+        totals = sum(each.nbytes for each in weights)
         width = max(len(source.weight) for source in self._sources)
         # The logits and their gradients, and what the ops between them hold in fp32.
         per_row = sum(2 * p.source.hidden.itemsize for p in self._products)
