@@ -80,7 +80,7 @@ def test_other_lookups_match_eager(loss, dtype):
     ours = gradient(torch.compile(loss), *inputs)
     exact = gradient(loss, inputs[0].detach().double().requires_grad_(), inputs[1])
     assert (ours - exact).norm() <= 10 * torch.finfo(dtype).eps * exact.norm()
-    assert "summed by token" in last_plan().tiling or loss is twice_and_from_the_end
+    assert "summed by token" in last_plan().tiling
 
 
 @pytest.mark.slow

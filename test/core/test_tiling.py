@@ -253,7 +253,9 @@ def test_the_forwards_tiles_never_run_again():
     loss, _ = torch.compile(model, backend="aot_eager_decomp_partition")(*make_inputs())
     with torch.profiler.profile() as profiler:
         loss.backward()
-    assert [event.name for event in profiler.events()].count("row_tiles::run") == 1
+    # A tangent that takes no memory makes the op dispatch again, within itself.
+    runs = [event for event in profiler.events() if event.name == "row_tiles::run"]
+    assert sum(run.cpu_parent.name != run.name for run in runs) == 1
 
 
 def test_nothing_is_tiled_where_inductor_fits_the_default_plan():
