@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -33,8 +34,12 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Stands where ``Module.compile`` puts its result, so it runs before any hook."""
     if torch.compiler.is_compiling() or state.regions is None:
         return module._call_impl(*args, **kwargs)
-    if state.regions.forwards.get(id(module), True) and (own := _forward_for(module)):
-        return _call_with_forward(module, own, *args, **kwargs)
+    if state.regions.forwards.get(id(module), True):
+        # Dynamo has a callback within a function that the script compiles or exports.
+        # Its getter corrupts a reference count in 2.6.
+        set_eval_frame(callback := set_eval_frame(None))
+        if not callback and (forward := _forward_for(module)):
+            return _call_with_forward(module, forward, *args, **kwargs)
     return module._call_impl(*args, **kwargs)
 
 
@@ -76,7 +81,6 @@ def _is_taken_over(function: Any) -> bool:
     return calls_a_block(function, state.regions.is_block)
 
 
-@torch.compiler.disable
 def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
     if _is_transformed():
         return None
@@ -86,7 +90,6 @@ def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
     return forward
 
 
-@torch.compiler.disable
 def _call_with_forward(
     module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:

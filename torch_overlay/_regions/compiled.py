@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch._dynamo import exc
+from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap
 from torch.nn.parallel import DistributedDataParallel
 
 from .._state import state
@@ -79,13 +80,12 @@ def _unmark(block: nn.Module) -> None:
 
 def _drop_checkpoints(module: fx.GraphModule) -> None:
     """The planner then decides on what the block's own checkpoints would recompute."""
-    ops = torch.ops.higher_order
     for each in (m for m in module.modules() if isinstance(m, fx.GraphModule)):
         marked = each.graph.find_nodes(
-            op="call_function", target=ops.tag_activation_checkpoint
+            op="call_function", target=tag_activation_checkpoint
         )
         for node in marked:
-            node.target, node.kwargs = ops.wrap, {}
+            node.target, node.kwargs = wrap, {}
         if marked:
             each.recompile()
 

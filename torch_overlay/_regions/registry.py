@@ -203,7 +203,8 @@ def _embedding(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(module, OptimizedModule):
-        return module._orig_mod(*args, **kwargs)
+        is_export = getattr(module.dynamo_ctx, "export", False)
+        return (module.forward if is_export else module._orig_mod)(*args, **kwargs)
     forward: Any = finding.uncompiled_forward(module) or module.forward
     return forward(*args, **kwargs)
 

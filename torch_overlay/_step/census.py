@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import compress
 from typing import Any
 
 import torch
@@ -24,11 +24,12 @@ class Census:
         """``known`` adds objects, since ``gc.freeze()`` hides those made before it."""
         gc.collect()
         self.device = device
-        kinds = (Tensor, torch.optim.Optimizer, DistributedDataParallel)
-        # isinstance() would wake lazy modules and proxies.
-        found = [
-            o for o in chain(gc.get_objects(), known) if issubclass(type(o), kinds)
-        ]
+        kinds = [Tensor, torch.optim.Optimizer, DistributedDataParallel]
+        for kind in kinds:
+            kinds += type.__subclasses__(kind)
+        # isinstance() would wake lazy modules and proxies, and is far slower.
+        objects, is_wanted = [*gc.get_objects(), *known], {*map(id, kinds)}.__contains__
+        found = list(compress(objects, map(is_wanted, map(id, map(type, objects)))))
         self.optimizers = [o for o in found if isinstance(o, torch.optim.Optimizer)]
         self._replicas = [o for o in found if isinstance(o, DistributedDataParallel)]
         self._tensors = {id(o): o for o in found if isinstance(o, Tensor)}
