@@ -16,7 +16,16 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 # Each may import only itself and those after it.
 LAYERS = [
     *("__main__", "_cli", "__init__", "_api", "_explain", "_autoload", "_patching"),
-    *("_regions", "_state", "_step", "_report", "_options", "_errors", "_core", "solver"),
+    *(
+        "_regions",
+        "_state",
+        "_step",
+        "_report",
+        "_options",
+        "_errors",
+        "_core",
+        "solver",
+    ),
     "_solver",
 ]
 

@@ -1,5 +1,7 @@
 """Applying and reverting."""
 
+import os
+
 import pytest
 from support import python
 
@@ -10,6 +12,7 @@ from torch._functorch._activation_checkpointing import knapsack
 from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor import codecache, scheduler
 from torch._inductor.codegen import wrapper
+from torch_overlay._patching import switch
 from torch_overlay.solver import dp_knapsack_sliding_hirschberg
 
 
@@ -114,3 +117,14 @@ def test_explaining_leaves_no_trace():
     before = pytorch_state()
     torch_overlay.explain(torch.nn.Linear(4, 4), torch.randn(8, 4))
     assert pytorch_state() == before
+
+
+def test_its_imports_ask_nvml_so_that_a_fork_can_use_cuda(monkeypatch):
+    name, seen, check = "PYTORCH_NVML_BASED_CUDA_CHECK", [], switch.check
+    monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(
+        switch, "check", lambda need: seen.append(os.environ.get(name)) or check(need)
+    )
+    torch_overlay.apply(compile=True)
+    assert seen == ["1"]
+    assert name not in os.environ

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._cli.probe import observe
 from torch_overlay._core.rewrites.tile_kernels import CompiledTile
-from torch_overlay._regions.head import linear
+from torch_overlay._regions.head import linear, tile_parts
 from torch_overlay._regions.head.deferred import Deferred
 from torch_overlay._regions.head.tile_size import rows_in_a_tile
 
@@ -158,7 +158,7 @@ READ = {
     "deepcopy": lambda x, y: copy.deepcopy(x.detach()),
     "printed": lambda x, y: torch.tensor(list(str(x.detach()).encode())),
     "pointer": lambda x, y: torch.tensor(x[1].data_ptr() - x.data_ptr()),
-    "for an extension": lambda x, y: x.flip(()).as_subclass(torch.Tensor),
+    "for an extension": lambda x, y: x.flip(()),
     "joined": lambda x, y: torch.cat([x, x.exp()]),
     "dropout": lambda x, y: entropy(F.dropout(x), y),
 }
@@ -363,6 +363,12 @@ def test_compiled_tiles_serve_every_length(monkeypatch):
     with torch_overlay.applied(compile=True, memory_limit=1):
         torch.testing.assert_close(outcome(use, torch.float32)[0], expected)
     assert len(compiles) == 1
+
+
+@pytest.mark.parametrize("name", ["weights", "entropy", "argmax"])
+def test_a_vocabulary_that_is_padded_for_a_gpu_gives_the_same(name, monkeypatch):
+    monkeypatch.setattr(tile_parts, "padding_for", lambda source: 7)
+    assert compare(on_logits(TILED[name])) == ""
 
 
 def test_a_gpus_tiles_are_large_and_few():

@@ -1,5 +1,6 @@
 """Bringing PyTorch into line with the table of seams, and back."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +14,11 @@ from .seam import Need, Seam
 
 
 SUPPORTED_RELEASES = "2.6 to 2.16"
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def install(options: Options) -> None:
-    with state.lock:
+    with state.lock, _leaving_cuda_forkable():
         _switch_to(_need_of(options))
         if is_new := options != state.options:
             state.stop_measuring()
@@ -66,6 +68,19 @@ def something_is_compiled() -> bool:
     convert_frame = sys.modules.get("torch._dynamo.convert_frame")
     tracker = getattr(convert_frame, "output_codes", None)
     return any(code() is not None for code in getattr(tracker, "seen", ()))
+
+
+@contextmanager
+def _leaving_cuda_forkable() -> Iterator[None]:
+    """Importing Inductor may ask the driver for a GPU, which bars CUDA after a fork."""
+    if _ASK_NVML in os.environ:
+        yield
+        return
+    os.environ[_ASK_NVML] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_ASK_NVML]
 
 
 def _need_of(options: Options | None) -> Need:

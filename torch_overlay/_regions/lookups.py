@@ -33,7 +33,7 @@ class _Lookups(TorchFunctionMode):
             if is_plain and weight.is_leaf and tokens.numel() < len(weight):
                 padding = kwargs["padding_idx"]
                 padding = None if padding is None else padding % len(weight)
-                hook = untraced(_add_rows, tokens.flatten().long().clone(), padding)
+                hook = untraced(_add_rows, tokens, padding)
                 result.grad_fn.register_prehook(hook)  # type: ignore[union-attr]
         return result
 
@@ -45,6 +45,7 @@ def _add_rows(tokens: Tensor, padding: int | None, gradients: Any) -> Any:
         return None
     if not may_add(receiver, total):
         return None
+    tokens = tokens.flatten().long()
     # One token of each word collects that word's rows, as eager's kernel adds them.
     places = torch.arange(len(tokens), device=tokens.device)
     collectors = places.new_empty(len(total)).scatter_(0, tokens, places)[tokens]

@@ -1,5 +1,6 @@
 """What every loop over tiles of rows shares: their size, their totals, their code."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -103,10 +104,12 @@ class CompiledTile:
             words = f"tiles run op by op, since Inductor failed on them: {error!r:.300}"
             warnings.warn(words, RuntimeWarning, stacklevel=1)
             return lambda _: True, self._function
-        return (
-            lambda n: not guard or shapes.evaluate_guards_expression(guard, [n]),
-            code,
-        )
+
+        @functools.cache
+        def serves(count: int) -> bool:
+            return not guard or shapes.evaluate_guards_expression(guard, [count])
+
+        return serves, code
 
     def _fakes(
         self, mode: FakeTensorMode, inputs: Sequence[Tensor]

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.rewrites.tile_kernels import (
@@ -28,6 +27,7 @@ from .expression import (
     TileProgram,
     without_gradient,
 )
+from .tile_parts import listed, LogitsFunction, Weight
 from .tile_size import rows_in_a_tile
 
 
@@ -159,7 +159,7 @@ class _Loop:
             flat = whole.movedim(subject.axis, -1).reshape(self._count, -1)
             given = (self._flat(a) if isinstance(a, Operand) else a for a in others)
             with torch._C.DisableTorchFunctionSubclass():
-                result = _listed(op(flat, *given, **options))[0]
+                result = listed(op(flat, *given, **options))[0]
             result = result if self.total is None else self._added_up(result)
             # Asking for the subject's would run its hooks, as autograd is about to.
             (made,) = torch.autograd.grad(result, flat, gradient, None, is_recorded)
@@ -178,7 +178,7 @@ class _Loop:
                 results = [self._added_up(results[0])]
             for place, operand in enumerate(self.operands[: len(gradients)]):
                 if operand is not None and (made := gradients[place]) is not None:
-                    gradients[place] = made.to(operand.dtype)
+                    gradients[place] = made[: len(operand)].to(operand.dtype)
         return results, gradients
 
     def _run(
@@ -190,17 +190,19 @@ class _Loop:
             *([seed] if trained else []),
         ]
         is_tiled = [each.is_tiled for each in self._others] + [True] * bool(trained)
+        weights = {s: Weight(s) for s in self._sources}
+        classes = tuple(weights[each.source].classes for each in self._products)
         function, is_compiled = head.tile_function(
-            _TileFunction(self._program, tuple(trained)),
+            LogitsFunction(self._program, tuple(trained), classes),
             [True] * len(self._products) + is_tiled,
             self._subject.tensor.numel(),
         )
-        weights = {s: _Weight(s) for s in self._sources}
         tiles = even_tiles(self._count, self._tile_rows(needs, is_compiled))
         head.tile_rows = min(tiles[0].stop, self._count)
+        paddings = [weights[source].padding for source in self._sources]
         gradients = [
-            _total_for(operand, len(tiles), place % 3 == 1) if is_needed else None
-            for place, (operand, is_needed) in enumerate(zip(self.operands, needs))
+            _total_for(operand, n % 3, len(tiles), paddings[n // 3]) if wanted else None
+            for n, (operand, wanted) in enumerate(zip(self.operands, needs))
         ]
         numbers = [each.rows.movedim(self._subject.axis, -1) for each in self._products]
         numbers = [each.flatten() for each in numbers]
@@ -261,50 +263,11 @@ class _Loop:
         return total.to(rows.dtype)
 
 
-class _Weight:
-    """A head's parameters in the dtype of its logits, which autocast may lower."""
-
-    def __init__(self, source: Any) -> None:
-        dtype = source.hidden.dtype
-        self.matrix = source.weight.to(dtype)
-        self._bias = None if source.bias is None else source.bias.to(dtype)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.matrix, self._bias)
-
-
-class _TileFunction(NamedTuple):
-    """Returns a tile's results, then the gradients of the trained products."""
-
-    program: TileProgram
-    trained: tuple[int, ...]
-
-    def key(self) -> Any:
-        return self.program.key(), self.trained
-
-    def __call__(self, *tiles: Tensor) -> list[Tensor]:
-        if not self.trained:
-            return _listed(self.program(*tiles))
-        *inputs, seed = tiles
-        for place in self.trained:
-            inputs[place] = inputs[place].detach().requires_grad_()
-        with torch.enable_grad():
-            results = _listed(self.program(*inputs))
-        first, wanted = results[0], [inputs[place] for place in self.trained]
-        gradients = torch.autograd.grad(
-            first, wanted, seed.view_as(first).to(first.dtype), materialize_grads=True
-        )
-        return [*(each.detach() for each in results), *gradients]
-
-
-def _total_for(operand: Any, tiles: int, is_product: bool) -> Tensor:
-    dtype = operand.dtype
-    if is_product:
-        dtype = product_dtype(dtype, tiles, not operand.is_cpu)
-    elif operand.dim() == 1:
-        dtype = summing_dtype(dtype)
-    return operand.new_zeros(operand.shape, dtype=dtype)
-
-
-def _listed(result: Any) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else list(result)
+def _total_for(operand: Any, role: int, tiles: int, padding: int) -> Tensor:
+    """``role`` is the operand's place among the hidden states, weight and bias."""
+    if role == 0:
+        return operand.new_zeros(operand.shape)
+    dtype = summing_dtype(operand.dtype)
+    if role == 1:
+        dtype = product_dtype(operand.dtype, tiles, not operand.is_cpu)
+    return operand.new_zeros(len(operand) + padding, *operand.shape[1:], dtype=dtype)
