@@ -1,6 +1,7 @@
 """Scripts that compile nothing, under the ``compile`` option."""
 
 import copy
+import gc
 import io
 import warnings
 
@@ -544,3 +545,25 @@ def test_explain_still_traces_the_whole_step():
     expected = torch_overlay.explain(model, x).to_dict()
     torch_overlay.apply(compile="aot_eager")
     assert torch_overlay.explain(model, x).to_dict() == expected
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "eager"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_step_leaves_no_tensor_to_the_collector(backend):
+    """On a GPU it would count as growth, and keep a copy of the head's weight."""
+    model, tokens = Tied(True), torch.randint(8, (64,))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    torch_overlay.apply(compile=backend)
+    for is_last in [False] * 4 + [True]:
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL * is_last)
+        try:
+            model(tokens).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            gc.collect()
+        finally:
+            gc.set_debug(0)
+    kinds = {type(each) for each in gc.garbage}
+    gc.garbage.clear()
+    assert not [kind for kind in kinds if issubclass(kind, torch.Tensor)]

@@ -99,7 +99,7 @@ def _call_with_forward(
     original = getattr(own.get("forward"), "replaces", own.get("forward"))
 
     def restore() -> None:
-        if own.get("forward") is stand_in:
+        if hasattr(own.get("forward"), "replaces"):
             own.update(forward=original) if original else own.pop("forward")
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:

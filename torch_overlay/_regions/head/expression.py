@@ -70,16 +70,17 @@ def without_gradient(expression: Expression) -> Expression:
 def parts_of(expression: Expression, only_trained: bool = False) -> list[Expression]:
     """Return each part once, after the parts that it reads."""
     found: dict[Expression, None] = {}
-
-    def visit(part: Expression) -> None:
-        if part not in found:
-            if not (only_trained and part is without_gradient(part)):
-                for each in _operands(part):
-                    visit(each)
-            found[part] = None
-
-    visit(expression)
+    _visit(expression, found, only_trained)
     return list(found)
+
+
+def _visit(part: Expression, found: dict[Expression, None], only_trained: bool) -> None:
+    """As a closure it would be in a cycle, and leave the tensors to the collector."""
+    if part not in found:
+        if not (only_trained and part is without_gradient(part)):
+            for each in _operands(part):
+                _visit(each, found, only_trained)
+        found[part] = None
 
 
 def with_rows_moved(
