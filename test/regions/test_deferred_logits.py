@@ -159,6 +159,9 @@ READ = {
     "printed": lambda x, y: torch.tensor(list(str(x.detach()).encode())),
     "pointer": lambda x, y: torch.tensor(x[1].data_ptr() - x.data_ptr()),
     "for an extension": lambda x, y: x.flip(()),
+    "legacy reduction": lambda x, y: F.kl_div(
+        x, x.detach().exp(), size_average=False, reduction="batchmean"
+    ),
     "joined": lambda x, y: torch.cat([x, x.exp()]),
     "dropout": lambda x, y: entropy(F.dropout(x), y),
 }

@@ -58,7 +58,7 @@ class Block:
                 try:
                     with _running(self):
                         result = kind.compiled(module, *args, **kwargs)
-                    kind.has_compiled = True
+                    kind.has_compiled, self.in_parts_because = True, ""
                     return result
                 except CannotCompile as error:
                     failure = str(error)

@@ -33,7 +33,7 @@ class Recomputer:
         """``on_measured`` is told, in the backward, the bytes that a run would hold."""
         given, mode = (args, kwargs, _buffers(block)), block.training
         tensors = _tensors(given)
-        versions = [each._version for each in tensors]
+        versions = _versions(tensors)
         kept = tree_map(lambda a: as_it_is_now(a) if is_cache(a) else a, given)
         copies = self._writes.get(mode, True) and tree_map_only(Tensor, _copy, kept)
         forward, has_run = block.forward, False
@@ -43,7 +43,7 @@ class Recomputer:
             if not has_run:
                 has_run = True
                 return forward(*args, **kwargs)
-            if not copies and [each._version for each in tensors] != versions:
+            if not copies and _versions(tensors) != versions:
                 raise RuntimeError(
                     f"an input or a buffer of {type(block).__name__} was changed in "
                     "place, and the backward needs it to run that block again"
@@ -58,11 +58,11 @@ class Recomputer:
                 return block.forward(*again[0], **again[1])
 
         # The checkpoint takes from its arguments the devices whose draws to replay.
-        anchor = next(block.parameters()).detach()
-        result = checkpoint(run, _empty_beside(anchor), use_reentrant=False)
+        anchor = torch.empty(0, device=next(block.parameters()).device)
+        result = checkpoint(run, anchor, use_reentrant=False)
         now = _tensors((args, kwargs, _buffers(block)))
         is_same = list(map(id, now)) == list(map(id, tensors))
-        if is_same and [each._version for each in now] == versions:
+        if is_same and _versions(now) == versions:
             self._writes.setdefault(mode, False)
             copies = copies if self._writes[mode] else None
         else:
@@ -70,8 +70,8 @@ class Recomputer:
         return result
 
 
-def _empty_beside(tensor: Tensor) -> Tensor:
-    return torch.empty(0, device=tensor.device)
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [each._version for each in tensors if not each.is_inference()]
 
 
 def _tensors(tree: Any) -> list[Tensor]:

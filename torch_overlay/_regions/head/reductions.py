@@ -120,7 +120,8 @@ def _divergence(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """Its terms are element-wise, so only their total needs a rule."""
     given = _bound(func, args, kwargs)
     reduction = given.pop("reduction")
-    if reduction not in ("sum", "batchmean") or any(given[n] for n in _LEGACY):
+    is_legacy = any(given[name] is not None for name in _LEGACY)
+    if reduction not in ("sum", "batchmean") or is_legacy:
         return None
     given = {k: v.tensor if isinstance(v, Subject) else v for k, v in given.items()}
     terms = func(**given, reduction="none")
