@@ -30,6 +30,7 @@ class Census:
         # isinstance() would wake lazy modules and proxies, and is far slower.
         objects, is_wanted = [*gc.get_objects(), *known], {*map(id, kinds)}.__contains__
         found = list(compress(objects, map(is_wanted, map(id, map(type, objects)))))
+        objects.clear()  # it holds itself, and so would hold every tensor
         self.optimizers = [o for o in found if isinstance(o, torch.optim.Optimizer)]
         self._replicas = [o for o in found if isinstance(o, DistributedDataParallel)]
         self._tensors = {id(o): o for o in found if isinstance(o, Tensor)}
