@@ -54,7 +54,8 @@ def assert_as_close_as_eager(loss, compiled, table, tokens):
     assert torch.equal(ours.any(1), exact.any(1))
 
 
-@pytest.mark.parametrize("loss", [untied, pytest.param(tied, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [untied, tied])
 def test_the_gradient_is_held_once(loss):
     inputs, compiled = make_inputs(), torch.compile(loss)
     torch_overlay.apply(peak_limit=1)

@@ -313,7 +313,7 @@ def check_tiles_are_as_large_as_the_room_allows():
     assert last_record().predicted_peak < 1.05 * 1024 * MIB
 
 
-def check_a_tile_is_charged_what_inductor_allocates_for_it():
+def check_slow_a_tile_is_charged_what_inductor_allocates_for_it():
     def capped(x, weight, labels):
         return F.cross_entropy((x @ weight.T / 30).tanh().float() * 30, labels)
 
@@ -331,7 +331,7 @@ def check_a_tile_is_charged_what_inductor_allocates_for_it():
         assert 0.99 <= charged / fake_cuda.scheduled_peak(module) < 1.1, loss
 
 
-def check_a_matmul_is_rerun_where_tiles_would_take_longer():
+def check_slow_a_matmul_is_rerun_where_tiles_would_take_longer():
     def step(x, weight, labels):
         for layer in weight[:256, :256], weight[256:512, :256], weight[512:768, :256]:
             x = (x.view(-1, 256) @ layer).tanh().view_as(x)

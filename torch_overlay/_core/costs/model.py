@@ -42,10 +42,6 @@ class CostModel:
         flops = int(cost) if self.estimator is None else flops_of(node, sizes)
         return time_of(node, flops, sizes, fused, self._runs_on_gpu(node))
 
-    def own_time(self, node: fx.Node, flops: int, sizes: Sizes) -> int:
-        """Return the time of an op that is fused with none."""
-        return time_of(node, flops, sizes, {}, self._runs_on_gpu(node))
-
     def scratch_bytes(self, node: fx.Node, sizes: Sizes) -> int:
         """Return what an op holds while it runs, beyond its operands and results."""
         results = tensors_of(node)

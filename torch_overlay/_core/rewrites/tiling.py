@@ -89,7 +89,7 @@ def _with_one_region(
     split_totals(editor, region)
     matmuls = [n for n in region.wide if op_name(n) in MATMULS and editor.in_forward(n)]
     flops = {node: flops_of(node, joint.sizes) for node in matmuls}
-    times = {node: costs.own_time(node, flops[node], joint.sizes) for node in matmuls}
+    times = {n: costs.rerun_time(n, flops[n], joint.sizes, {}) for n in matmuls}
     rows, on_gpu = joint.sizes.of(region.rows), costs.is_gpu(seed.meta["val"].device)
     programs: list[Program] = []
 
