@@ -128,8 +128,7 @@ def tiling(setup: Setup) -> Iterator[Row]:
     """With a real vocabulary, the lowest plan must be tiled."""
     shape = setup.shape._replace(vocabulary=_WORDS_PER_WIDTH * setup.shape.width)
     race = _race(setup, shape)
-    if not setup.cuda_graphs:  # they cannot replay one graph in many checkpoints
-        race.add_by_hand(tiles=True)
+    race.add_by_hand(tiles=True)
     if chunker := race.add_auto_chunker():
         race.add_ours(chunker)
     race.add_ours(None)

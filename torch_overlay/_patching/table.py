@@ -236,11 +236,15 @@ SEAMS = [
         module_calls.compile_module,
         need=Need.COMPILE,
     ),
-    Seam(
-        "torch.utils.checkpoint:_checkpoint_without_reentrant_generator",
-        "fn, ...",
-        module_calls.checkpoint,
-        need=Need.COMPILE,
+    *(
+        Seam(
+            f"torch.utils.checkpoint:_checkpoint_without_reentrant_generator{suffix}",
+            "fn, ...",
+            module_calls.checkpoint,
+            need=Need.COMPILE,
+            releases=releases,
+        )
+        for suffix, releases in [("", ((2, 6), (2, 14))), ("_impl", ((2, 14), (99, 0)))]
     ),
     Seam(
         "torch.utils.checkpoint:CheckpointFunction.apply",
