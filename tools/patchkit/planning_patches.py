@@ -271,9 +271,9 @@ PEAK_STACK = _stack(
         "FLOPs or the bytes that it moves, by fixed rates. Rules give what kernels "
         "hold while they run: the CPU's are measured, and CUDA's are from its sources.",
         _editor(
-            "costs/call costs/common_scratch costs/cpu_convolution costs/cpu_scratch "
-            "costs/gpu_scratch costs/flops costs/fusion costs/timing costs/handover "
-            "costs/model reader"
+            "costs/call costs/common_scratch costs/cpu_bf16 costs/cpu_convolution "
+            "costs/cpu_scratch costs/gpu_scratch costs/flops costs/fusion "
+            "costs/timing costs/handover costs/model reader"
         ),
     ),
     (

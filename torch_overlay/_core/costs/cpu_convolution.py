@@ -6,6 +6,7 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 
 from .call import Call, Layout
+from .cpu_bf16 import convolution_buffers, multiplies_in_vectors
 
 
 # oneDNN reads an image with fewer channels than this as it is.
@@ -19,7 +20,11 @@ def convolution_scratch(call: Call, threads: int) -> int:
     channels_last = _is_channels_last(image) or _is_channels_last(weight)
     operands = filter(None, (image, weight, call.arguments.get("grad_output")))
     copies = sum(_reordered(each, channels_last) for each in operands)
-    if not _uses_onednn(call):
+    backend = _backend(call)
+    # oneDNN's backend for transposed convolutions has no name in Python.
+    if multiplies_in_vectors(image.dtype) and "Slow" not in backend:
+        return copies + convolution_buffers(call, threads, channels_last)
+    if "Mkldnn" not in backend:
         return copies + _unfolded(call, threads)
     if channels_last:
         # Each thread has buffers, and sums the weight's gradient apart.
@@ -96,7 +101,7 @@ def _padded(channels: int) -> int:
     return -(-channels // vector) * vector
 
 
-def _uses_onednn(call: Call) -> bool:
+def _backend(call: Call) -> str:
     names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
     settings = [call.arguments[name] for name in names]
     with no_dispatch():
@@ -106,4 +111,4 @@ def _uses_onednn(call: Call) -> bool:
             for each in (call.arguments["input"], call.arguments["weight"])
         )
         backend = torch._C._select_conv_backend(x, w, None, *settings, None)  # type: ignore[attr-defined]
-    return "Mkldnn" in str(backend)
+    return str(backend)

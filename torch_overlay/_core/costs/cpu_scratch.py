@@ -9,6 +9,7 @@ import torch
 
 from .call import Call
 from .common_scratch import copies_for_blas, NEEDS_CONTIGUOUS, needs_no_scratch
+from .cpu_bf16 import matmul_buffers, multiplies_in_vectors
 from .cpu_convolution import convolution_scratch
 
 
@@ -52,7 +53,7 @@ def cpu_scratch(call: Call, threads: int) -> int:
     if name.startswith(_ATTENTION):
         return _attention(call, threads)
     if (copies := copies_for_blas(call)) is not None:
-        return copies + _matmul_accumulator(call)
+        return copies + _matmul(call, threads)
     if name in NEEDS_CONTIGUOUS or name.startswith(_ON_IMAGES):
         return _normalization(call, threads)
     if name in _REDUCTIONS:
@@ -90,11 +91,26 @@ def _attention(call: Call, threads: int) -> int:
         gradient.strides[-1] == 1 and gradient.strides[1] <= gradient.strides[2]
     )
     copy = 0 if gradient.is_dense and is_rows_first else gradient.bytes
-    return threads * (2 * scores + block * _FP32) + copy
+    buffers = 0
+    if multiplies_in_vectors(query.dtype):
+        # Each head is a task, whose matmuls take buffers as if they had every thread.
+        buffers = min(threads, math.prod(query.shape[:-2])) * max(
+            matmul_buffers(block, width, keys, False, threads),
+            matmul_buffers(block, keys, width, False, threads),
+            matmul_buffers(keys, block, width, True, threads),
+        )
+    return threads * (2 * scores + block * _FP32) + copy + buffers
 
 
-def _matmul_accumulator(call: Call) -> int:
-    result = call.results[0]
+def _matmul(call: Call, threads: int) -> int:
+    left, result = call.operands[-2], call.results[0]
+    if multiplies_in_vectors(result.dtype):
+        *batch, rows, columns = result.shape
+        depth = left.shape[-1]
+        is_transposed = left.strides[-1] != 1 or left.strides[-2] < depth
+        return matmul_buffers(
+            rows, depth, columns, is_transposed, threads, math.prod(batch)
+        )
     return math.prod(result.shape[-2:]) * _FP32 * _has_matrix_units(result.dtype)
 
 
