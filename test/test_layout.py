@@ -81,7 +81,7 @@ def test_no_module_but_one_keeps_state(path):
     targets = (t for t in targets if getattr(t, "attr", None) != "__module__")
     names = {n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)}
     module = importlib.import_module(module_name(path).removesuffix(".__init__"))
-    for name in names - {"__all__"}:
+    for name in names - {"__all__", "log"}:
         value = getattr(module, name)
         is_type = name.lstrip("_")[0].isupper() and not name.isupper()
         is_constant = name.isupper() and value not in ({}, [], set())

@@ -3,8 +3,10 @@ import math
 import pytest
 from support import python
 
+import torch
 import torch_overlay
 from torch_overlay._options import checked_options
+from torch_overlay._step import capacity
 
 
 @pytest.mark.parametrize(
@@ -70,6 +72,43 @@ def test_an_unreadable_memory_limit_changes_nothing(limit):
     with pytest.raises(ValueError, match="memory_limit"):
         torch_overlay.apply(memory_limit=limit)
     assert not torch_overlay.status().active
+
+
+@pytest.mark.parametrize(
+    "limit, words",
+    [(1.0, 'one byte.*"100%"'), ("1", 'one byte.*"100%"'), (80, '"80%".*"80GiB"')],
+)
+def test_a_limit_of_a_few_bytes_is_questioned(limit, words):
+    with pytest.warns(RuntimeWarning, match=words):
+        torch_overlay.apply(memory_limit=limit)
+    assert torch_overlay.status().options["memory_limit"] == int(limit)
+
+
+LONG = {
+    "digits": "9" * 5000,
+    "with a unit": "9" * 5000 + "GiB",
+    "share": "9" * 5000 + "%",
+    "tiny share": "0." + "0" * 5000 + "1%",
+    "tiny size": "0." + "0" * 5000 + "1",
+    "int": 10**5000,
+    "negative": -(10**5000),
+}
+
+
+@pytest.mark.parametrize("option", ["memory_limit", "peak_limit", "planner", "compile"])
+@pytest.mark.parametrize("kind", LONG)
+def test_a_very_long_number_gets_a_short_error(option, kind):
+    with pytest.raises(ValueError, match=f"^{option} ") as caught:
+        torch_overlay.apply(**{option: LONG[kind]})
+    assert len(str(caught.value)) < 200
+
+
+def test_a_share_that_rounds_to_nothing(monkeypatch):
+    with pytest.raises(ValueError, match="memory_limit .* rounds to no bytes"):
+        torch_overlay.apply(memory_limit="0.00000000001%")
+    monkeypatch.setattr(capacity, "_cpu_bytes", lambda: (2**20, 2**20))
+    with pytest.raises(ValueError, match="memory_limit .* rounds to no bytes"):
+        capacity.limit_in_bytes("0.00001%", torch.device("cpu"))
 
 
 def test_an_unknown_planner():

@@ -72,7 +72,7 @@ def finish() -> None:
     """Give the warnings that no further step is coming to give."""
     if (options := state.options) is None or options.memory_limit is None:
         return
-    from ._patching.variants import current_training
+    from ._patching.plans import current_training
 
     if training := current_training():
         training.stop_measuring()

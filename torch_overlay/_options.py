@@ -3,6 +3,7 @@
 import numbers
 import os
 import re
+import reprlib
 from dataclasses import asdict, dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -20,6 +21,7 @@ _SHARE = re.compile(r"\+?(\d+\.?\d*|\.\d+)\s*%")
 # A fraction below this is more likely a budget, or a size that lacks its unit.
 _SMALLEST_ROUNDED_SIZE = 2**20
 _LARGEST_SIZE = 2**63 - 1
+_SMALLEST_SHARE = Decimal("1e-10")  # in percent: one byte of a terabyte
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True}
 _FLAGS |= {"0": False, "false": False, "no": False, "off": False}
 
@@ -40,6 +42,16 @@ class Options:
     def follows_steps(self) -> bool:
         return self.memory_limit is not None or self.planner == "peak"
 
+    def doubt(self) -> str:
+        """Say what a limit of a few bytes was probably meant to be."""
+        if not isinstance(size := self.memory_limit, int) or size > 100:
+            return ""
+        read = "one byte" if size == 1 else f"{size} bytes"
+        return (
+            f"memory_limit={size} means {read}. For a share of the device, write "
+            f'"{100 if size == 1 else size}%". For a size, write "{size}GiB".'
+        )
+
     def as_environment(self) -> dict[str, str]:
         given = {k: v for k, v in asdict(self).items() if v is not None}
         return {f"TORCH_OVERLAY_{k.upper()}": str(v) for k, v in given.items()}
@@ -54,7 +66,7 @@ def checked_options(
 ) -> Options:
     """An option that is None comes from the environment, if it is set there."""
     if not isinstance(replace_dp, bool):
-        raise TypeError(f"replace_dp must be True or False, got {replace_dp!r}")
+        raise TypeError(f"replace_dp must be True or False, got {_shown(replace_dp)}")
     name, planner = _given("planner", planner)
     planner = None if planner is None else one_of(name, planner, PLANNERS)
     name, peak_limit = _given("peak_limit", peak_limit)
@@ -71,8 +83,8 @@ def checked_options(
 def _parse_backend(value: object, name: str) -> str | None:
     wanted = f"{name} must be True, False or a backend's name, such as 'inductor'"
     if not isinstance(value, (int, str)):
-        raise TypeError(f"{wanted}, got {value!r:.80}")
-    text = str(value).strip()
+        raise TypeError(f"{wanted}, got {_shown(value)}")
+    text = _text(value).strip()
     if text.lower() in _FLAGS:
         return BACKENDS[0] if _FLAGS[text.lower()] else None
     if text.lower() in BACKENDS:
@@ -81,7 +93,7 @@ def _parse_backend(value: object, name: str) -> str | None:
     from torch.compiler import list_backends
 
     if text not in list_backends(exclude_tags=()):
-        raise ValueError(f"{wanted} or 'aot_eager', got {value!r:.80}")
+        raise ValueError(f"{wanted} or 'aot_eager', got {_shown(value)}")
     return text
 
 
@@ -90,16 +102,30 @@ def _parse_memory_limit(value: object, name: str) -> int | str:
     if text == "auto":
         return text
     if found := _SHARE.fullmatch(text):
-        if not 0 < Decimal(found[1]) <= 100:
-            raise ValueError(f"{name} must be above 0% and at most 100%, got {value!r}")
-        return f"{Decimal(found[1]).normalize():f}%"
+        if not 0 < (share := Decimal(found[1])) <= 100:
+            raise ValueError(
+                f"{name} must be above 0% and at most 100%, got {_shown(value)}"
+            )
+        if share < _SMALLEST_SHARE:
+            raise ValueError(f"{name} {_shown(value)} rounds to no bytes at all")
+        return f"{share.normalize():f}%"
     return parse_bytes(value, name, "'12GiB', a share such as '90%', or 'auto'")
 
 
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
-    if (choice := str(value).strip().lower()) not in choices:
-        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+    if (choice := _text(value).strip().lower()) not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {_shown(value)}")
     return choice
+
+
+def _text(value: object) -> str:
+    """Python refuses to print an int of thousands of digits."""
+    is_huge = isinstance(value, int) and abs(value) > _LARGEST_SIZE
+    return f"{Decimal(value):.3e}" if is_huge else str(value)  # type: ignore[arg-type]
+
+
+def _shown(value: object) -> str:
+    return _text(value) if type(value) is int else reprlib.repr(value)
 
 
 def _given(name: str, value: Any) -> tuple[str, Any]:
@@ -119,9 +145,9 @@ def parse_bytes(size: object, name: str, examples: str = "'12GiB' or '1.5G'") ->
         number, prefix, suffix = found.groups("")
         if size.strip().endswith("b") and prefix.isupper():
             raise ValueError(
-                f"{name} {size!r} could mean bits: write a capital B for bytes"
+                f"{name} {_shown(size)} could mean bits: write a capital B for bytes"
             )
-        count = Fraction(number.replace("_", ""))
+        count = Fraction(Decimal(number))
         if prefix:
             base = 1000 if suffix.lower() == "b" else 1024
             count = int(count * base ** ("kmgt".index(prefix.lower()) + 1))
@@ -131,7 +157,7 @@ def parse_bytes(size: object, name: str, examples: str = "'12GiB' or '1.5G'") ->
     if count is None or not count >= 1 or (count % 1 != 0 and not is_rounded):
         raise ValueError(
             f"{name} must be a whole, positive number of bytes, or a size such as "
-            f"{examples}, got {size!r}"
+            f"{examples}, got {_shown(size)}"
         )
     return int(count)
 
@@ -139,7 +165,7 @@ def parse_bytes(size: object, name: str, examples: str = "'12GiB' or '1.5G'") ->
 def environment_flag(name: str, default: bool = False) -> bool:
     text = os.environ.get(name, "").strip().lower()
     if text and text not in _FLAGS:
-        raise ValueError(f"{name} must be 1 or 0, got {os.environ[name]!r}")
+        raise ValueError(f"{name} must be 1 or 0, got {_shown(os.environ[name])}")
     return _FLAGS.get(text, default)
 
 

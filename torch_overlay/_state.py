@@ -56,6 +56,19 @@ class Partitioning:
     min_cuts: dict[tuple[bool, ...], Any] = field(default_factory=dict)
 
 
+@dataclass
+class Compiling:
+    """What the wrappers share about the plan that one thread compiles for a step."""
+
+    name: str
+    order: Any
+    inputs: Any  # what is known of the graph's real inputs, by their fake storages
+    may_skip_inductor: bool = False
+    skips_inductor: bool = False
+    footprint: Any = None
+    is_replayed: bool = False  # by CUDA graphs
+
+
 class State:
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -75,7 +88,11 @@ class State:
         self.cache_lookup: ContextVar[CacheLookup | None] = ContextVar(
             "cache_lookup", default=None
         )
-        self.variant: ContextVar[Any] = ContextVar("variant", default=None)
+        # The name and the code of the frame whose graph is with a backend.
+        self.frame: ContextVar[Any] = ContextVar("frame", default=None)
+        self.compiling: ContextVar[Compiling | None] = ContextVar(
+            "compiling", default=None
+        )
         # The block that this thread is running, under the compile option.
         self.block: ContextVar[Any] = ContextVar("block", default=None)
         self.optimizer_hook: Any = None

@@ -25,7 +25,7 @@ BATCH, TOKENS, WIDTH, WORDS = 4, 32, 8, 600
 @pytest.fixture(autouse=True)
 def no_census(monkeypatch):
     """Counting the process's tensors is slow, and these tiles are the smallest."""
-    monkeypatch.setattr("torch_overlay._step.watcher.Watcher.room", lambda _: 0)
+    monkeypatch.setattr("torch_overlay._step.controller.Controller.room", lambda _: 0)
 
 
 def setting(dtype=torch.float64):

@@ -11,9 +11,11 @@ import torch
 import torch_overlay
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch_overlay._cli.probe import observe
-from torch_overlay._patching import traced_frame, variants
-from torch_overlay._step import allocator, meter, segments, training
-from torch_overlay._step.watcher import Watcher
+from torch_overlay._patching import plans, traced_frame
+from torch_overlay._step import segments, training
+from torch_overlay._step.controller import Controller
+from torch_overlay._step.measure import allocator, meter
+from torch_overlay._step.measure.monitor import Monitor
 
 
 CPU, GPU, MIB = torch.device("cpu"), torch.device("cuda", 0), 2**20
@@ -182,11 +184,11 @@ def test_a_share_of_the_device_leaves_room_for_its_waste(monkeypatch, waste):
 
 def test_room_is_what_the_limit_leaves_before_anything_is_measured():
     kept = torch.ones(4 * MIB)
-    watcher = Watcher(CPU, limit := live_bytes() + 64 * MIB)
-    assert 63 * MIB < watcher.room() <= 64 * MIB - limit // 512
+    controller = Controller(Monitor(CPU, limit := live_bytes() + 64 * MIB))
+    assert 63 * MIB < controller.room() <= 64 * MIB - limit // 512
     other_things = bytearray(8 * MIB)
-    watcher.compiled()
-    assert 63 * MIB < watcher.room() <= 64 * MIB
+    controller.monitor.compiled()
+    assert 63 * MIB < controller.room() <= 64 * MIB
     del kept, other_things
 
 
@@ -195,8 +197,8 @@ def test_an_allocator_that_reports_nothing_keeps_the_frugal_plan(monkeypatch, ba
     assert not traced_frame.why_pinned([GPU], False)
     monkeypatch.setattr(allocator, "backend", lambda: backend)
     assert backend in traced_frame.why_pinned([GPU], False)
-    watcher = Watcher(GPU, 1000)
-    assert not watcher.call_without_backward(torch.autograd._profiler_enabled, (), True)
+    monitor = Monitor(GPU, 1000)
+    assert not monitor.call_without_backward(torch.autograd._profiler_enabled, (), True)
 
 
 @pytest.mark.parametrize("tuned_step", [0, 1])
@@ -221,7 +223,9 @@ def test_a_capture_is_neither_measured_nor_compiled_in(monkeypatch, warm_up):
     script.train(warm_up)
     compiles = len(torch_overlay.status().graphs)
     with monkeypatch.context() as patch:
-        patch.setattr(variants.current_training().advisor(CPU), "_is_cuda", True)
+        patch.setattr(
+            plans.current_training().controller(CPU).monitor, "_is_cuda", True
+        )
         patch.setattr(allocator, "is_capturing", lambda: True)
         script.within = lambda: seen.append(torch.autograd._profiler_enabled())
         script.train()
@@ -248,14 +252,14 @@ def test_a_pytorch_without_the_legacy_profiler_is_refused(monkeypatch):
 
 SEVERAL_DEVICES = """
 import fake_cuda, torch, torch_overlay
-from torch_overlay._patching import variants
+from torch_overlay._patching import plans
 
 def chain(x, weights):
     for weight in weights:
         x = (x.to(weight.device) @ weight).tanh()
     return x.sum()
 
-variants.keep_footprint = lambda footprint: print(footprint.held(()))
+plans.keep_footprint = lambda footprint: print(footprint.held(()))
 torch_overlay.apply(memory_limit="1TiB")
 for last in ("cuda:0", "cuda:1"):
     weights = [fake_cuda.empty(512, 512, device=d) for d in ["cuda:0"] * 8 + [last] * 8]

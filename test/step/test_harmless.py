@@ -9,8 +9,9 @@ from support import chain, chain_inputs
 
 import torch
 import torch_overlay
-from torch_overlay._step import watcher
-from torch_overlay._step.ledger import Ledger
+from torch_overlay._step.controller import Controller
+from torch_overlay._step.measure import monitor
+from torch_overlay._step.runs import Runs
 
 
 class Script:
@@ -80,8 +81,8 @@ def test_each_pass_may_have_a_thread_of_its_own(leaves_a_forward):
 
 
 def test_passes_that_are_all_new_are_measured_ever_more_rarely(monkeypatch):
-    script, kept, censuses, stock = Script(), [], [], watcher.Census
-    monkeypatch.setattr(watcher, "Census", lambda *a: censuses.append(1) or stock(*a))
+    script, kept, censuses, stock = Script(), [], [], monitor.Census
+    monkeypatch.setattr(monitor, "Census", lambda *a: censuses.append(1) or stock(*a))
     for _ in range(30):
         script.train()
         kept.append(script.loss())
@@ -117,7 +118,7 @@ def test_a_model_that_is_dropped_while_it_is_measured_is_freed():
     assert torch.autograd._profiler_enabled() and weight() is None
 
 
-@pytest.mark.parametrize("place", ["forward", "backward", "guard"])
+@pytest.mark.parametrize("place", ["forward", "backward", "choice"])
 def test_ctrl_c_is_not_swallowed_and_leaves_no_profiler(monkeypatch, place):
     def interrupt(*args):
         monkeypatch.undo()
@@ -128,7 +129,7 @@ def test_ctrl_c_is_not_swallowed_and_leaves_no_profiler(monkeypatch, place):
     if place == "backward":
         handle = script.inputs[1].register_hook(interrupt)
     else:
-        target = (watcher.Runs, "call") if place == "forward" else (Ledger, "divide")
+        target = (Runs, "call") if place == "forward" else (Controller, "_outlook")
         monkeypatch.setattr(*target, interrupt)
     with pytest.raises(KeyboardInterrupt):
         script.train()
@@ -150,4 +151,4 @@ def test_a_backward_within_a_compiled_step_adds_no_graph():
     for _ in range(3):
         step()
         script.update()
-    assert [graph.name for graph in torch_overlay.status().graphs] == ["0/0", "0/1"]
+    assert [graph.name for graph in torch_overlay.status().graphs] == ["0/0", "0/0.1"]

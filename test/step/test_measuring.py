@@ -6,10 +6,11 @@ import pytest
 from support import live_bytes
 
 import torch
-from torch_overlay._step import capacity, meter
-from torch_overlay._step.census import Census
-from torch_overlay._step.gauges import CpuGauge, GpuGauge
-from torch_overlay._step.watcher import Watcher
+from torch_overlay._step import capacity
+from torch_overlay._step.measure import meter
+from torch_overlay._step.measure.census import Census
+from torch_overlay._step.measure.gauges import CpuGauge, GpuGauge
+from torch_overlay._step.measure.monitor import Monitor
 
 
 CPU, GPU, GIB = torch.device("cpu"), torch.device("cuda", 0), 2**30
@@ -72,7 +73,7 @@ def test_an_older_tensor_is_freed_once_whoever_saw_it_allocated(was_profiled):
 def allocator(monkeypatch):
     """Stands in for CUDA's statistics, which nothing may reset."""
     counts = {"current": 100, "peak": 100, "allocated": 100, "freed": 0}
-    statistics = {"allocated_bytes": {"all": counts}}
+    statistics = {"allocated_bytes": {"all": counts}, "num_ooms": 0}
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda _: statistics)
     monkeypatch.setattr(torch.cuda, "memory_snapshot", list)
@@ -109,13 +110,13 @@ def test_a_gpus_levels_come_from_its_allocator_and_its_peaks_from_events(
 
 
 def test_a_gpus_own_peak_shows_what_was_not_measured(allocator):
-    watcher = Watcher(GPU, 1000)
+    monitor = Monitor(GPU, 1000)
     allocator["peak"] = 900
-    watcher._check_allocator()
-    assert not watcher.warnings
+    monitor.end_pass()
+    assert not monitor.warnings
     allocator["peak"] = 1200
-    watcher._check_allocator()
-    assert ["(1200 bytes)" in each for each in watcher.warnings] == [True]
+    monitor.end_pass()
+    assert ["(1200 bytes)" in each for each in monitor.warnings] == [True]
 
 
 @pytest.mark.parametrize(

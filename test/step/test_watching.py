@@ -21,7 +21,7 @@ import torch
 import torch_overlay
 from torch.profiler import profile, ProfilerActivity, schedule
 from torch_overlay._cli.probe import observe
-from torch_overlay._step import watcher
+from torch_overlay._step.measure import monitor
 
 
 class Script:
@@ -62,7 +62,7 @@ def reasons():
 def test_a_settled_step_is_not_measured(script, monkeypatch):
     script.train(4)
     assert "its share of memory_limit" in reasons()[-1]
-    monkeypatch.setattr(watcher, "Recording", None)
+    monkeypatch.setattr(monitor, "Recording", None)
     script.train(20)
     assert len(reasons()) == 2
 
@@ -74,7 +74,7 @@ def test_status_sets_the_peak_beside_the_limit(script):
     peak, _ = observe(script.train)
     assert status.step.limit == status.options["memory_limit"]
     assert status.step.peak - status.step.resting == pytest.approx(peak, rel=0.01)
-    assert [(each.name, each.runs) for each in status.step.graphs] == [("0/1", 1)]
+    assert [(each.name, each.runs) for each in status.step.graphs] == [("0/0.1", 1)]
     assert "rests between steps" in str(status)
 
 

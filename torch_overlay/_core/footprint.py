@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .graph.joint import JointGraph
 from .graph.nodes import is_checkpointed, tensors_of
+from .profile import Profile
 from .rewrites.accumulation import has_offers
 from .rewrites.embeddings import spared_bytes
 
@@ -32,12 +33,15 @@ class Footprint:
     is_default: bool  # whether the plan is PyTorch's own
     has_checkpoints: bool
     offers_gradients: bool
-    _held: Any
-    _held_by_default: Any
-    _untiled: Any
-    # The bytes of all tensors, by how they grow: with batch * length, length**2, ...
-    _kinds: tuple[Any, ...]
-    _traced: Mapping[Any, int]
+    # What is held, held by default, untiled and returned. Then the bytes of all
+    # tensors, by how they grow: with batch * length, length**2, ...
+    _formulas: tuple[Any, ...] = (0, 0, 0, 0)
+    planned: Mapping[Any, int] = field(default_factory=dict)
+    profile: Profile = Profile()
+    retains_graph: bool = False  # whether its peaks allow for that
+    # Inductor draws other random numbers, and only it fuses flex_attention.
+    runs_alike_uncompiled: bool = False
+    logits_width: int = 0  # of the outputs whose gradient may be a zero without memory
     _known: dict[Values, list[int]] = field(default_factory=dict, compare=False)
 
     def held(self, sizes: Values) -> int:
@@ -52,35 +56,48 @@ class Footprint:
         """Return the most that tiled regions and compact sums spare the graph."""
         return self._at(sizes)[2]
 
+    def outputs(self, sizes: Values) -> int:
+        """Return the bytes of outputs that its backward's peak counts."""
+        return self._at(sizes)[3]
+
+    def peak(self, phase: str, sizes: Values) -> int:
+        """Return the most that a half holds, with what the plan saves."""
+        return self.profile.peak(phase, self.growth((), sizes))
+
+    def time(self, sizes: Values) -> float:
+        return self.profile.time * self.growth((), sizes)
+
+    def forward_time(self, sizes: Values) -> float:
+        return self.profile.forward_time * self.growth((), sizes)
+
     def volume(self, sizes: Values) -> int:
-        return sum(self._at(sizes)[3:])
+        return sum(self._at(sizes)[4:])
 
     def growth(self, old: Values, new: Values) -> float:
-        """Return the most that any weighty kind of tensor grows by."""
+        """Return the most that any weighty kind of tensor grows by.
+
+        No sizes stand for those that were planned for.
+        """
         if old == new:
             return 1
-        before, after = self._at(old)[3:], self._at(new)[3:]
+        before, after = self._at(old)[4:], self._at(new)[4:]
         least = _NEGLIGIBLE_SHARE * sum(after)
-        return max((b / a for a, b in zip(before, after) if b > least), default=1)
+        ratios = [b / max(a, 1) for a, b in zip(before, after) if b > least]
+        return max(ratios, default=1)
 
     def _at(self, sizes: Values) -> list[int]:
-        if sizes not in self._known:
-            values = {**self._traced, **dict(sizes)}
-            self._known[sizes] = [
+        if (known := self._known.get(sizes)) is None:
+            values = {**self.planned, **dict(sizes)}
+            known = self._known[sizes] = [
                 each if isinstance(each, int) else int(each.xreplace(values))
-                for each in (
-                    self._held,
-                    self._held_by_default,
-                    self._untiled,
-                    *self._kinds,
-                )
+                for each in self._formulas
             ]
-        return self._known[sizes]
+        return known
 
 
 def unknown_footprint(joint: JointGraph) -> Footprint:
     """For a graph that cannot be modelled. What it saves is measured, like the rest."""
-    return Footprint(True, False, has_offers(joint), 0, 0, 0, (), {})
+    return Footprint(True, False, has_offers(joint))
 
 
 def footprint_of(
@@ -88,6 +105,7 @@ def footprint_of(
     saved: list[fx.Node],
     default: list[fx.Node],
     untiled: list[fx.Node],
+    drops_outputs: bool,
 ) -> Footprint:
     """``untiled`` has the traced graph's wide matmuls, if this is a rewritten one."""
     names, spared = {node.name for node in joint.graph.nodes}, spared_bytes(joint)
@@ -123,10 +141,13 @@ def footprint_of(
         and _storages(joint, saved).keys() == _storages(joint, default).keys(),
         any(map(is_checkpointed, joint.graph.nodes)),
         has_offers(joint),
-        total(saved, given, returned),
-        total([n for n in default if not is_wide(n)], given),
-        _UNTILED_COPIES * total(untiled) + spared,
-        tuple(kind * factor for kind, factor in kinds.items()),
+        (
+            total(saved, given, returned),
+            total([n for n in default if not is_wide(n)], given),
+            _UNTILED_COPIES * total(untiled) + spared,
+            0 if drops_outputs else total(joint.outputs, given),
+            *(kind * factor for kind, factor in kinds.items()),
+        ),
         traced,
     )
 

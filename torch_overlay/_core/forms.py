@@ -193,4 +193,5 @@ class Forms:
     def _finish(self, form: Form, choice: PeakChoice) -> PeakChoice:
         if form is self.plain:
             return choice._replace(rewrite=self.refusal)
-        return choice._replace(is_default=False, rewrite=form.description)
+        time = choice.time + form.extra_time
+        return choice._replace(is_default=False, time=time, rewrite=form.description)

@@ -28,13 +28,18 @@ _SAVED_BYTES_HALVINGS = 6
 
 class PeakChoice(NamedTuple):
     saved: list[fx.Node]
-    peak: int  # of one run, without its surroundings
+    phases: Phases  # of one run, without its surroundings
+    time: float  # of what it reruns
     limit: int | None  # None if the budget decided; below the peak if out of reach
     is_default: bool
     # The graph that ``saved`` belongs to, which may be a rewritten one.
     joint: JointGraph
     obligations: Obligations
     rewrite: str = ""  # what was rewritten, or why not
+
+    @property
+    def peak(self) -> int:
+        return self.phases.peak
 
 
 class PeakPlanning:
@@ -122,9 +127,12 @@ class PeakPlanning:
         return self.planner.graph.surroundings.peak(self._true_phases(plan))
 
     def choice_of(self, plan: Plan, limit: int | None) -> PeakChoice:
-        peak, is_default = self._true_phases(plan).peak, self.planner.is_default(plan)
+        costs, is_default = (
+            (self._true_phases(plan), plan.time),
+            self.planner.is_default(plan),
+        )
         return PeakChoice(
-            self._nodes(plan), peak, limit, is_default, self._joint, self._obligations
+            self._nodes(plan), *costs, limit, is_default, self._joint, self._obligations
         )
 
 

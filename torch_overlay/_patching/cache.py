@@ -16,7 +16,7 @@ from .._core import setting
 from .._core.footprint import Footprint
 from .._report.status import GraphRecord
 from .._state import CacheLookup, state
-from . import compiles, variants
+from . import compiles, plans
 from .dispatch import solver_in_effect
 from .source import source_digest
 
@@ -36,7 +36,7 @@ def extend_key(
     details.torch_overlay = (
         source_digest(),
         repr(state.options),
-        repr(variants.current_order()),
+        repr(plans.current_order()),
         solver_in_effect(),
         estimator if isinstance(estimator, str) else "custom",
         str(setting.current_accelerators()),
@@ -59,7 +59,7 @@ def look_up(stock: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> A
         for fields, _ in stored
     ]
     for _, footprint in stored:
-        variants.keep_footprint(footprint)
+        plans.keep_footprint(footprint)
     for record in served:
         compiles.report(record)
     state.unsaved_records.pop(key, None)

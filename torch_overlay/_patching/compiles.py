@@ -2,19 +2,23 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
-from torch import fx, Tensor
+from torch import fx
 from torch._guards import CompileContext, TracingContext
 
 from .._report.status import GraphRecord
 from .._state import Observer, state
-from . import variants
+from .traced_frame import has_backward
 
 
 def graph_name() -> str:
-    """Return Dynamo's frame/recompile id, as PyTorch's own logs show it."""
+    """Return Dynamo's frame/recompile id, as PyTorch's own logs show it.
+
+    A further plan of the same trace has its number added, as in ``0/1.2``.
+    """
+    if (compiling := state.compiling.get()) is not None:
+        return compiling.name
     compile_id = CompileContext.current_compile_id()
     return "-" if compile_id is None else str(compile_id)
 
@@ -34,11 +38,16 @@ def call_backend(
     **kwargs: Any,
 ) -> Any:
     """Warn of a training graph that the backend compiled without the partitioner."""
-    is_training = _has_backward(module.graph)
+    is_training = has_backward(module.graph)
     is_explained = state.observer.get(Observer()).on_graph is not None
-    compiling = variants.compiling(output, module, graph_name(), is_training)
-    with nullcontext() if is_explained else compiling:
+    is_followed = not (is_explained or output.export)
+    token = state.frame.set(
+        (graph_name(), output.root_tx.f_code) if is_followed else None
+    )
+    try:
         compiled = stock(output, module, *args, **kwargs)
+    finally:
+        state.frame.reset(token)
     seen, options = state.compiles.get(graph_name()), state.options
     was_planned = seen is not None and seen() is TracingContext.try_get()
     if (
@@ -56,16 +65,6 @@ def call_backend(
             "'aot_eager'; for CUDA graphs, add mode='reduce-overhead' to the first."
         )
     return compiled
-
-
-def _has_backward(graph: fx.Graph) -> bool:
-    def bases(nodes: list[fx.Node]) -> set[int]:
-        values = (node.meta.get("example_value") for node in nodes)
-        tensors = (t for t in values if isinstance(t, Tensor) and t.requires_grad)
-        return {id(t if t._base is None else t._base) for t in tensors}
-
-    outputs = graph.find_nodes(op="output")[0].all_input_nodes
-    return bool(bases(outputs) - bases(graph.find_nodes(op="placeholder")))
 
 
 def report(record: GraphRecord) -> None:

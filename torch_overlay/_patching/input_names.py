@@ -1,7 +1,7 @@
 """What a graph's inputs are in the user's code."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn, Tensor
@@ -12,11 +12,19 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from .._core.graph.sizes import Sizes
 from .._core.size_guards import text_of
 from .._report.text import dotted_path
+from .._state import state
+
+
+class Inputs(NamedTuple):
+    """By the storages of their fake values, which show neither."""
+
+    names: dict[StorageWeakRef, str]
+    leaves: set[StorageWeakRef]
 
 
 def names_of(inputs: list[fx.Node]) -> tuple[str, ...]:
     """Return a path in the user's code for each, or else its name in the graph."""
-    known = dict(_traced_storages()) if inputs else {}
+    known = _inputs().names if inputs else {}
     return tuple(
         next((known[s] for s in Sizes().storages([node]) if s in known), node.name)
         for node in inputs
@@ -24,28 +32,28 @@ def names_of(inputs: list[fx.Node]) -> tuple[str, ...]:
 
 
 def leaves_among(inputs: list[fx.Node]) -> set[fx.Node]:
-    """Return the inputs that are plain leaves, which their fake values do not show."""
-    storages = {
-        StorageWeakRef(fake.untyped_storage())
-        for real, fake, _ in _traced_tensors()
-        if type(real) in (Tensor, nn.Parameter) and real.layout == torch.strided
-        if real.is_leaf and real.requires_grad
-    }
-    return {n for n in inputs if not storages.isdisjoint(Sizes().storages([n]))}
+    leaves = _inputs().leaves
+    return {n for n in inputs if not leaves.isdisjoint(Sizes().storages([n]))}
 
 
-def _traced_tensors() -> Iterator[tuple[Tensor, Tensor, Any]]:
+def traced_inputs() -> Inputs:
+    """Only Dynamo's own compile knows the real tensors."""
     context: Any = TracingContext.try_get()
+    inputs = Inputs({}, set())
     for real, origin in getattr(context, "tensor_to_context", {}).items():
-        fake = context.fake_mode.fake_tensor_converter._get_memo(real)
-        if fake is not None:
-            yield real, fake, origin
-
-
-def _traced_storages() -> Iterator[tuple[StorageWeakRef, str]]:
-    for _, fake, origin in _traced_tensors():
+        if (fake := context.fake_mode.fake_tensor_converter._get_memo(real)) is None:
+            continue
         if source := getattr(origin, "tensor_source", None):
-            yield from _storages_in(fake, dotted_path(text_of(source)))
+            inputs.names.update(_storages_in(fake, dotted_path(text_of(source))))
+        is_plain = type(real) in (Tensor, nn.Parameter) and real.layout == torch.strided
+        if is_plain and real.is_leaf and real.requires_grad:
+            inputs.leaves.add(StorageWeakRef(fake.untyped_storage()))
+    return inputs
+
+
+def _inputs() -> Inputs:
+    compiling = state.compiling.get()
+    return traced_inputs() if compiling is None else compiling.inputs
 
 
 def _storages_in(tensor: Tensor, name: str) -> Iterator[tuple[StorageWeakRef, str]]:

@@ -15,7 +15,7 @@ from .._regions.own_checkpoints import calls_a_block
 from .._regions.registry import Regions
 from .._state import Observer, state
 from .._step.callbacks import untraced
-from .variants import current_training
+from .plans import current_training
 
 
 def begin(backend: str | None) -> None:

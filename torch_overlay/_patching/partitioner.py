@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx
+from torch._dynamo.utils import dynamo_timed
 
 from .._core import limits, setting
 from .._core.budget import choose_for_budget, StockChoice
@@ -21,8 +22,7 @@ from .._core.rules.replay import clear_checkpoint_marks
 from .._core.split import split
 from .._options import Options
 from .._state import Observer, Partitioning, state
-from .._step.zeros import FootprintWithoutZeros
-from . import cache, compiles, our_series, peak_choice, records, variants
+from . import cache, compiles, our_series, peak_choice, plans, records
 from .input_names import leaves_among
 
 
@@ -37,7 +37,12 @@ def count_outputs(
     return stock(joint_module, num_fwd_outputs=num_fwd_outputs)
 
 
-def choose_saved_values(
+def choose_saved_values(*args: Any, **kwargs: Any) -> list[fx.Node]:
+    with dynamo_timed("torch_overlay.plan"):
+        return _choose_saved_values(*args, **kwargs)
+
+
+def _choose_saved_values(
     stock: StockChoice, joint_graph: fx.Graph, node_info: Any, memory_budget: float = 1
 ) -> list[fx.Node]:
     joint = JointGraph(joint_graph, node_info, state.output_count.get())
@@ -48,7 +53,7 @@ def choose_saved_values(
         return stock(joint_graph, node_info, memory_budget)
     if math.isnan(memory_budget):
         raise ValueError("activation_memory_budget must be from 0 to 1, got nan")
-    order = variants.current_order()
+    order = plans.current_order()
     # A replay of a CUDA graph would not run the op that offers them.
     if offers_gradients(order) and not setting.uses_cuda_graphs():
         joint = with_offers(joint, leaves_among(joint.inputs))
@@ -79,9 +84,9 @@ def _expects_no_gradient_for_logits(options: Options) -> bool:
     return (
         options.memory_limit is not None
         and options.peak_limit is None
-        and state.variant.get() is not None
+        and state.compiling.get() is not None
         and not setting.uses_cuda_graphs()
-        and not logits_get_gradients(variants.current_order())
+        and not logits_get_gradients(plans.current_order())
     )
 
 
@@ -134,8 +139,8 @@ def extract_modules(
         **kwargs,
     )
     if footprint is not None and (width := accept_zero_tensors(halves.backward)):
-        footprint = FootprintWithoutZeros(**vars(footprint), logits_width=width)
-    variants.keep_footprint(footprint)
+        footprint = dataclasses.replace(footprint, logits_width=width)
+    plans.keep_footprint(footprint)
     clear_checkpoint_marks(joint_module.graph)
     if isinstance(choice, PeakChoice) and setting.is_inductor_compiling():
         limits.protect(halves, joint, choice.is_default)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import sys
 from typing import Any
 
@@ -15,22 +14,29 @@ from .._core.footprint import Footprint, footprint_of, unknown_footprint
 from .._core.forms import Forms
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
+from .._core.graph.ops import subgraphs_of
 from .._core.graph.sizes import Sizes
 from .._core.limits import is_region, Limiter
 from .._core.orders import Frugal, Order, Repeated, Share, surrounded
 from .._core.peak import peak_of, PeakChoice, PeakPlanning
+from .._core.planner.liveness import simulate
 from .._core.planner.surroundings import Phases
+from .._core.profile import profile_of, with_margin
 from .._core.reader import CannotModel, ReaderBug
 from .._core.rewrites.own_costs import own_costs
 from .._core.rewrites.regions import widening_matmuls
 from .._core.rewrites.tiling import obligations_of
+from .._core.rules.draws import is_random
 from .._core.size_guards import DynamicSizes
 from .._options import Options
 from .._state import Partitioning, state
 from .dispatch import counted_solver
+from .traced_frame import raise_if_strict
 
 
 _MOST_DOUBLINGS = 8
+# Dry runs take as long as a compile. They are worth it to spare this much of a forward.
+_WORTH_DRY_RUNS = 0.1
 
 
 class _Limiter(Limiter):
@@ -45,7 +51,7 @@ class _Limiter(Limiter):
             state.partitioning.reset(token)
 
     def could_not_ask(self, error: Exception) -> None:
-        _raise_if_strict(error)
+        raise_if_strict(error)
         super().could_not_ask(error)
 
 
@@ -95,19 +101,25 @@ def _choose_at(
     # The step is measured anyway, and a first compile should be quick.
     is_quick = options.memory_limit and not isinstance(order, Share) and limit is None
 
-    def plan(order: Order, form: JointGraph, is_tiled: bool) -> PeakPlanning:
-        obligations, dry_run = limiter.obligations, None
-        if is_tiled:
-            obligations = obligations_of(form)
-        if costs.inductor and not is_quick:
-            dry_run = functools.partial(limiter.dry_run, form, obligations)
-        surround = functools.partial(surrounded, order=order)
-        return PeakPlanning(
-            form, obligations, costs, limiter.stock, counted_solver, dry_run, surround
-        )
+    def plan(
+        order: Order, check: str, form: JointGraph, is_tiled: bool
+    ) -> PeakPlanning:
+        def estimate(saved: list[fx.Node], *_: Any) -> Phases:
+            tensors = planning.reader.tensors_in(saved)
+            return with_margin(simulate(planning.planner.graph, tensors).phases)
 
-    def forms(order: Order) -> Forms:
-        return Forms(joint, functools.partial(plan, order), may_tile())
+        obligations = obligations_of(form) if is_tiled else limiter.obligations
+        dry_run = functools.partial(limiter.dry_run, form, obligations)
+        checks: Any = {"dry run": dry_run, "margin": estimate}
+        chosen = checks.get(check) if costs.inductor and not is_quick else None
+        surround = functools.partial(surrounded, order=order)
+        planning = PeakPlanning(
+            form, obligations, costs, limiter.stock, counted_solver, chosen, surround
+        )
+        return planning
+
+    def forms(order: Order, check: str = "dry run") -> Forms:
+        return Forms(joint, functools.partial(plan, order, check), may_tile())
 
     def within(order: Order, limit: int | None) -> PeakChoice:
         if budget is not None:
@@ -118,7 +130,16 @@ def _choose_at(
 
     budget = limiter.budget if options.planner == "peak" else None
     if isinstance(order, Share):
-        return within(order._replace(own_limit=limit), order.limit)
+        if costs.inductor and limit is None and budget is None:
+            unchecked = forms(order, "none")
+            safe, best = (
+                limiter.within(each, joint, order.limit)
+                for each in (forms(order, "margin"), unchecked)
+            )
+            forward_time = unchecked.plain.planning.planner.graph.forward_time
+            if safe.time - best.time <= _WORTH_DRY_RUNS * forward_time:
+                return safe
+        return within(order, order.limit)
     if isinstance(order, Frugal):
         choice = forms(order).choose_frugal()
     elif isinstance(order, Repeated) and order.runs > 1:
@@ -164,7 +185,7 @@ def predicted_peak(current: Partitioning, saved: list[fx.Node]) -> int | None:
 
 def footprint(current: Partitioning, saved: list[fx.Node]) -> Footprint | None:
     """Return None unless the step follows this graph."""
-    if state.variant.get() is None:
+    if state.compiling.get() is None:
         return None
     if not isinstance(current.choice, PeakChoice):
         return (
@@ -180,15 +201,19 @@ def footprint(current: Partitioning, saved: list[fx.Node]) -> Footprint | None:
         else []
     )
     default = saved if current.choice.is_default else current.default
-    return footprint_of(current.joint, saved, default, untiled)
+    choice, order = current.choice._replace(saved=saved), current.order
+    drops_outputs = isinstance(order, Share) and order.drops_outputs
+    found = footprint_of(choice.joint, saved, default, untiled, drops_outputs)
+    growth_to = functools.partial(found.growth, ())
+    costs, nodes = current.limiter.costs, choice.joint.graph.nodes
+    return dataclasses.replace(
+        found,
+        profile=profile_of(choice, costs, order, found.planned, growth_to),
+        retains_graph=isinstance(order, Share) and order.retains_graph,
+        runs_alike_uncompiled=not any(is_random(n) or subgraphs_of(n) for n in nodes),
+    )
 
 
 def _raise_if_bug(cause: CannotModel) -> None:
     if isinstance(cause, ReaderBug):
-        _raise_if_strict(cause)
-
-
-def _raise_if_strict(bug: Exception) -> None:
-    """A bug of ours must not stop a user's compile, but it must fail the tests."""
-    if os.environ.get("_TORCH_OVERLAY_STRICT"):
-        raise bug
+        raise_if_strict(cause)

@@ -75,6 +75,8 @@ def _peak_reason(choice: PeakChoice, order: Order) -> tuple[str, list[str]]:
         reason = "planned for its share of memory_limit"
         if isinstance(order, Frugal):
             reason = "planned to save little, for steps that are not measured yet"
+            if getattr(state.compiling.get(), "skips_inductor", False):
+                reason += ", and run without Inductor"
     elif limit is None:
         reason = "planned for that share of the range of peaks"
         if isinstance(order, Repeated) and order.runs > 1:

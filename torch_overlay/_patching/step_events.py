@@ -11,7 +11,7 @@ from .._report.step import SHARED_EXPANDABLE
 from .._state import state
 from .._step.callbacks import untraced
 from .._step.segments import Preference
-from .variants import current_training
+from .plans import current_training
 
 
 def listen(is_wanted: bool) -> None:
@@ -38,28 +38,27 @@ def give_way(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 @torch.compiler.disable(recursive=False)
 def run_backward(*args: Any, **kwargs: Any) -> Any:
     """A profiler cannot be stopped from within a backward, but it can right after."""
-    has_failed = True
     try:
         gradients = torch.autograd.graph._engine_run_backward(*args, **kwargs)
-        has_failed = False
-        return gradients
-    finally:
-        untraced(_note_backward)(has_failed)
+    except BaseException as error:
+        untraced(_note_backward)(error)
+        raise
+    untraced(_note_backward)(None)
+    return gradients
 
 
 def note_checkpoint(
     stock: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
 ) -> None:
     stock(checkpoint, *args, **kwargs)
-    is_the_scripts = not (torch.compiler.is_compiling() or state.block.get())
-    if is_the_scripts and (training := current_training()):
-        training.checkpoint_began(checkpoint)
+    if not (torch.compiler.is_compiling() or state.block.get()):
+        _note_checkpoint(checkpoint)
 
 
 def note_reentrant_checkpoint(stock: Callable[..., None], inputs: Any) -> None:
     stock(inputs)
-    if not torch.compiler.is_compiling() and (training := current_training()):
-        training.checkpoint_began(None)
+    if not torch.compiler.is_compiling():
+        _note_checkpoint(None)
 
 
 def note_sharing(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -88,9 +87,17 @@ def _note_step(optimizer: torch.optim.Optimizer) -> None:
         training.optimizer_stepped(optimizer)
 
 
-def _note_backward(has_failed: bool) -> None:
-    if training := current_training():
-        training.backward_ended(has_failed)
+def _note_checkpoint(checkpoint: Any) -> None:
+    for monitor in getattr(current_training(), "monitors", ()):
+        monitor.checkpoint_began(checkpoint)
+
+
+def _note_backward(error: BaseException | None) -> None:
+    for monitor in getattr(current_training(), "monitors", ()):
+        if error is None:
+            monitor.backward_ended()
+        else:
+            monitor.failed(error)
 
 
 def _abandon() -> None:

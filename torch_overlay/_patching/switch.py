@@ -18,6 +18,8 @@ _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def install(options: Options) -> None:
+    if doubt := options.doubt():
+        state.warn_once(doubt)
     with state.lock, _leaving_cuda_forkable():
         _switch_to(_need_of(options))
         if is_new := options != state.options:

@@ -11,10 +11,10 @@ from . import (
     module_calls,
     our_series,
     partitioner,
+    plans,
     saved_hooks,
     step_events,
     valuation,
-    variants,
 )
 from .seam import Need, Seam
 
@@ -169,23 +169,32 @@ SEAMS = [
         need=Need.STEP,
     ),
     Seam(
-        "torch._dynamo.backends.common:aot_module_simplified",
-        "mod, args, ...",
-        variants.compile_piece,
+        "torch._dynamo.repro.after_dynamo:WrapBackendDebug.__call__",
+        "self, gm, example_inputs, ...",
+        plans.compile_graph,
         need=Need.STEP,
     ),
     Seam(
-        "torch._dynamo.convert_frame:compute_cache_size",
-        "frame, ...",
-        variants.discount_variants,
+        "torch._inductor.compile_fx:compile_fx",
+        "model_, example_inputs_, ...",
+        plans.skip_inductor,
         need=Need.STEP,
     ),
-    Seam(
-        "torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root",
-        "self, code_parts, verbose_code_parts, closure_vars, ...",
-        need=Need.STEP,
+    Seam("torch._dynamo.convert_frame:preserve_global_state", "fn", need=Need.STEP),
+    Seam("torch._dynamo.utils:get_metrics_context", "", need=Need.STEP),
+    *(
+        Seam(
+            f"torch._dynamo.convert_frame:exceeds_{name}_limit",
+            "cache_size, ...",
+            plans.note_recompile_limit,
+            need=Need.STEP,
+            releases=releases,
+        )
+        for name, releases in [
+            ("cache_size", ((2, 6), (2, 7))),
+            ("recompile", ((2, 7), (99, 0))),
+        ]
     ),
-    Seam("torch._dynamo.guards:_get_closure_vars", "", need=Need.STEP),
     *(
         Seam(f"torch.autograd.{target}", None, step_events.give_way, need=Need.STEP)
         for target in (

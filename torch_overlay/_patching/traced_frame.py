@@ -1,33 +1,30 @@
 """Reading what the step must know of a graph that Dynamo has just traced."""
 
-import hashlib
 import inspect
+import os
 from typing import Any
 
 import torch
-from torch import fx, nn, SymInt, Tensor
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch import fx, nn, Tensor
+from torch.utils._pytree import tree_leaves
 
-from .._core.size_guards import text_of
-from .._step import meter
+from .._step.measure import meter
 
 
-def digest_of(module: fx.GraphModule) -> str:
-    """It is the same when the same code is traced again for the same sizes.
+def has_backward(graph: fx.Graph) -> bool:
+    def bases(nodes: list[fx.Node]) -> set[int]:
+        values = tree_leaves([node.meta.get("example_value") for node in nodes])
+        tensors = (t for t in values if isinstance(t, Tensor) and t.requires_grad)
+        return {id(t if t._base is None else t._base) for t in tensors}
 
-    Strides are left out. Once one has varied, Dynamo traces every call with a symbol
-    for it, so a run would change its frame just when it is compiled for its share.
-    """
-    graphs = (each for each in module.modules() if isinstance(each, fx.GraphModule))
-    facts = [(t.shape, t.dtype, t.device, t.requires_grad) for t in _tensors(module)]
-    nodes = (node for each in graphs for node in each.graph.nodes)
-    targets = [
-        (node.op, node.target)
-        for node in nodes
-        if node.op != "placeholder"
-        or not isinstance(node.meta.get("example_value"), SymInt)
-    ]
-    return hashlib.sha256(repr((targets, facts)).encode()).hexdigest()
+    outputs = graph.find_nodes(op="output")[0].all_input_nodes
+    return bool(bases(outputs) - bases(graph.find_nodes(op="placeholder")))
+
+
+def raise_if_strict(bug: Exception) -> None:
+    """A bug of ours must not stop a user's compile, but it must fail the tests."""
+    if os.environ.get("_TORCH_OVERLAY_STRICT"):
+        raise bug
 
 
 def devices_of(module: fx.GraphModule) -> list[torch.device]:
@@ -35,19 +32,6 @@ def devices_of(module: fx.GraphModule) -> list[torch.device]:
     devices = dict.fromkeys(tensor.device for tensor in _tensors(module))
     accelerators = [d for d in devices if d.type not in ("cpu", "meta")]
     return accelerators or [torch.device("cpu")]
-
-
-def dynamic_sizes(module: fx.GraphModule) -> dict[Any, tuple[int, str]]:
-    """Return each symbol's traced value, and the code by which a guard reads it."""
-    shapes = [t.shape for t in _tensors(module) if t._has_symbolic_sizes_strides]
-    in_shapes = set(free_symbols(shapes))
-    sizes = {}
-    for node in module.graph.find_nodes(op="placeholder"):
-        size, argument = node.meta.get("example_value"), node.meta.get("grapharg")
-        is_known = isinstance(size, SymInt) and size.node.hint is not None
-        if is_known and argument and size.node.expr in in_shapes:
-            sizes[size.node.expr] = int(size.node.hint), text_of(argument.source)
-    return sizes
 
 
 def like_modules() -> tuple[type | None, int]:

@@ -44,7 +44,7 @@ class CompiledKind:
                 return self._function(block, *given)
         except _FAILURES as error:
             self._has_traced = True
-            raise CannotCompile(_cause(error)) from None
+            raise CannotCompile(cause_of(error)) from None
         finally:
             if self._has_traced:
                 self._has_traced = False
@@ -54,8 +54,7 @@ class CompiledKind:
         self._has_traced, name = True, self._backend
         _drop_checkpoints(module)
         compiled = torch._dynamo.lookup_backend(name)(module, inputs)
-        variant = state.variant.get()
-        if variant is not None and variant.is_training and not variant.footprints:
+        if (plan := state.compiling.get()) is not None and plan.footprint is None:
             raise CannotCompile(f"the backend {name!r} does not plan what to save")
         return compiled
 
@@ -90,7 +89,7 @@ def _drop_checkpoints(module: fx.GraphModule) -> None:
             each.recompile()
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     inner = getattr(error, "inner_exception", None) or error
     lines = [line.strip() for line in str(inner).splitlines() if line.strip()]
     text = f"{lines[0]:.200}".rstrip(".") if lines else ""

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from .._step.census import parts_of
+from .._step.measure.census import parts_of
 from .layer_cache import as_it_is_now, is_cache
 from .own_checkpoints import switched_off
 

@@ -17,7 +17,6 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from .._report.found import BlockRecord, HeadRecord, ModelRecord
 from .._step.training import Training
-from .._step.watcher import Watcher
 from . import finding
 from .block import Block, Kind
 from .head.functional import Products
@@ -152,9 +151,7 @@ class Regions:
         self.forwards[key] = forward
 
     def _room(self, device: torch.device) -> int:
-        watcher = self._training.advisor(device)
-        assert isinstance(watcher, Watcher)
-        return watcher.room()
+        return self._training.controller(device).room()
 
 
 def _model_around(module: nn.Module) -> nn.Module:

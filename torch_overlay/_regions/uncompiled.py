@@ -7,7 +7,7 @@ everything, and to save nothing.
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,20 +15,21 @@ from torch import nn, Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from .._core.footprint import Values
-from .._core.orders import Share
-from .._step.frames import DEFAULT, Frame, Orders, Variant
+from .._step.graphs import Graph, Plan
 from .._step.training import Training
-from .._step.watcher import Watcher
 from .recomputed import Recomputer
 
 
-# A run's forward holds at most this many times what it saves.
-_FORWARD_PEAK = 2
+# A half holds at most this many times what the run saves, until it is measured.
+_PEAK_OVER_SAVED = 2
+# About the FLOPs behind each saved byte, to weigh these runs against compiled ones.
+_TIME_OF_A_BYTE = 100
 
 
 class UncompiledKind:
     def __init__(self, name: str) -> None:
         self._name, self._recompute = name, Recomputer()
+        self._graphs: dict[tuple[Any, int], Graph] = {}
 
     def __call__(
         self,
@@ -42,53 +43,38 @@ class UncompiledKind:
         parameters = list(block.parameters())
         largest = max(inputs or parameters, key=Tensor.numel)
         sizes: Values = tuple(enumerate(max(size, 1) for size in largest.shape))
-        watcher, key = (
-            training.advisor(largest.device),
-            (self, largest.device, len(sizes)),
-        )
-        assert isinstance(watcher, Watcher)
-        if (frame := training.frames.get(key)) is None:
-            frame = Frame(self.__call__.__code__, None, largest.device, runs)
-            frame.footprints[0] = _Footprint({})  # type: ignore[assignment]
-            frame.compiled_for[watcher.orders_for(frame, sizes)] += 1
-            frame.owner = type(self._name, (), {})
-            training.frames[key] = frame
+        controller = training.controller(largest.device)
+        if (graph := self._graphs.get((controller, len(sizes)))) is None:
+            graph = self._graph(largest.device, runs)
+            self._graphs[controller, len(sizes)] = graph
             training.compiled()
-        dropping: Any = frame.footprints[0]
-        orders, saved = (
-            watcher.orders_for(frame, sizes),
-            dropping.held_by_default(sizes),
-        )
-        keeps = _keeps(orders, saved, watcher.runs_of(frame))
-        variant = Variant(frame, self._name, orders, (), sizes, True)
-        variant.footprints[0] = _Footprint(dropping.measured, keeps)  # type: ignore[assignment]
         layout = None
 
-        def run(*_: Tensor) -> list[Any]:
+        def run(plan: Any, *_: Tensor) -> list[Any]:
             nonlocal layout
-            if keeps:
+            if plan.footprint.is_default:
                 result = block.forward(*args, **kwargs)
             else:
-                note = functools.partial(dropping.measured.__setitem__, sizes)
-                is_new = not any(_growth(s, sizes) <= 1 for s in dropping.measured)
+                measured = plan.footprint.measured
+                note = functools.partial(measured.__setitem__, sizes)
+                is_new = not any(_growth(each, sizes) <= 1 for each in measured)
                 result = self._recompute(block, args, kwargs, note if is_new else None)
             leaves, layout = tree_flatten(result)
             return _marked(leaves)
 
-        leaves = watcher.call(variant, 0, run, [*inputs, *parameters])
+        given = [*inputs, *parameters]
+        leaves = controller.run(
+            graph, sizes, given, lambda p: functools.partial(run, p)
+        )
         training.send_warnings()
         assert layout is not None
         return tree_unflatten(leaves, layout)
 
-
-def _keeps(orders: Orders, saved: int, earlier_runs: int) -> bool:
-    """The last runs keep their tensors, since the backward frees those first."""
-    if not isinstance(share := orders[0], Share):
-        return orders == DEFAULT
-    between = next(room for room in share.rooms if room.phase == "between")
-    own = [room.bytes for room in share.rooms if room.phase == "forward"]
-    room = min([between.bytes, *(each - (_FORWARD_PEAK - 1) * saved for each in own)])
-    return earlier_runs >= between.copies - room // max(saved, 1)
+    def _graph(self, device: torch.device, runs: int) -> Graph:
+        measured: dict[Values, int] = {}
+        footprints: Any = _Footprint(measured, False), _Footprint(measured, True)
+        plans = [Plan(self._name, None, each) for each in footprints]
+        return Graph(device, self, runs, plans)
 
 
 def _growth(old: Values, new: Values) -> float:
@@ -101,19 +87,28 @@ def _growth(old: Values, new: Values) -> float:
 class _Footprint:
     """Answers as a graph's ``Footprint`` does, from the runs that were measured."""
 
-    measured: dict[Values, int] = field(default_factory=dict)
-    keeps: bool = False
-    is_default = has_checkpoints = offers_gradients = False
+    measured: dict[Values, int]
+    is_default: bool
+    has_checkpoints = offers_gradients = retains_graph = False
+    logits_width = 0
 
     def held(self, sizes: Values) -> int:
-        return self.held_by_default(sizes) if self.keeps else 0
+        return self.held_by_default(sizes) if self.is_default else 0
 
     def held_by_default(self, sizes: Values) -> int:
         bounds = (n * _growth(old, sizes) for old, n in self.measured.items())
         return math.ceil(min(bounds, default=0))
 
+    def peak(self, phase: str, sizes: Values) -> int:
+        return _PEAK_OVER_SAVED * self.held_by_default(sizes)
+
+    def time(self, sizes: Values) -> float:
+        return _TIME_OF_A_BYTE * self.held_by_default(sizes)
+
     def untiled(self, sizes: Values) -> int:
         return 0
+
+    forward_time, outputs = time, untiled
 
     def volume(self, sizes: Values) -> int:
         return math.prod(size for _, size in sizes)

@@ -1,7 +1,9 @@
 """What is said of a whole training step."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .text import format_bytes
 
@@ -25,6 +27,11 @@ PAST_RECOMPILE_LIMIT = (
 CANNOT_MEASURE = (
     "memory_limit cannot measure a step while a profiler runs. Until a step is free of "
     "one, the limit is not checked, and new kinds of step get plans that save little."
+)
+RAN_OUT = (
+    "the device ran out of memory in a step that was planned to fit memory_limit. The "
+    "next step saves little and is measured, and later ones aim lower. Set a lower "
+    "limit if other things share the device."
 )
 SHARED_EXPANDABLE = (
     "memory_limit turned on CUDA's expandable segments, and a tensor is being shared "
@@ -130,9 +137,15 @@ def own_checkpoints(compiles_regions: bool) -> str:
 
 def pinned(because: str) -> str:
     return (
-        f"under memory_limit, a graph keeps its first plan, since {because}. That plan "
-        "saves little, and may recompute more than the limit needs."
+        f"under memory_limit, a graph keeps its first plans, since {because}. They "
+        "may recompute more than the limit needs."
     )
+
+
+def scheduled(sizes: Iterable[Any], plans: list[str], peak: int) -> str:
+    values = [size for each in sizes for _, size in each]
+    uses = ", ".join(f"{name} ({_runs(n)})" for name, n in Counter(plans).items())
+    return f"sizes {values}: plans {uses}, for a peak of {format_bytes(peak)}"
 
 
 def while_tuning(peak: int, limit: int) -> str:

@@ -18,7 +18,9 @@ def limit_in_bytes(limit: int | str, device: torch.device) -> int:
         return limit
     total, ours = _cpu_bytes() if device.type == "cpu" else _gpu_bytes(device)
     if limit != "auto":
-        return int(total * Fraction(limit.removesuffix("%")) / 100)
+        if size := int(total * Fraction(limit.removesuffix("%")) / 100):
+            return size
+        raise ValueError(f"memory_limit {limit!r} of {device} rounds to no bytes")
     grain = int(total * _GRAIN)
     allowed = int(ours * (1 - ALLOWANCE))
     return allowed // grain * grain or allowed

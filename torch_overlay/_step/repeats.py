@@ -4,43 +4,48 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._core.footprint import Values
-from .._core.orders import Repeated
-from .frames import Frame, Orders, Run, Site, Variant
+from .._core.orders import Order, Repeated
+from .graphs import CannotAdd, Graph, Run
 from .runs import is_in_backward, Runs
 
 
 class RepeatCounter:
     def __init__(self) -> None:
-        self._runs = Runs()
+        self._runs, self._most = Runs(), 0
         # A count takes effect between passes, since a checkpoint may rerun a forward.
-        self._settled: dict[Frame, int] = {}
-        self._in_pass: set[Frame] = set()
-        self._most = 0
+        self._in_pass: set[Graph] = set()
+        self._due: dict[Graph, int] = {}
 
-    def orders_for(self, frame: Frame, sizes: Values) -> Orders:
-        if self._runs.pass_is_over and not is_in_backward():
-            if self._runs.had_backward:
-                for each in self._in_pass:
-                    if self._most > self._count(each):
-                        # With room to spare, so that a changing count compiles rarely.
-                        is_first = each not in self._settled
-                        self._settled[each] = self._most * (1 if is_first else 2)
-            self._in_pass, self._most = set(), 0
-            self._runs.begin_pass()
-        return (Repeated(self._count(frame)),)
+    def first_order(self, expected_runs: int) -> Order:
+        return Repeated(expected_runs)
 
-    def call(
-        self, variant: Variant, piece: int, function: Any, args: Sequence[Any]
-    ) -> Any:
+    def run(self, graph: Graph, sizes: Values, args: Sequence[Any]) -> Any:
+        if not is_in_backward():
+            self._prepare(graph)
+        plan = graph.plans[-1]
+        if plan.accepts and not plan.accepts(args):
+            plan = graph.plans[0]
         if is_in_backward():
-            return function(*args)
-        run = Run(Site(variant.frame, piece), variant.name, variant.sizes, 0)
-        outputs, _ = self._runs.call(run, function, args)
-        self._in_pass.add(variant.frame)
+            return plan.function(*args)
+        graph.latest[sizes] = plan
+        run = Run(self._runs.slot_for(graph), sizes, plan)
+        outputs, _ = self._runs.call(run, plan.function, args)
+        self._in_pass.add(graph)
         self._most = max(self._most, len(self._runs))
         return outputs
 
-    def _count(self, frame: Frame) -> int:
-        if frame.is_pinned:
-            return frame.expected_runs
-        return self._settled.get(frame, frame.expected_runs)
+    def _prepare(self, graph: Graph) -> None:
+        if self._runs.pass_is_over:
+            if self._runs.had_backward:
+                self._due |= dict.fromkeys(self._in_pass, self._most)
+            self._in_pass, self._most = set(), 0
+            self._runs.begin_pass()
+        count, order = self._due.pop(graph, 0), graph.orders[-1]
+        assert isinstance(order, Repeated)
+        if count > order.runs and graph.compile and not graph.is_pinned:
+            # With room to spare, so that a changing count compiles rarely.
+            graph.orders.append(Repeated(count * min(len(graph.orders), 2)))
+            try:
+                graph.plans.append(graph.compile(graph.orders[-1]))
+            except CannotAdd:
+                graph.is_pinned = True

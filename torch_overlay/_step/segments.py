@@ -11,7 +11,7 @@ import sys
 
 import torch
 
-from .allocator import backend
+from .measure.allocator import backend
 
 
 _ON, _OFF = "expandable_segments:True", "expandable_segments:False"

@@ -4,22 +4,13 @@ The zero comes from a node behind the loss. Autograd adds any real gradient to i
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo import compiled_autograd
 
-from .._core.footprint import Footprint
 from .callbacks import untraced
-
-
-@dataclass(frozen=True)
-class FootprintWithoutZeros(Footprint):
-    """Of a plan whose backward accepts a zero tensor for its outputs of this width."""
-
-    logits_width: int = 0
 
 
 def with_free_zeros(

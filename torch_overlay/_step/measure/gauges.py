@@ -15,30 +15,25 @@ class Counts(NamedTuple):
     """One GPU's tensor bytes."""
 
     current: int = 0
-    peak: int = 0
+    peak: int = 0  # which the user may reset at any time
     allocated: int = 0  # ever
     freed: int = 0
+    failures: int = 0  # allocations that ran out of memory
 
 
 class GpuGauge:
+    is_rough = False
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         # An allocator that the user plugs in keeps no statistics.
         has_statistics = allocator.backend() in ("native", "cudaMallocAsync")
         self._is_counted = device.type == "cuda" and has_statistics
 
-    def estimate(self) -> int:
+    def count(self) -> int:
         return self.counts().current
 
-    def highest(self) -> int:
-        """Return the allocator's own peak, which the user may reset at any time."""
-        return self.counts().peak
-
-    def confirm(self) -> int:
-        return self.estimate()
-
-    def count(self) -> int:
-        return self.estimate()
+    estimate = count
 
     def distrust(self) -> None:
         """The allocator's count is always right."""
@@ -47,7 +42,8 @@ class GpuGauge:
         if not (self._is_counted and torch.cuda.is_initialized()):
             return Counts()
         statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
-        return Counts(*map(statistics["allocated_bytes"]["all"].get, Counts._fields))
+        sizes = map(statistics["allocated_bytes"]["all"].get, Counts._fields[:-1])
+        return Counts._make((*sizes, statistics["num_ooms"]))
 
     def unusable(self) -> int:
         return allocator.unusable_bytes(self._device)
@@ -55,6 +51,8 @@ class GpuGauge:
 
 class CpuGauge:
     """PyTorch keeps no count on the CPU. The C library does, of more than tensors."""
+
+    is_rough = True
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._heap_bytes = device, _heap_counter()
@@ -64,18 +62,15 @@ class CpuGauge:
         """Return the last count, plus whatever the heap has grown by since."""
         return self._heap_bytes() - self._other_bytes
 
-    def highest(self) -> int:
-        return 0
-
-    def confirm(self) -> int:
-        """Count the tensors, which takes a good part of a second."""
-        storages, borrowed = Census(self._device).take_storages()
-        self.calibrate(sum(storage.nbytes() for storage in storages) + borrowed)
+    def count(self) -> int:
+        """If the estimate is not trusted, this takes a good part of a second."""
+        if not self._is_calibrated:
+            storages, borrowed = Census(self._device).take_storages()
+            self.calibrate(sum(storage.nbytes() for storage in storages) + borrowed)
         return self.estimate()
 
-    def count(self) -> int:
-        """Return the estimate, after counting the tensors if it cannot be trusted."""
-        return self.estimate() if self._is_calibrated else self.confirm()
+    def counts(self) -> Counts:
+        return Counts()
 
     def distrust(self) -> None:
         """Call it when the heap has grown by other things, as it does in a compile."""

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import _profiler
 
+from ..callbacks import untraced
+from ..runs import is_in_backward
 from . import allocator
-from .callbacks import untraced
 from .census import Census
 from .gauges import Counts, CpuGauge, Gauge, GpuGauge
-from .runs import is_in_backward
 
 
 _MARK, _FREED = "torch_overlay: mark", "torch_overlay: freed "

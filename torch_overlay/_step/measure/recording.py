@@ -1,30 +1,37 @@
 """Measuring one pass, with a mark wherever a compiled half begins or ends."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn, Tensor
+from torch._dynamo.utils import counters
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._core.planner.surroundings import Phase
-from .._report.step import GraphUse, Logits, StepRecord
-from .accumulator import Offers
-from .callbacks import untraced
+from ..._core.planner.surroundings import Phase
+from ..._report.step import GraphUse, Logits, StepRecord
+from ..accumulator import Offers
+from ..budget.observation import Observation, Stretch
+from ..callbacks import untraced
+from ..graphs import Run
+from ..runs import retains_graph, Runs
 from .census import bytes_of, Census, parts_of
-from .frames import Frame, Run
 from .gauges import Gauge
 from .meter import Meter, Reading
-from .observation import Observation, Stretch
-from .runs import retains_graph, Runs
-from .tuning import benchmarks_run
 
 
 # Dropped outputs below this share of all outputs, such as a loss, change no plan.
 _NEGLIGIBLE_OUTPUTS = 0.05
 # A head's weight is at least this many times longer than wide. An MLP's is less so.
 _HEAD_PROPORTION = 8
+
+
+def benchmarks_run() -> int:
+    """Return a count that changes when Inductor times a kernel, which takes memory."""
+    counts = counters.get("inductor", {}).items()
+    return sum(count for name, count in counts if name.startswith("benchmarking."))
 
 
 class _Mark(NamedTuple):
@@ -53,10 +60,12 @@ class Recording:
         self._readings: list[Reading] = []
         # Autograd holds a gradient for a while before it is a parameter's ``grad``.
         self._differentiated: dict[int, int] = {}
-        self._trained_bytes = bytes_of(census.parameters, census.device)
+        self.trained_bytes = bytes_of(census.parameters, census.device)
         self._resting = 0
         self.logits = Logits()
-        self._benchmarks, self.was_tuned = benchmarks_run(), False
+        self.benchmarks = benchmarks_run()  # as it began
+        self.record: StepRecord | None = None
+        self._nodes: list[weakref.ref[Any]] = []
         self.meter: Meter | None = Meter(census, gauge)
         self._mark("between")
 
@@ -76,7 +85,18 @@ class Recording:
     def gradients_at_peak(self) -> int:
         return self._highest()[0].gradients
 
-    def call(self, run: Run, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    @property
+    def old_gradients(self) -> int:
+        return self._marks[0].gradients
+
+    def call(
+        self,
+        run: Run,
+        function: Any,
+        args: Sequence[Any],
+        on_death: Callable[..., None],
+    ) -> Any:
+        """``on_death`` hears of each run whose autograd node is freed."""
         device = self._census.device
         leaves = {
             id(each): bytes_of([each], device)
@@ -94,6 +114,7 @@ class Recording:
         self._outputs[run] = {s: n for o in returned for s, n in o if s not in given}
         self.logits = max(self.logits, _logits_among(outputs, args))
         if node is not None:
+            self._nodes.append(weakref.ref(node, untraced(on_death, run)))
             node.register_prehook(untraced(self._before_backward, run))
             node.register_hook(untraced(self._after_backward, run, leaves))
         return outputs
@@ -103,7 +124,7 @@ class Recording:
         self._mark("between")
         meter, self.meter = self.meter, None
         self._readings = meter.stop()
-        self.was_tuned = benchmarks_run() != self._benchmarks
+        self._nodes.clear()
         first, last = (
             self._readings[i].start
             - self._marks[i].gradients
@@ -114,47 +135,57 @@ class Recording:
         return replace(self._split_peak(limit), unusable=meter.unusable)
 
     def abandon(self) -> None:
-        meter, self.meter = self.meter, None
+        meter, self.meter, self._nodes = self.meter, None, []
         if meter is not None:
             meter.stop()
 
-    def observation(self) -> Observation:
-        """Call it as the next pass begins, to see which outputs the script has kept."""
-        stretches = []
+    def observe(self) -> Observation:
+        """Also tell each plan how far it was from its footprint."""
+        stretches, total = [], max(mark.gradients for mark in self._marks)
+        errors: dict[tuple[Any, ...], int] = {}
         for mark, reading in zip(self._marks, self._readings):
-            own = mark.run.held if mark.run else 0
+            run, own = mark.run, mark.run.held if mark.run else 0
+            # What no plan can change, such as the optimizer's step, has no say.
+            if not (run or (stretches and mark.holding)):
+                continue
             known = self._resting + mark.gradients + sum(r.held for r in mark.holding)
             before = own + mark.tangents if mark.phase == "backward" else 0
-            stretches.append(
-                Stretch(
-                    mark.phase,
-                    mark.run.site if mark.run else None,
-                    Counter(run.site for run in mark.truly_holding()),
-                    mark.gradients,
-                    reading.start - known - before,
-                    reading.peak - known - own,
-                    mark.drops_outputs,
-                    mark.retains_graph,
-                    mark.offers,
-                )
+            added, fresh, refused = mark.offers
+            stretch = Stretch(
+                mark.phase,
+                run and run.slot,
+                frozenset(each.slot for each in mark.truly_holding()),
+                mark.gradients,
+                reading.start - known - before,
+                reading.peak - known - own,
+                mark.drops_outputs,
+                mark.retains_graph,
+                refused,
+                added + fresh,
             )
-        # They lie under the next forward, and this one may have had smaller ones.
-        if (more := self._live_outputs() - stretches[0].start) > 0:
-            phases = [stretch.phase for stretch in stretches]
-            for index, each in enumerate(stretches[: phases.index("backward") - 1]):
-                stretches[index] = each._replace(
-                    start=each.start + more, peak=each.peak + more
+            stretches.append(stretch)
+            if run:
+                error = (
+                    stretch.peak
+                    - stretch.start
+                    + own
+                    - stretch.need(run.plan, run.sizes)
                 )
-        counts: Counter[Frame] = Counter()
-        for mark in self._marks:
-            runs = (*mark.holding, *filter(None, [mark.run]))
-            counts |= Counter(run.site.frame for run in runs if run.site.is_first)
-        return Observation(self._own_runs, counts, stretches, self._resting)
+                # A first gradient takes room, but only from the moment that it is made.
+                error = max(error - fresh, min(error, 0))
+                key = run.plan, mark.phase, run.sizes
+                errors[key] = max(errors.get(key, error), error)
+        for (plan, phase, sizes), error in errors.items():
+            plan.errors[phase, sizes] = error
+        by_volume = sorted(self._own_runs, key=lambda r: r.slot[0].volume(r.sizes))
+        slots = dict.fromkeys((run.slot for run in self._own_runs), ())
+        slots |= {run.slot: run.sizes for run in by_volume}  # type: ignore[misc]
+        return Observation(slots, stretches, self._resting, total)  # type: ignore[arg-type]
 
     def _mark(self, phase: Phase, run: Run | None = None, *facts: Any) -> None:
         if self.meter is not None and self.meter.mark():
             holding = [each for each in self._runs.holding if each is not run]
-            made = min(sum(self._differentiated.values()), self._trained_bytes)
+            made = min(sum(self._differentiated.values()), self.trained_bytes)
             gradients = self._census.gradient_bytes()
             if holding or run:
                 gradients = max(gradients, made)
@@ -182,16 +213,16 @@ class Recording:
 
     def _split_peak(self, limit: int) -> StepRecord:
         mark, reading = self._highest()
-        runs, used = Counter[str](), Counter[str]()
-        for run in mark.holding:
-            runs[run.name] += run.site.is_first
-            used[run.name] += run.held
+        runs, used = Counter[Any](), Counter[str]()
+        for run in (*mark.holding, *filter(None, [mark.run])):
+            runs[run.plan] += 1
+            used[run.plan.name] += run.held
         if mark.run:
-            name = mark.run.name
-            runs[name] += mark.run.site.is_first
-            used[name] += reading.peak - reading.start
-            used[name] += mark.run.held if mark.phase == "backward" else 0
-        graphs = tuple(GraphUse(n, max(runs[n], 1), size) for n, size in used.items())
+            used[mark.run.plan.name] += reading.peak - reading.start
+            used[mark.run.plan.name] -= mark.run.held if mark.phase == "forward" else 0
+        # DDP's pieces share a name.
+        counts = {plan.name: count for plan, count in runs.items()}
+        graphs = tuple(GraphUse(n, counts[n], size) for n, size in used.items() if size)
         rest = reading.peak - self._resting - used.total()
         device = str(self._census.device)
         return StepRecord(device, limit, reading.peak, self._resting, graphs, rest)

@@ -21,6 +21,12 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """The CPU's allocator raises a plain RuntimeError."""
+    is_cpus = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_cpus or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+
+
 def unusable_bytes(device: torch.device) -> int:
     """Return the free bytes that the allocator could not give back to the device.
 

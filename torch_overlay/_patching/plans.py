@@ -1,0 +1,200 @@
+"""Giving each graph that Dynamo traces a few plans, and the step a choice among them.
+
+Dynamo sees one compile. Further plans come from a copy of its graph, when first wanted.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import TracingContext
+
+from .._core import setting
+from .._core.footprint import Footprint
+from .._core.orders import Frugal, Order
+from .._regions.compiled import CannotCompile, cause_of
+from .._report import step as words
+from .._state import Compiling, state
+from .._step.controller import Controller
+from .._step.graphs import CannotAdd, Graph, Plan
+from .._step.training import Training
+from . import traced_frame
+from .input_names import traced_inputs
+from .trace import Trace
+
+
+def current_training() -> Training | None:
+    """Return None unless the options in force follow whole steps."""
+    options = state.options
+    if options is None or not options.follows_steps:
+        return None
+    with state.lock:
+        if options not in state.trainings:
+            state.trainings[options] = Training(options, state.warn_once)
+        return state.trainings[options]
+
+
+def current_order() -> Order:
+    compiling = state.compiling.get()
+    return None if compiling is None else compiling.order
+
+
+def keep_footprint(footprint: Footprint | None) -> None:
+    if (compiling := state.compiling.get()) is not None:
+        compiling.footprint = footprint
+        compiling.is_replayed = setting.uses_cuda_graphs()
+
+
+def compile_graph(
+    stock: Callable[..., Any],
+    backend: Any,
+    module: fx.GraphModule,
+    inputs: list[Any],
+    **kwargs: Any,
+) -> Any:
+    """Dynamo calls a backend through this: once, or for each of DDP's pieces."""
+    training, frame = current_training(), state.frame.get()
+    if training is None or frame is None:
+        return stock(backend, module, inputs, **kwargs)
+    devices, (name, code) = traced_frame.devices_of(module), frame
+    runner = training.runner(devices[0])
+    if not traced_frame.has_backward(module.graph):
+        return _evaluation(training, runner, stock(backend, module, inputs, **kwargs))
+    owner, runs = traced_frame.like_modules()
+    runs = getattr(state.block.get(), "runs", runs)
+    trace = Trace(functools.partial(stock, backend, **kwargs), module, inputs)
+    first = Compiling(name, runner.first_order(runs), traced_inputs())
+    first.may_skip_inductor = _may_skip_inductor(training, trace, devices)
+    plan = _plan(first, lambda: stock(backend, module, inputs, **kwargs))
+    if first.footprint is None:
+        return plan.function
+    graph = Graph(devices[0], (code, owner), runs, [plan], orders=[first.order])
+    graph.compile = functools.partial(_further_plan, graph, trace, first)
+    because = traced_frame.why_pinned(devices, first.is_replayed)
+    graph.is_pinned = bool(because)
+    if because and isinstance(runner, Controller):
+        runner.monitor.warnings.append(words.pinned(because))
+    training.compiled()
+    return _dispatcher(training, graph, trace)
+
+
+def skip_inductor(
+    stock: Callable[..., Any], module: Any, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """The first steps only need measuring, which is not worth a compile."""
+    compiling = state.compiling.get()
+    if compiling is None or not compiling.may_skip_inductor:
+        return stock(module, inputs, *args, **kwargs)
+    compiling.may_skip_inductor = False
+    if args or any(v for k, v in kwargs.items() if k != "compile_region_name"):
+        return stock(module, inputs, *args, **kwargs)
+    compiling.skips_inductor = True
+    return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+
+def note_recompile_limit(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    verdict, options = stock(*args, **kwargs), state.options
+    if verdict[0] and options and options.memory_limit and not state.block.get():
+        state.warn_once(words.PAST_RECOMPILE_LIMIT)
+    return verdict
+
+
+def _may_skip_inductor(
+    training: Training, trace: Trace, devices: list[torch.device]
+) -> bool:
+    """With dynamic sizes the frugal plan stays in use, and Dynamo needs its guards."""
+    return not (
+        training.options.memory_limit is None
+        or training.options.peak_limit
+        or trace.is_dynamic
+        or TracingContext.get().fakify_first_call  # DDP needs the pieces' true strides
+        or torch._inductor.config.triton.cudagraphs
+        or traced_frame.why_pinned(devices, False)
+    )
+
+
+def _plan(compiling: Compiling, compile: Callable[[], Any]) -> Plan:
+    token = state.compiling.set(compiling)
+    try:
+        function = compile()
+    finally:
+        state.compiling.reset(token)
+    name, order, skips = compiling.name, compiling.order, compiling.skips_inductor
+    return Plan(name, order, compiling.footprint, function, skips)
+
+
+def _further_plan(graph: Graph, trace: Trace, first: Compiling, order: Order) -> Plan:
+    is_needed = isinstance(order, Frugal)
+    stance = torch._dynamo.eval_frame._stance.stance
+    is_barred = stance in ("eager_on_recompile", "fail_on_recompile")
+    if not is_needed and (is_barred or torch._dynamo.config.error_on_recompile):
+        raise CannotAdd("the script bars further compiles")
+    compiling = Compiling(f"{first.name}.{len(graph.orders)}", order, first.inputs)
+    try:
+        plan = _plan(compiling, trace.compile)
+    except Exception as error:
+        if is_needed and state.block.get():
+            raise CannotCompile(cause_of(error)) from None
+        # A backend's first failure is the script's to see, as on stock PyTorch.
+        if is_needed and not torch._dynamo.config.suppress_errors:
+            raise
+        traced_frame.raise_if_strict(error)
+        raise CannotAdd(cause_of(error)) from None
+    if compiling.footprint is None:
+        raise CannotAdd("the backend planned nothing when it was called again")
+    plan.accepts = trace.further_guards()
+    return plan
+
+
+def _dispatcher(training: Training, graph: Graph, trace: Trace) -> Callable[..., Any]:
+    runner, sizes_of = training.runner(graph.device), trace.size_reader()
+
+    @functools.wraps(graph.plans[0].function)
+    def call(*args: Any) -> Any:
+        # DDP runs each piece on fake tensors, to compile the next.
+        if TracingContext.try_get():
+            return graph.plans[0].function(*args)
+        if not _is_current(training):
+            return _kept_plan(graph, trace, sizes_of(args), args).function(*args)
+        outputs = runner.run(graph, sizes_of(args), args)
+        training.send_warnings()
+        return outputs
+
+    return call
+
+
+def _kept_plan(graph: Graph, trace: Trace, sizes: Any, args: Sequence[Any]) -> Plan:
+    """After ``revert()``, compiled code keeps its plans, but must not stay op by op."""
+    plan = graph.latest.get(sizes, graph.plans[0])
+    if plan.accepts and not plan.accepts(args):
+        plan = graph.plans[0]
+    if plan.skips_inductor and torch._C._current_graph_task_id() == -1:
+        plan.function, plan.skips_inductor = trace.compile(), False
+    return plan
+
+
+def _evaluation(training: Training, runner: Any, compiled: Any) -> Any:
+    if not isinstance(runner, Controller):
+        return compiled
+    is_new = True
+
+    @functools.wraps(compiled, updated=())
+    def call(*args: Any) -> Any:
+        nonlocal is_new
+        if TracingContext.try_get() or not _is_current(training):
+            return compiled(*args)
+        was_new, is_new = is_new, False
+        outputs = runner.run_without_backward(compiled, args, was_new)
+        training.send_warnings()
+        return outputs
+
+    return call
+
+
+def _is_current(training: Training) -> bool:
+    options = state.options
+    return options is training.options or (
+        options is not None and state.trainings.get(options) is training
+    )

@@ -1,0 +1,1 @@
+"""The arithmetic of sharing a limit among the runs of a pass."""

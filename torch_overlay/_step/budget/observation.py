@@ -1,0 +1,91 @@
+"""One measured pass, taken apart into what other plans or sizes would change."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..._core.footprint import Values
+from ..._core.planner.surroundings import Phase
+from ..graphs import Plan, Slot
+
+
+# If more than half of the like modules ran, the others may run next time.
+_MOST_CROWDING = 2
+
+
+class Stretch(NamedTuple):
+    """One half of a run, or all that happens between two halves."""
+
+    phase: Phase
+    slot: Slot | None
+    holding: frozenset[Slot]  # the other runs
+    gradients: int
+    # The rest, at the start and at most: not resting, gradients or saved by a run.
+    start: int
+    peak: int
+    drops_outputs: bool = False
+    retains_graph: bool = False
+    # Of the gradients that a backward can offer, the bytes that take room even so.
+    unspared: int = 0
+    spared: int = 0
+
+    def need(self, plan: Plan, sizes: Values) -> int:
+        """Return the bytes that this half adds to ``start``, by a plan's footprint."""
+        footprint = plan.footprint
+        need = footprint.peak(self.phase, sizes)
+        if self.phase == "backward":
+            need -= 0 if self.drops_outputs else footprint.outputs(sizes)
+            need += self.unspared * footprint.offers_gradients
+            if self.retains_graph and not footprint.retains_graph:
+                need += footprint.held(sizes)
+        return need
+
+
+@dataclass(eq=False)
+class Observation:
+    sizes: dict[Slot, Values]  # in the order in which the runs began
+    stretches: list[Stretch]  # from the first run's forward, and while any run holds
+    resting: int = 0
+    gradients: int = 0  # the most
+
+    def growth(self, sizes: dict[Slot, Values]) -> float:
+        """All that is not fixed is taken to grow as the fastest-growing graph does."""
+        changes = {(slot[0], old, sizes[slot]) for slot, old in self.sizes.items()}
+        return max(graph.growth(old, new) for graph, old, new in changes)
+
+
+def with_every_layer(observation: Observation) -> Observation:
+    """Return the pass as it would be if no layer were dropped."""
+    counts = Counter(graph for graph, _ in observation.sizes)
+    sizes, stretches, crowding = dict(observation.sizes), observation.stretches, 1.0
+    for graph, count in counts.items():
+        ran = sum(n for each, n in counts.items() if each.family == graph.family)
+        last = graph, count - 1
+        if not ran < graph.expected_runs <= _MOST_CROWDING * ran or last not in sizes:
+            continue
+        crowding = max(crowding, graph.expected_runs / ran)
+        slots = [(graph, count - 1 + i) for i in range(graph.expected_runs - ran + 1)]
+        sizes |= dict.fromkeys(slots, sizes[last])
+        stretches = [
+            each._replace(slot=slot, holding=each.holding.union(slots[:index]))
+            if each.slot == last
+            else each._replace(
+                holding=each.holding.union(slots * (last in each.holding))
+            )
+            for each in stretches
+            for index, slot in enumerate(slots if each.slot == last else [None])
+        ]
+    stretches = [
+        scaled(each, crowding)._replace(gradients=int(each.gradients * crowding))
+        for each in stretches
+    ]
+    gradients = int(observation.gradients * crowding)
+    return Observation(sizes, stretches, observation.resting, gradients)
+
+
+def scaled(stretch: Stretch, growth: float) -> Stretch:
+    """Any part of the rest may be fixed, so it never shrinks."""
+    if growth <= 1:
+        return stretch
+    start, peak = (max(n, int(n * growth)) for n in (stretch.start, stretch.peak))
+    return stretch._replace(start=start, peak=peak)

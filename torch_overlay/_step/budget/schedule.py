@@ -1,0 +1,228 @@
+"""Which of its graph's plans each run of a pass gets, and which plans are missing."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..._core.footprint import Values
+from ..._core.orders import Order, Share
+from ..graphs import Graph, Plan, Slot
+from .assignment import assign, Moment, Option
+from .forecast import NEARLY, Outlook
+from .observation import Stretch
+from .shares import Demand, divide, rooms_of
+
+
+MOST_PLANS = 4
+# Until PyTorch's default plan is compiled, it is taken to hold this much more.
+_DEFAULT_MARGIN = 1.1
+# Rooms are rounded down to about this share of the limit, so that they repeat in the
+# next process and its compiles come from the cache. So are sizes, up, to these digits.
+_GRAINS, _SIZE_DIGITS = 256, 4
+# A graph's last plan allows for this much growth.
+_HEADROOM = 1.25
+# A plan is worth compiling if frugal ones rerun this share of their graph's forwards.
+_WORTH_A_COMPILE = 0.1
+
+
+class Schedule(NamedTuple):
+    runs: dict[Slot, tuple[Values, Plan]]
+    left: int  # bytes, at the fullest moment
+
+    @property
+    def recomputes(self) -> bool:
+        return any(_time(plan, sizes) for sizes, plan in self.runs.values())
+
+
+def schedule(
+    outlook: Outlook, limit: int, settled: Mapping[Slot, Plan], is_uniform: bool
+) -> Schedule:
+    """``is_uniform`` gives all runs of a graph one plan, as checkpoints need."""
+    index = {slot: position for position, slot in enumerate(outlook.sizes)}
+    plans = {
+        slot: [settled[slot]] if slot in settled else _serving(slot[0], sizes)
+        for slot, sizes in outlook.sizes.items()
+    }
+    options = [
+        [Option(p.footprint.held(sizes), _time(p, sizes)) for p in plans[slot]]
+        for slot, sizes in outlook.sizes.items()
+    ]
+    moments = []
+    for each in outlook.stretches:
+        holding = {index[slot] for slot in each.holding}
+        if (slot := each.slot) is None:
+            moments.append(Moment(limit - each.peak, holding))
+        else:
+            needs = [_need(each, p, outlook.sizes[slot]) for p in plans[slot]]
+            moments.append(Moment(limit - each.start, holding, index[slot], needs))
+    choices, left = assign(options, moments)
+    chosen = {slot: plans[slot][choice] for slot, choice in zip(plans, choices)}
+    if is_uniform:
+        by_held = sorted(chosen, key=lambda s: options[index[s]][choices[index[s]]])
+        lowest = {slot[0]: chosen[slot] for slot in reversed(by_held)}
+        chosen = {slot: settled.get(slot, lowest[slot[0]]) for slot in chosen}
+    return Schedule({s: (outlook.sizes[s], chosen[s]) for s in chosen}, left)
+
+
+def graphs_in_want(planned: Schedule) -> list[Graph]:
+    """Return those for which a further plan might be much quicker."""
+    lost: dict[Graph, float] = Counter()  # type: ignore[assignment]
+    for (graph, _), (sizes, plan) in planned.runs.items():
+        lost[graph] -= _WORTH_A_COMPILE * plan.footprint.forward_time(sizes)
+        is_first = len(graph.orders) == 1
+        lost[graph] += _time(plan, sizes) * (plan is graph.plans[0])
+        lost[graph] += math.inf if is_first and _time(plan, sizes) else 0
+    return [graph for graph, time in lost.items() if time > 0]
+
+
+def may_add(graph: Graph, order: Order, is_dynamic: bool) -> bool:
+    """A place is kept for the frugal plan's true compile, and for the default plan."""
+    has_default = any(
+        plan.footprint.is_default and not plan.skips_inductor for plan in graph.plans
+    )
+    if graph.is_pinned or not graph.compile or order in graph.orders:
+        return False
+    kept = graph.plans[0].skips_inductor
+    if order is None:
+        return not has_default and len(graph.orders) + kept < MOST_PLANS
+    if graph.plans[0].footprint.is_default:
+        return False
+    return len(graph.orders) + (kept or is_dynamic > has_default) < MOST_PLANS
+
+
+def default_plans_fit(outlook: Outlook, limit: int) -> bool:
+    most = {g: _wanted(g, sizes) for g, sizes in _largest(outlook.sizes).items()}
+    # PyTorch's own backward holds the gradients that ours adds in place.
+    return all(_demand(s, limit).left(most) >= s.spared for s in outlook.stretches)
+
+
+def shares(outlook: Outlook, limit: int) -> tuple[dict[Graph, Share], bool]:
+    """Return an order for each graph, and whether the limit is within their reach."""
+    tops, grain = (
+        _largest(outlook.sizes),
+        2 ** max(limit // _GRAINS, 1).bit_length() // 2,
+    )
+    least = {g: g.plans[0].footprint.held(sizes) for g, sizes in tops.items()}
+    most = {g: max(_wanted(g, sizes), least[g]) for g, sizes in tops.items()}
+    # A graph that can tile is not owed the room to do without.
+    untiled = {g: g.plans[0].footprint.untiled(sizes) for g, sizes in tops.items()}
+    owed = {g: max(most[g] - untiled[g], least[g]) for g in tops}
+    halves: dict[Graph, list[Stretch]] = {graph: [] for graph in tops}
+    for each in outlook.stretches:
+        if each.slot and each.phase == "backward":
+            halves[each.slot[0]].append(each)
+    # It pays if most are spared, or if holding them twice cannot fit.
+    offers = {
+        graph: all(s.spared > s.unspared for s in own)
+        or any(max(_demand(s, limit).left(least), 0) < s.spared for s in own)
+        for graph, own in halves.items()
+        if own
+    }
+    demands = []
+    for each in outlook.stretches:
+        *which, at_start, at_peak = _demand(each, limit)
+        if each.slot:
+            graph = each.slot[0]
+            at_start -= _surprise(graph, each, tops[graph])
+            at_start -= each.unspared if offers.get(graph) else 0
+            at_peak -= 0 if offers.get(graph) else each.spared
+        rounded = at_start // grain * grain, at_peak // grain * grain
+        demands.append(Demand._make((*which, *rounded)))
+    caps = divide(demands, least, owed, most)
+    running = {each.running for each in demands}
+    orders = {
+        graph: Share(
+            sizes,
+            tuple(rooms_of(graph, demands, caps)),
+            any(each.drops_outputs for each in halves[graph]),
+            any(each.retains_graph for each in halves[graph]),
+            offers.get(graph, False),
+            logits_get_gradients=graph.logits_get_gradients,
+        )
+        for graph, sizes in tops.items()
+        if graph in running
+    }
+    return orders, all(demand.left(least) >= 0 for demand in demands)
+
+
+def covering(graph: Graph, seen: list[Values]) -> Values:
+    """A few long rows are not covered by many short ones of the same volume."""
+    top = max(seen, key=graph.volume)
+    while any(graph.growth(top, sizes) > 1 for sizes in seen):
+        top = _grown(top, 1.05)
+    return top
+
+
+def sizes_to_plan_for(graph: Graph, top: Values) -> Values:
+    is_last = any(isinstance(order, Share) for order in graph.orders)
+    grown = _grown(top, _HEADROOM) if is_last else top
+    grains = (2 ** max(size.bit_length() - _SIZE_DIGITS, 0) for _, size in grown)
+    return tuple((s, size + -size % grain) for (s, size), grain in zip(grown, grains))
+
+
+def _grown(sizes: Values, factor: float) -> Values:
+    return tuple((s, math.ceil(n * factor ** (1 / len(sizes)))) for s, n in sizes)
+
+
+def _largest(sizes: Mapping[Slot, Values]) -> dict[Graph, Values]:
+    seen: dict[Graph, dict[Values, None]] = {}
+    for (graph, _), each in sizes.items():
+        seen.setdefault(graph, {})[each] = None
+    return {graph: covering(graph, list(each)) for graph, each in seen.items()}
+
+
+def _serving(graph: Graph, sizes: Values) -> list[Plan]:
+    """Under ``peak_limit``, a share's plan holds only up to the share's sizes."""
+    return [
+        plan
+        for plan in graph.plans[: 1 if graph.is_pinned else None]
+        if not (isinstance(order := plan.order, Share) and order.own_limit)
+        or graph.growth(order.sizes, sizes) <= 1
+    ]
+
+
+def _time(plan: Plan, sizes: Values) -> float:
+    footprint = plan.footprint
+    unfused = footprint.forward_time(sizes) + 1 if plan.skips_inductor else 0
+    return unfused + (0 if footprint.is_default else footprint.time(sizes) + 1)
+
+
+def _need(stretch: Stretch, plan: Plan, sizes: Values) -> int:
+    """Correct the footprint by what was measured. A good result holds only nearby."""
+    assert stretch.slot is not None
+    graph, errors = stretch.slot[0], []
+    for (phase, measured_at), error in plan.errors.items():
+        if phase == stretch.phase:
+            growth = graph.growth(measured_at, sizes)
+            if error > 0:
+                errors.append(error * max(growth, 1))
+            elif growth <= NEARLY:
+                errors.append(error * min(growth, 1) ** 2)
+    return stretch.need(plan, sizes) + int(
+        max(errors) if errors else _surprise(graph, stretch, sizes)
+    )
+
+
+def _surprise(graph: Graph, stretch: Stretch, sizes: Values) -> int:
+    """A kernel that took more than predicted on the frugal plan does so on any."""
+    errors = (
+        error * max(graph.growth(measured_at, sizes), 1)
+        for (phase, measured_at), error in graph.plans[0].errors.items()
+        if phase == stretch.phase
+    )
+    return int(max([0, *errors]))
+
+
+def _demand(stretch: Stretch, limit: int) -> Demand:
+    copies = Counter(graph for graph, _ in stretch.holding)
+    rooms = limit - stretch.start, limit - stretch.peak
+    return Demand(stretch.phase, stretch.slot and stretch.slot[0], copies, *rooms)
+
+
+def _wanted(graph: Graph, sizes: Values) -> int:
+    footprint = graph.plans[0].footprint
+    if graph.is_pinned or footprint.is_default:
+        return footprint.held(sizes)
+    saved = int(footprint.held_by_default(sizes) * _DEFAULT_MARGIN)
+    return saved + footprint.untiled(sizes)

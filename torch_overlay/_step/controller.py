@@ -1,0 +1,324 @@
+"""Following one device's passes: which plan each run gets, and which to measure."""
+
+import enum
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._core.footprint import Values
+from .._core.orders import Frugal, Order, Share
+from .._report import step as words
+from .budget import schedule as budget
+from .budget.forecast import Forecast, NEARLY, Outlook
+from .graphs import CannotAdd, Graph, Plan, Run, Slot
+from .measure.monitor import Monitor
+from .runs import is_in_backward
+
+
+log = logging.getLogger("torch_overlay")
+
+# Kept free, as shares of the limit: by every pass, and by a plan that has never run.
+_SLACK, _FIRST_USE_SLACK = 1 / 256, {"cpu": 0, "cuda": 1 / 64}
+# What each out-of-memory error takes off the limit, and the most that all do.
+_RETREAT, _MOST_RETREAT = 1 / 16, 1 / 4
+# A batch this many times smaller than any that was measured has something to teach.
+_MUCH_SMALLER = 1.5
+_MOST_PASSES_OP_BY_OP = 6
+_MOST_CACHED = 4096
+
+
+class State(enum.Enum):
+    IDLE = "no run of this pass has begun"
+    PLANNED = "it is like a measured pass, and its runs follow a schedule"
+    UNKNOWN = "it is like no measured pass, so its further runs are frugal"
+    STALE = "what was measured no longer holds, so all runs are frugal"
+
+
+@dataclass(eq=False)
+class _Course:
+    """What is decided for a pass, until a run has sizes that were not expected."""
+
+    outlook: Outlook
+    schedule: budget.Schedule
+    peak: int
+    is_instructive: bool
+    wanted: dict[Graph, Order] = field(default_factory=dict)
+
+
+class Controller:
+    """IDLE moves to PLANNED or UNKNOWN at a pass's first run, PLANNED to UNKNOWN at a
+    run that no measured pass had, and both back to IDLE as the pass ends. An
+    out-of-memory error or new optimizer state leads to STALE, until a pass is measured.
+    """
+
+    def __init__(self, monitor: Monitor, peak_limit: int | None = None) -> None:
+        self.monitor, self.state = monitor, State.IDLE
+        self._runs, self._forecast = monitor.runs, Forecast()
+        self._limit, self._peak_limit = monitor.limit, peak_limit
+        self._slack, self._retreat = int(self._limit * _SLACK), 0
+        self._cache: dict[Any, Any] = {}  # of outlooks and courses
+        self._tops: dict[Graph, Values] = {}  # of the passes that a graph has begun
+        self._trains_in_backward = False
+        self._begin_pass()
+
+    def first_order(self, expected_runs: int) -> Order:
+        # Rounded, since "auto" may differ a little from one process to the next.
+        return Frugal(expected_runs, 2 ** self._limit.bit_length() // 2)
+
+    def room(self) -> int:
+        """Return the bytes that may still be allocated now, under the limit."""
+        return max(self._usable - self.monitor.live_bytes(), 0)
+
+    def run(
+        self,
+        graph: Graph,
+        sizes: Values,
+        args: Sequence[Any],
+        function_of: Callable[[Plan], Any] | None = None,
+    ) -> Any:
+        """Call one of the graph's plans, and return its outputs."""
+        try:
+            if (plan := self._repeated_plan(graph, sizes)) is not None:
+                return (function_of(plan) if function_of else plan.function)(*args)
+            run = self._admit(graph, sizes, args)
+            function = function_of(run.plan) if function_of else run.plan.function
+            return self.monitor.call(run, function, args)
+        except BaseException as error:
+            self.monitor.failed(error)
+            raise
+
+    def run_without_backward(
+        self, function: Callable[..., Any], args: Sequence[Any], is_new: bool
+    ) -> Any:
+        if not self._trains_in_backward or is_in_backward():
+            return self.monitor.call_without_backward(function, args, is_new)
+        # Under reentrant checkpoints, this is how a pass begins.
+        if self._runs.pass_is_over:
+            self._end_pass()
+        if self.monitor.is_due:
+            self.monitor.start(args)
+        return function(*args)
+
+    @property
+    def _usable(self) -> int:
+        return self._limit - self.monitor.set_aside - self._retreat - self._slack
+
+    def _repeated_plan(self, graph: Graph, sizes: Values) -> Plan | None:
+        """Neither a CUDA graph's capture nor a checkpoint's rerun is a further run."""
+        if self.monitor.is_capturing():
+            return graph.latest.get(sizes, graph.plans[0])
+        if is_in_backward():
+            self.monitor.has_checkpoints = True
+            self._trains_in_backward |= sizes not in graph.latest
+            return graph.latest.get(sizes)
+        if self._runs.pass_is_over:
+            self._end_pass()
+        return None
+
+    def _admit(self, graph: Graph, sizes: Values, args: Sequence[Any]) -> Run:
+        slot = self._runs.slot_for(graph)
+        if self.state is State.IDLE:
+            self._plan_pass(slot, sizes, args)
+        plan = self._scheduled(slot, sizes) if self.state is State.PLANNED else None
+        if plan is None:
+            self.monitor.start(args)
+        if self.monitor.has_checkpoints and (graph, sizes) in self._first_plans:
+            plan = self._first_plans[graph, sizes]
+        elif (
+            plan is None
+            or plan.skips_inductor
+            or (plan.accepts and not plan.accepts(args))
+        ):
+            plan = self._frugal(graph, sizes)
+        if plan not in self._plans:
+            self._note_use(graph, plan, args)
+        if not is_in_backward():
+            graph.latest[sizes] = self._first_plans[graph, sizes] = plan
+        return Run(slot, sizes, plan)
+
+    def _plan_pass(self, slot: Slot, sizes: Values, args: Sequence[Any]) -> None:
+        graph, holding = slot[0], self._runs.holding
+        self._known = {run.slot: run.sizes for run in holding} | {slot: sizes}
+        if (outlook := self._outlook(self._known)) is None:
+            return self._move(State.UNKNOWN)
+        if graph.growth(top := self._tops.setdefault(graph, sizes), sizes) > 1:
+            self._tops[graph] = budget.covering(graph, [top, sizes])
+        expected = outlook.start + sum(run.held for run in holding)
+        if self._forecast.old_gradients and self.monitor.may_hold_gradients():
+            expected += self._forecast.old_gradients
+        surplus = self.monitor.surplus(expected + self._slack // 2)
+        self._surplus = surplus + -surplus % (self._slack or 1)
+        self._first_slot, self.state = slot, State.PLANNED
+        if (course := self._follow(outlook)).is_instructive or self.monitor.is_due:
+            self.monitor.start(args)
+        self._patterns = outlook.patterns
+        # What is about to be learned may change the plans that are wanted.
+        self._may_compile = not (course.is_instructive and self.monitor.is_recording)
+
+    def _scheduled(self, slot: Slot, sizes: Values) -> Plan | None:
+        course = self._course
+        if len(self._patterns) > 1:
+            self._patterns = [each for each in self._patterns if slot in each]
+        if not self._patterns or slot not in self._patterns[0]:
+            return self._move(State.UNKNOWN)
+        if course.schedule.runs[slot][0] != sizes:
+            self._known[slot] = sizes
+            if (outlook := self._outlook(self._known)) is None:
+                return self._move(State.UNKNOWN)
+            course, self._patterns = self._follow(outlook), outlook.patterns
+            self.monitor.is_due |= (
+                course.is_instructive and not self.monitor.is_recording
+            )
+        if (
+            slot[0] in course.wanted
+            and self._may_compile
+            and self.monitor.knows_the_state
+        ):
+            wanted = dict(course.wanted)
+            self._add_plan(slot[0], wanted.pop(slot[0]))
+            course = self._follow(course.outlook, wanted)
+        return course.schedule.runs[slot][1]
+
+    def _outlook(self, known: dict[Slot, Values]) -> Outlook | None:
+        if (key := tuple(known.items())) not in self._cache:
+            self._cache[key] = self._forecast.outlook(known)
+        return self._cache[key]
+
+    def _follow(
+        self, outlook: Outlook, wanted: dict[Graph, Order] | None = None
+    ) -> _Course:
+        """``wanted`` carries over the shares that were divided together."""
+        settled = {run.slot: run.plan for run in self._runs.holding}
+        is_uniform = self.monitor.has_checkpoints
+        key = *self._known.items(), *settled.items(), self._surplus, is_uniform
+        if (course := self._cache.get(key)) is None or wanted is not None:
+            limit = self._usable - self._surplus
+            schedule = budget.schedule(outlook, limit, settled, is_uniform)
+            is_near = any(1 / _MUCH_SMALLER <= g <= NEARLY for g in outlook.growths)
+            is_instructive = min(outlook.growths) > NEARLY or bool(self._surplus)
+            is_instructive |= schedule.recomputes and not is_near
+            peak = self._usable - schedule.left
+            course = _Course(outlook, schedule, peak, is_instructive, wanted or {})
+            if wanted is None:
+                course.wanted = self._wanted(outlook, schedule, limit)
+                self._cache[key] = course
+            if log.isEnabledFor(logging.DEBUG):
+                names = [plan.name for _, plan in schedule.runs.values()]
+                log.debug("%s", words.scheduled(self._known.values(), names, peak))
+        self._course = course
+        return course
+
+    def _wanted(
+        self, outlook: Outlook, schedule: budget.Schedule, limit: int
+    ) -> dict[Graph, Order]:
+        """Return the plans that are worth a compile."""
+        if not schedule.recomputes:
+            return {}
+        is_dynamic = {graph: bool(s) for (graph, _), s in outlook.sizes.items()}
+        orders: dict[Graph, Order] = {}
+        if self._peak_limit is None and budget.default_plans_fit(outlook, limit):
+            orders = dict.fromkeys(is_dynamic)
+        elif graphs := budget.graphs_in_want(schedule):
+            first = self._first_slot
+            limit -= int(self._limit * _FIRST_USE_SLACK.get(first[0].device.type, 0))
+            # For the largest batch so far, unless no plan can fit that.
+            top = self._tops[first[0]]
+            for sizes in (
+                budget.sizes_to_plan_for(first[0], top),
+                top,
+                self._known[first],
+            ):
+                held = {run.slot: run.sizes for run in self._runs.holding}
+                roomy = self._outlook(held | {first: sizes}) or outlook
+                shares, is_within_reach = budget.shares(roomy, limit)
+                if is_within_reach:
+                    break
+            for graph in filter(shares.__contains__, graphs):
+                share = shares[graph]._replace(own_limit=self._peak_limit)
+                earlier = [o for o in graph.orders if isinstance(o, Share)]
+                if is_within_reach or all(o[2:] != share[2:] for o in earlier):
+                    orders[graph] = share
+        return {g: o for g, o in orders.items() if budget.may_add(g, o, is_dynamic[g])}
+
+    def _frugal(self, graph: Graph, sizes: Values) -> Plan:
+        """Inductor's compile is spared while running op by op leaves ample room."""
+        plan = graph.plans[0]
+        if plan.skips_inductor and plan not in self._plans:
+            footprint, runs = plan.footprint, graph.expected_runs
+            need = max(footprint.peak(each, sizes) for each in ("forward", "backward"))
+            others = (runs - 1) * (footprint.held(sizes) + footprint.outputs(sizes))
+            is_safe = 1.5 * need + others <= self.room() - self.monitor.bytes_to_come()
+            is_safe &= footprint.runs_alike_uncompiled
+            if not is_safe or graph.is_pinned or plan.passes >= _MOST_PASSES_OP_BY_OP:
+                self._add_plan(graph, plan.order)
+        return graph.plans[0]
+
+    def _add_plan(self, graph: Graph, order: Order) -> None:
+        if graph.compile is None:
+            return
+        log.debug("graph %s: compiling a plan for %s", graph.plans[0].name, order)
+        try:
+            plan = graph.compile(order)
+        except CannotAdd as cause:
+            graph.is_pinned = len(graph.plans) == 1
+            graph.compile = None if isinstance(order, Frugal) else graph.compile
+            graph.orders += [order] * budget.MOST_PLANS
+            self.monitor.warnings.append(words.pinned(str(cause)))
+        else:
+            graph.orders.append(order)
+            if isinstance(order, Frugal):
+                graph.plans[0] = plan
+            else:
+                graph.plans.append(plan)
+        self._cache.clear()
+        self.monitor.compiled()
+
+    def _note_use(self, graph: Graph, plan: Plan, args: Sequence[Any]) -> None:
+        self._plans[plan] = graph
+        self.monitor.has_checkpoints |= plan.footprint.has_checkpoints
+        plan.passes += 1
+        if plan.passes == 1:
+            self.monitor.compiled()  # a backward is compiled when it first runs
+            self.monitor.start(args)
+
+    def _move(self, state: State, cause: str = "") -> None:
+        log.debug("%s: %s", state.name, cause or state.value)
+        self.state = state
+
+    def _begin_pass(self) -> None:
+        self._plans: dict[Plan, Graph] = {}
+        self._first_plans: dict[tuple[Graph, Values], Plan] = {}
+        self._surplus = 0
+        self._runs.begin_pass()
+
+    def _end_pass(self) -> None:
+        was_planned = self.state is State.PLANNED
+        is_frugal = all(plan is graph.plans[0] for plan, graph in self._plans.items())
+        ending = self.monitor.end_pass()
+        if ending.old_gradients > self._forecast.old_gradients:
+            self._forecast.old_gradients = ending.old_gradients
+            self._cache.clear()
+        if ending.observation is not None:
+            promised = self._course.peak if was_planned else self._limit
+            refutes = ending.peak > max(promised, self._usable) + self._slack // 2
+            self._forecast.learn(ending.observation, refutes, self._slack)
+            self._cache.clear()
+            log.debug("measured a peak of %d bytes", ending.peak)
+        if ending.observation is not None or self.state is not State.STALE:
+            self.state = State.IDLE
+        if ending.ran_out and not is_frugal:
+            most = int(self._limit * _MOST_RETREAT)
+            self._retreat = min(self._retreat + int(self._limit * _RETREAT), most)
+            self.monitor.warnings.append(words.RAN_OUT)
+        if ending.ran_out:
+            self._forecast.forget()
+            self._cache.clear()
+            self._move(State.STALE, "the device ran out of memory")
+        elif ending.state_grew or self._runs.logits_got_gradients:
+            self._move(State.STALE, "an optimizer or a backward holds more than before")
+        elif ending.was_cut_short and was_planned:
+            self._move(State.STALE, "a pass ended early, as after a failed allocation")
+        if len(self._cache) > _MOST_CACHED:
+            self._cache.clear()
+        self._begin_pass()

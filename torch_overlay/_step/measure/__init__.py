@@ -1,0 +1,1 @@
+"""Measuring what a pass holds, without disturbing the script."""

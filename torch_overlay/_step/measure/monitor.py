@@ -1,0 +1,327 @@
+"""Starting and ending the measuring of one device's passes, and warning of them."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._report import step as words
+from ..._report.step import StepRecord
+from ..budget.observation import Observation
+from ..graphs import Run
+from ..runs import Runs
+from . import allocator, meter
+from .census import Census
+from .gauges import gauge_for
+from .recording import benchmarks_run, Recording
+
+
+log = logging.getLogger("torch_overlay")
+
+# Forwards that no backward follows would otherwise be recorded without end.
+_MOST_MARKS = 20_000
+_PASSES_BEFORE_A_WARNING = 8
+# Measuring takes a good part of a second. So many passes may be measured in a row,
+# one more for each compile, and then one in the second number.
+_MOST_CREDIT, _PASSES_FOR_A_CREDIT = 10, 32
+# What the allocator cannot use is rounded up to this share of the limit, so that it
+# repeats between processes. A cache with room to spare is split more than a full one,
+# so no more than the second share is believed.
+_UNUSABLE_GRAIN, _MOST_UNUSABLE = 1 / 128, 1 / 4
+# It is worth other plans once it takes a step this far over the limit.
+_TOLERATED_UNUSABLE = 1 / 32
+
+
+class Ending(NamedTuple):
+    """What is known of a pass once the next begins."""
+
+    observation: Observation | None = None
+    peak: int = 0
+    old_gradients: int = 0
+    ran_out: bool = False
+    was_cut_short: bool = False
+    state_grew: bool = False
+
+
+class Monitor:
+    def __init__(
+        self,
+        device: torch.device,
+        limit: int,
+        is_share: bool = False,
+        compiles_regions: bool = False,
+    ) -> None:
+        """A share of the device must hold what its allocator wastes, too."""
+        self.limit, self.runs = limit, Runs()
+        self.warnings: list[str] = []  # for the caller to take
+        self.has_checkpoints = False
+        self.is_due = False  # the next pass that can be measured should be
+        self.set_aside = self._unusable = 0  # for the allocator
+        self._device, self._gauge = device, gauge_for(device)
+        self._is_metered = not meter.why_unmeasured(device)
+        self._is_cuda, self._is_share = device.type == "cuda", is_share
+        self._compiles_regions = compiles_regions
+        self._record: StepRecord | None = None  # the highest
+        self._counts = self._gauge.counts()
+        # Autotuning is blamed for this peak once a step without it is seen to fit.
+        self._tuned_peak = 0
+        self._has_blamed_tuning = self._must_check_evaluation = False
+        self._state_sizes: Any = weakref.WeakKeyDictionary()  # None until it steps
+        self._updating_thread = threading.main_thread()
+        self._credit: float = _MOST_CREDIT
+        self._refusals = self._passes_without_backward = self._trained_bytes = 0
+        self._is_on_first_plans = True
+        # Only its own thread can end a recording, so it may outlast its pass.
+        self._running: Recording | None = None
+        self._begin_pass()
+
+    @property
+    def is_recording(self) -> bool:
+        return self._running is not None and self._running is self._recording
+
+    @property
+    def knows_the_state(self) -> bool:
+        """False while gradients await the first update, which makes the state."""
+        return set(self._state_sizes.values()) != {None} or not self._awaits_update()
+
+    def bytes_to_come(self) -> int:
+        """Allow for the gradients, and for Adam's state until an optimizer steps."""
+        if not self._is_metered or self._refusals:
+            return self.limit
+        return self._trained_bytes * (1 if any(self._state_sizes.values()) else 3)
+
+    def may_hold_gradients(self) -> bool:
+        return not self._state_sizes or self._awaits_update()
+
+    def live_bytes(self) -> int:
+        """It is cheap, but for the first call after a compile on the CPU."""
+        return self._gauge.count()
+
+    def surplus(self, expected: int) -> int:
+        """Return how many more bytes are live than that."""
+        if (
+            self._gauge.estimate() > expected
+            and self._gauge.is_rough
+            and self._credit >= 1
+        ):
+            self._credit -= 1
+            self._gauge.distrust()
+        return max(self._gauge.count() - expected, 0)
+
+    def report(self) -> StepRecord | None:
+        """Return the highest step, with all that is known of the allocator's waste."""
+        return self._record and replace(
+            self._record, unusable=self._unusable, set_aside=self.set_aside
+        )
+
+    def is_capturing(self) -> bool:
+        """A capture is no step: nothing runs, and its memory is a pool of its own."""
+        if not (self._is_cuda and allocator.is_capturing()):
+            return False
+        self.stop()
+        return True
+
+    def compiled(self) -> None:
+        """What this pass holds depends on the compile caches, so it is not learned."""
+        if not self._has_compiled:
+            self._credit = min(self._credit + 2, _MOST_CREDIT)
+        self._has_compiled = self.is_due = True
+        self._gauge.distrust()
+
+    def start(self, args: Sequence[Any]) -> None:
+        """Measure the rest of this pass, unless that is barred or done too often."""
+        if self._has_asked or not self._is_metered:
+            return
+        self._has_asked, misses = True, self._passes_without_backward
+        # An evaluation that forgot no_grad() is measured ever more rarely.
+        if misses & (misses - 1) or self._credit < 1:
+            log.debug("a pass is not measured, since many were")
+        elif meter.can_start() and self._running is None:
+            census = Census(self._device, args)
+            for optimizer in census.optimizers:
+                self._state_sizes.setdefault(optimizer, None)
+            self._running = self._recording = Recording(census, self._gauge, self.runs)
+            self._trained_bytes = self._recording.trained_bytes
+            self._credit, self._refusals = self._credit - 1, 0
+        else:
+            self.is_due, self._refusals = True, self._refusals + 1
+            self._has_asked = not meter.is_in_backward()
+            self._refusals -= not self._has_asked
+            if self._has_asked and self._refusals == _PASSES_BEFORE_A_WARNING:
+                self.warnings.append(words.CANNOT_MEASURE)
+
+    def call(self, run: Run, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if (recording := self._running) is None or recording is not self._recording:
+            return self.runs.call(run, function, args)[0]
+        if len(recording) > _MOST_MARKS:
+            self.stop()
+        self._is_on_first_plans &= run.plan is run.slot[0].plans[0]
+        return recording.call(run, function, args, self._note_death)
+
+    def call_without_backward(
+        self, function: Callable[..., Any], args: Sequence[Any], is_new: bool
+    ) -> Any:
+        is_due = (is_new or self._must_check_evaluation) and self._is_metered
+        if not is_due or self.runs or not meter.can_start() or self.is_capturing():
+            return function(*args)
+        recording = Recording(Census(self._device, args), self._gauge, self.runs)
+        try:
+            return function(*args)
+        finally:
+            self._finish(recording, is_new)
+            self._must_check_evaluation = recording.record is None
+
+    def checkpoint_began(self, checkpoint: Any) -> None:
+        """A reentrant one is None: what runs in it saves nothing at first."""
+        self.has_checkpoints = True
+        if checkpoint is not None:
+            self.runs.begin_checkpoint(checkpoint)
+
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        self._state_grew |= len(optimizer.state) > (
+            self._state_sizes.get(optimizer) or 0
+        )
+        self._state_sizes[optimizer] = len(optimizer.state)
+        self._updates += 1
+        if self._running is not None or self._has_compiled:
+            self._updating_thread = threading.current_thread()
+            # Some never step, such as a trainer's wrapper around the real one.
+            if self._updates >= sum(n is not None for n in self._state_sizes.values()):
+                self.stop()
+
+    def backward_ended(self) -> None:
+        """Measuring goes on only for what is to come: more backwards, or an update."""
+        if self._running is None or self.runs or not self.runs.had_backward:
+            return
+        is_elsewhere = threading.current_thread() is not self._updating_thread
+        if is_elsewhere or not self._awaits_update():
+            self.stop()
+
+    def stop(self, unless_under_way: bool = False) -> None:
+        if (recording := self._stoppable()) is None:
+            return
+        if not (unless_under_way and self.runs and not recording.has_backward):
+            self._running = None
+            self._finish(recording, self._has_compiled)
+
+    def failed(self, error: BaseException | None = None) -> None:
+        """A pass that an exception has cut short teaches nothing."""
+        self._ran_out |= allocator.is_out_of_memory(error)
+        if (recording := self._stoppable()) is not None:
+            self._running, self.is_due = None, True
+            recording.abandon()
+
+    def end_pass(self) -> Ending:
+        self.stop()
+        earlier, counts = self._counts, self._gauge.counts()
+        recording, has_backward = self._recording, self.runs.had_backward
+        record = recording.record if recording and recording.has_backward else None
+        if record is None and counts.peak > max(earlier.peak, self.limit):
+            self._check_allocator(counts.peak)
+        if self._has_compiled:
+            self._gauge.distrust()
+        # cuDNN survives a failed allocation, so one counts only if the pass did not.
+        ran_out = self._ran_out or (
+            counts.failures > earlier.failures and not self._updates
+        )
+        ending = Ending(
+            ran_out=ran_out,
+            was_cut_short=not has_backward and not self._passes_without_backward,
+            state_grew=self._state_grew,
+        )
+        self._credit += 1 if ran_out else 1 / _PASSES_FOR_A_CREDIT
+        self._counts, self._credit = counts, min(self._credit, _MOST_CREDIT)
+        self._passes_without_backward = (
+            0 if has_backward else self._passes_without_backward + 1
+        )
+        if recording is not None and record is not None:
+            ending = ending._replace(old_gradients=recording.old_gradients)
+            if not (self._has_compiled or ran_out):
+                self._note_waste(record)
+                self.is_due = False
+                ending = ending._replace(
+                    observation=recording.observe(), peak=record.peak
+                )
+                if self.has_checkpoints and record.peak < self.limit:
+                    self.warnings.append(words.own_checkpoints(self._compiles_regions))
+        self._begin_pass()
+        return ending
+
+    def _begin_pass(self) -> None:
+        self._recording: Recording | None = None
+        self._has_asked = self._has_compiled = self._state_grew = self._ran_out = False
+        self._updates, self._benchmarks = 0, benchmarks_run()
+
+    def _note_death(self, run: Run, node: object) -> None:
+        """After Ctrl-C between two runs, only this shows that the pass is over."""
+        if not self.runs.had_backward and set(self.runs.holding) <= {run}:
+            self.failed()
+
+    def _stoppable(self) -> Recording | None:
+        """Return the recording that is under way, if this thread can end it now."""
+        if (recording := self._running) is None or recording.meter is None:
+            return None
+        if recording.meter.is_lost:
+            self._running = recording.meter = None
+            return None
+        return recording if recording.meter.can_stop else None
+
+    def _awaits_update(self) -> bool:
+        groups = (g for each in self._state_sizes for g in each.param_groups)
+        return any(p.grad is not None for g in groups for p in g["params"])
+
+    def _was_tuned(self, benchmarks: int, has_compiled: bool) -> bool:
+        """cuDNN tries its algorithms on each new shape. A compile stands for those."""
+        is_cudnn_tuning = (
+            has_compiled and self._is_cuda and torch.backends.cudnn.benchmark
+        )
+        return is_cudnn_tuning or benchmarks != benchmarks_run()
+
+    def _check_allocator(self, peak: int) -> None:
+        """A GPU's own statistics show what happened while nothing was measured."""
+        measured = self._record.peak if self._record else 0
+        if self._is_metered and self._was_tuned(self._benchmarks, self._has_compiled):
+            self._tuned_peak = max(self._tuned_peak, peak)
+        elif measured <= self.limit:
+            self.warnings.append(words.unmeasured(peak, self.limit, measured > 0))
+        self.is_due |= peak > measured
+
+    def _note_waste(self, record: StepRecord) -> None:
+        grain = max(int(self.limit * _UNUSABLE_GRAIN), 1)
+        wanted = record.unusable + -record.unusable % grain
+        is_pressing = record.peak + record.unusable > self.limit * (
+            1 + _TOLERATED_UNUSABLE
+        )
+        if self._is_share and (is_pressing or self._is_on_first_plans):
+            most = int(self.limit * _MOST_UNUSABLE)
+            self.set_aside = max(self.set_aside, min(wanted, most))
+
+    def _finish(self, recording: Recording, has_compiled: bool) -> None:
+        """It gets no record if autotuning's allocations are mixed with the step's."""
+        record = recording.stop(self.limit)
+        if self._was_tuned(recording.benchmarks, has_compiled):
+            self._tuned_peak, self.is_due = max(self._tuned_peak, record.peak), True
+            return
+        earlier = self._record.peak if self._record else 0
+        self._unusable = max(self._unusable, record.unusable)
+        recording.record = record
+        if record.peak > earlier:
+            self._record = record
+        if record.peak > record.limit >= earlier:
+            facts = words.Circumstances(
+                recording.gradients_at_peak,
+                recording.held_twice,
+                recording.logits,
+                self.has_checkpoints,
+                self._is_on_first_plans,
+                self._compiles_regions,
+            )
+            self.warnings.append(words.over_the_limit(record, facts))
+        is_tuning_alone = self._tuned_peak > record.limit >= max(record.peak, earlier)
+        if is_tuning_alone and not self._has_blamed_tuning:
+            self._has_blamed_tuning = True
+            self.warnings.append(words.while_tuning(self._tuned_peak, record.limit))
