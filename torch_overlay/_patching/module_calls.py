@@ -18,6 +18,9 @@ from .._step.callbacks import untraced
 from .plans import current_training
 
 
+_NOBODY = Observer()
+
+
 def begin(backend: str | None) -> None:
     """Start afresh with this backend, or stop."""
     if state.update_hook is not None:
@@ -117,7 +120,7 @@ def _is_transformed() -> bool:
     """Tracers, transforms and modes must see the model's own ops."""
     return bool(
         torch._C._len_torch_dispatch_stack()
-        or state.observer.get(Observer()).on_graph  # explain() traces the whole step
+        or state.observer.get(_NOBODY).on_graph  # explain() traces the whole step
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or forward_ad._current_level >= 0

@@ -30,10 +30,9 @@ def current_training() -> Training | None:
     options = state.options
     if options is None or not options.follows_steps:
         return None
-    with state.lock:
-        if options not in state.trainings:
-            state.trainings[options] = Training(options, state.warn_once)
-        return state.trainings[options]
+    if (training := state.trainings.get(options)) is None:
+        training = Training(options, state.warn_once)
+    return state.trainings.setdefault(options, training)
 
 
 def current_order() -> Order:
@@ -121,6 +120,9 @@ def _plan(compiling: Compiling, compile: Callable[[], Any]) -> Plan:
         function = compile()
     finally:
         state.compiling.reset(token)
+    # Dynamo disables itself around the dispatcher, and need not again at each run.
+    if getattr(function, "_torchdynamo_disable", False):
+        function = function._torchdynamo_orig_callable
     name, order, skips = compiling.name, compiling.order, compiling.skips_inductor
     return Plan(name, order, compiling.footprint, function, skips)
 

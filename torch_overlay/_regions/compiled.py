@@ -11,7 +11,7 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap
 from torch.nn.parallel import DistributedDataParallel
 
 from .._state import state
-from .layer_cache import own_place
+from .layer_cache import is_cache, own_place
 
 
 class CannotCompile(Exception):
@@ -35,11 +35,13 @@ class CompiledKind:
         self._function = torch.compile(function, backend=self._compile, fullgraph=True)
         self._backend, self._has_traced = backend, False
 
-    def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
         # DDP would split a block at its buckets, to gain an overlap that it has anyway.
-        in_ddp = DistributedDataParallel._get_active_ddp_module() is not None
-        whole = torch._dynamo.config.patch(optimize_ddp=False) if in_ddp else None
+        in_ddp = DistributedDataParallel._active_ddp_module is not None
         try:
+            if not (in_ddp or any(map(is_cache, (*args, *kwargs.values())))):
+                return self._function(block, args, kwargs)
+            whole = torch._dynamo.config.patch(optimize_ddp=False) if in_ddp else None
             with whole or nullcontext(), own_place(block, args, kwargs) as given:
                 return self._function(block, *given)
         except _FAILURES as error:
