@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import warnings
+from collections import Counter
 
 import pytest
 from support import live_bytes, needs_transformers
@@ -16,7 +17,6 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch_overlay._cli.probe import observe
 from torch_overlay._regions.finding import blocks_in
-from torch_overlay._state import state
 
 
 WIDTH, ROWS = 16, 512
@@ -535,8 +535,8 @@ def test_a_stride_that_varies_costs_no_second_division():
             return sum(map(torch.mean, self.layers([x[:, :3] + 0, x[:, 3:] + 0])))
 
     train_as_eager_does(Model, 0.8, rows=4096)
-    (training,) = state.trainings.values()
-    assert len(training.frames) == 1
+    names = [graph.name for graph in torch_overlay.status().graphs]
+    assert max(Counter(name.partition(".")[0] for name in names).values()) <= 2
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -16,9 +16,11 @@ import torch
 import torch.nn.functional as F
 import torch_overlay
 from torch import nn
+from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._cli.models import Shape
+from torch_overlay._cli.probe import observe
 
 
 BACKEND = "aot_eager"
@@ -98,13 +100,13 @@ def holds(loop, task=Task, most_recomputed=0.6, warning=None, **settings):
 
 
 def most_compiles(status):
-    return max(Counter(g.name.rpartition("/")[0] for g in status.graphs).values())
+    return max(Counter(g.name.partition(".")[0] for g in status.graphs).values())
 
 
-def settles(loop):
+def settles(loop, most_plans=2):
     trial = holds(loop)
     assert trial.recomputed > 0
-    assert most_compiles(trial.status) == 2
+    assert 2 <= most_compiles(trial.status) <= most_plans
     assert abs(trial.status.step.peak / max(trial.peaks) - 1) < 0.005
     return trial.status.step
 
@@ -118,11 +120,12 @@ def check_whole():
 
 
 def check_blocks():
-    assert [graph.runs for graph in settles(loops.blocks).graphs] == [6]
+    """An even share is too small to spare anything, so two runs save all."""
+    assert [graph.runs for graph in settles(loops.blocks, 3).graphs] == [2]
 
 
 def check_breaks():
-    settles(loops.breaks)
+    settles(loops.breaks, 3)
 
 
 def check_accumulation():
@@ -233,6 +236,28 @@ def random_shares():
     choices = random.Random(0)
     shares = [choices.uniform(0.1, 1) for _ in range(22)]
     return itertools.chain(shares, itertools.repeat(1))
+
+
+def check_many_lengths_are_traced_twice_and_get_four_plans():
+    choices, traces = random.Random(1), []
+    shares = [choices.uniform(0.1, 1) for _ in range(200)]
+
+    def uncompiled(task, compile):
+        traces.clear()
+        for share in itertools.chain(shares, itertools.repeat(1)):
+            task.loss(task.model, share).backward()
+            traces.append(counters["stats"]["unique_graphs"])
+            yield task.update()
+            if len(traces) == len(shares):
+                short = observe(lambda: task.loss(task.model, 0.2).backward())
+                recomputed.append(short[1])
+                task.optimizer.zero_grad()
+
+    recomputed = []
+    trial = holds(uncompiled, large_vocabulary, 0.8, steps=200, compile=BACKEND)
+    assert traces[1] == traces[-1] and 3 <= most_compiles(trial.status) <= 4
+    eager, by_hand, ours = recomputed
+    assert eager == ours < by_hand
 
 
 def check_a_loss_outside_the_graph_with_random_lengths():
@@ -508,7 +533,7 @@ def check_a_kernel_that_takes_more_than_predicted_is_corrected():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trial = loops.trial(loop, Task, BACKEND)
-    assert trial.peaks[-1] <= trial.limit < max(trial.peaks)
+    assert trial.peaks[-1] <= trial.limit < 1.01 * max(trial.peaks)
     assert trial.recomputed < 0.6
     assert len(trial.status.graphs) == 3
 

@@ -32,13 +32,16 @@ LOOPS = [
 QUICK_LOOPS = LOOPS[:2]
 
 
-def in_batches(names, quick):
-    """Each batch is one process. Only the first is not slow."""
-    rest = [name for name in names if name not in quick]
-    batches = [("aot_eager", *quick), ("aot_eager", *rest), ("inductor", *names)]
+def in_batches(names, quick, on_inductor=()):
+    """Each batch is one process. The last two are slow."""
+    batches = [("aot_eager", *quick), ("inductor", *on_inductor)]
+    batches += [
+        (backend, *(name for name in names if name not in taken))
+        for backend, *taken in batches
+    ]
     return [
         pytest.param(
-            batch, name, id=f"{batch[0]}-{name}", marks=[pytest.mark.slow] * (index > 0)
+            batch, name, id=f"{batch[0]}-{name}", marks=[pytest.mark.slow] * (index > 1)
         )
         for index, batch in enumerate(batches)
         for name in batch[1:]
@@ -60,7 +63,7 @@ def outcomes_of(counter, tmp_path_factory):
 
 
 @pytest.mark.xdist_group("counted")
-@pytest.mark.parametrize("batch, name", in_batches(NAMES, QUICK))
+@pytest.mark.parametrize("batch, name", in_batches(NAMES, QUICK, ["check_two_passes"]))
 def test_counted(outcomes_of, batch, name):
     assert outcomes_of(batch)[name] is None, outcomes_of(batch)[name]
 

@@ -1,6 +1,7 @@
 """Measuring leaves a script as it found it."""
 
 import gc
+import inspect
 import threading
 import weakref
 
@@ -139,6 +140,38 @@ def test_ctrl_c_is_not_swallowed_and_leaves_no_profiler(monkeypatch, place):
     script.update()
     script.train(3)
     assert has_left_its_first_plan()
+
+
+@pytest.mark.skipif(
+    "recompile_limit" not in inspect.signature(torch.compile).parameters,
+    reason="torch.compile has no recompile_limit",
+)
+def test_a_functions_own_recompile_limit_counts_only_its_traces(recwarn):
+    script = Script()
+    script.compiled = torch.compile(chain, backend="aot_eager", recompile_limit=1)
+    script.train(4)
+    assert "Compiled" in script.loss().grad_fn.name() and has_left_its_first_plan()
+    roomy = torch.compile(
+        lambda x: x.cos().sum(), backend="aot_eager", dynamic=False, recompile_limit=32
+    )
+    for rows in range(2, 12):
+        roomy(torch.ones(rows, requires_grad=True)).backward()
+    assert not [each for each in recwarn if "recompile_limit" in str(each.message)]
+
+
+def test_plans_are_added_while_guards_are_skipped():
+    script = Script()
+    script.train()
+    with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
+        script.train(3)
+    assert has_left_its_first_plan()
+
+
+def test_planning_shows_in_pytorchs_compile_times():
+    torch._dynamo.utils.compilation_time_metrics.clear()
+    Script().train(4)
+    names, _ = torch._dynamo.utils.compile_times("csv")
+    assert {"torch_overlay.plan", "torch_overlay.compile_plan"} <= set(names)
 
 
 def test_a_backward_within_a_compiled_step_adds_no_graph():

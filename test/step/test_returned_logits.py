@@ -93,7 +93,7 @@ def test_no_zeros_are_allocated(backend, function, is_tiled, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_share_does_not_count_them_until_the_logits_get_a_gradient(backend, recwarn):
+def test_a_share_does_not_count_a_gradient_that_the_logits_never_get(backend, recwarn):
     script = Script(backend)
     torch_overlay.apply(memory_limit=live_bytes() + int(1.8 * LOGITS_BYTES))
     for _ in range(4):
@@ -103,10 +103,15 @@ def test_a_share_does_not_count_them_until_the_logits_get_a_gradient(backend, re
     assert "its share" in graphs[-1].reason
     assert all(each.predicted_peak < 1.8 * LOGITS_BYTES for each in graphs)
     assert not [w for w in recwarn if "torch_overlay" in str(w.message)]
-    for _ in range(4):
-        script.train(both)
-    script.step(both)
-    assert torch_overlay.status().graphs[-1].predicted_peak > 2 * LOGITS_BYTES
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_logits_that_begin_to_get_a_gradient_are_given_room(backend):
+    script = Script(backend)
+    torch_overlay.apply(memory_limit=live_bytes() + int(3.2 * LOGITS_BYTES))
+    for total in [loss_alone] * 4 + [both] * 4:
+        script.train(total)
+    assert 2 < script.step(both) <= 3.2
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -295,5 +295,5 @@ def test_a_second_run_finds_every_plan_in_the_cache(tmp_path):
     ]
     assert runs[0].returncode == 0, runs[0].stderr[-3000:]
     (first, peak), (second, again) = (json.loads(run.stdout) for run in runs)
-    assert (first, second) == ([False] * 4, [True] * 4)
+    assert (first, second) == ([False] * 3, [True] * 3)
     assert again == peak <= 2.5 * 2**20

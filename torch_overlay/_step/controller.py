@@ -25,6 +25,7 @@ _RETREAT, _MOST_RETREAT = 1 / 16, 1 / 4
 # A batch this many times smaller than any that was measured has something to teach.
 _MUCH_SMALLER = 1.5
 _MOST_PASSES_OP_BY_OP = 6
+_PASSES_BEFORE_A_LAST_PLAN = 2
 _MOST_CACHED = 4096
 
 
@@ -144,6 +145,7 @@ class Controller:
             return self._move(State.UNKNOWN)
         if graph.growth(top := self._tops.setdefault(graph, sizes), sizes) > 1:
             self._tops[graph] = budget.covering(graph, [top, sizes])
+            self._cache.clear()
         expected = outlook.start + sum(run.held for run in holding)
         if self._forecast.old_gradients and self.monitor.may_hold_gradients():
             expected += self._forecast.old_gradients
@@ -174,11 +176,20 @@ class Controller:
             slot[0] in course.wanted
             and self._may_compile
             and self.monitor.knows_the_state
+            and self._has_waited(slot)
         ):
             wanted = dict(course.wanted)
             self._add_plan(slot[0], wanted.pop(slot[0]))
             course = self._follow(course.outlook, wanted)
         return course.schedule.runs[slot][1]
+
+    def _has_waited(self, slot: Slot) -> bool:
+        """A graph's last plan is not spent on a batch that may be a rare one."""
+        graph, index = slot
+        if not (budget.is_last_chance(graph) and self._course.schedule.runs[slot][0]):
+            return True
+        graph.passes_in_want += not index
+        return not index and graph.passes_in_want > _PASSES_BEFORE_A_LAST_PLAN
 
     def _outlook(self, known: dict[Slot, Values]) -> Outlook | None:
         if (key := tuple(known.items())) not in self._cache:
@@ -238,7 +249,8 @@ class Controller:
                 share = shares[graph]._replace(own_limit=self._peak_limit)
                 earlier = [o for o in graph.orders if isinstance(o, Share)]
                 if is_within_reach or all(o[2:] != share[2:] for o in earlier):
-                    orders[graph] = share
+                    for order in budget.instead_of(share, graph, schedule):
+                        orders[graph] = order
         return {g: o for g, o in orders.items() if budget.may_add(g, o, is_dynamic[g])}
 
     def _frugal(self, graph: Graph, sizes: Values) -> Plan:

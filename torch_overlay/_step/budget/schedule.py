@@ -21,7 +21,7 @@ _DEFAULT_MARGIN = 1.1
 # next process and its compiles come from the cache. So are sizes, up, to these digits.
 _GRAINS, _SIZE_DIGITS = 256, 4
 # A graph's last plan allows for this much growth.
-_HEADROOM = 1.25
+_HEADROOM = 1.125
 # A plan is worth compiling if frugal ones rerun this share of their graph's forwards.
 _WORTH_A_COMPILE = 0.1
 
@@ -89,6 +89,32 @@ def may_add(graph: Graph, order: Order, is_dynamic: bool) -> bool:
     if graph.plans[0].footprint.is_default:
         return False
     return len(graph.orders) + (kept or is_dynamic > has_default) < MOST_PLANS
+
+
+def is_last_chance(graph: Graph) -> bool:
+    return len(graph.orders) == MOST_PLANS - 1
+
+
+def instead_of(share: Share, graph: Graph, planned: Schedule) -> list[Order]:
+    """Return what to compile for this share, given what earlier ones came to.
+
+    If an even share was too small to spare anything, some runs may still save all.
+    """
+    sizes, frugal = share.sizes, graph.plans[0]
+    is_futile = any(
+        _time(plan, sizes) >= frugal.footprint.time(sizes)
+        and order.limit * NEARLY > share.limit
+        for plan in graph.plans
+        if isinstance(order := plan.order, Share)
+        and order[2:] == share[2:]
+        and graph.growth(sizes, order.sizes) <= 1
+    )
+    if not is_futile:
+        return [share]
+    repeats = sum(slot[0] is graph for slot in planned.runs) > 1
+    return [None] * (
+        repeats and not share.own_limit and _wanted(graph, sizes) <= planned.left
+    )
 
 
 def default_plans_fit(outlook: Outlook, limit: int) -> bool:
@@ -205,10 +231,11 @@ def _need(stretch: Stretch, plan: Plan, sizes: Values) -> int:
 
 
 def _surprise(graph: Graph, stretch: Stretch, sizes: Values) -> int:
-    """A kernel that took more than predicted on the frugal plan does so on any."""
+    """A kernel that took more than predicted on one plan may do so on any."""
     errors = (
         error * max(graph.growth(measured_at, sizes), 1)
-        for (phase, measured_at), error in graph.plans[0].errors.items()
+        for plan in graph.plans
+        for (phase, measured_at), error in plan.errors.items()
         if phase == stretch.phase
     )
     return int(max([0, *errors]))

@@ -143,7 +143,10 @@ class Recording:
         """Also tell each plan how far it was from its footprint."""
         stretches, total = [], max(mark.gradients for mark in self._marks)
         errors: dict[tuple[Any, ...], int] = {}
-        for mark, reading in zip(self._marks, self._readings):
+        afterwards = [*self._marks[1:], self._marks[-1]]
+        for mark, reading, after in zip(self._marks, self._readings, afterwards):
+            # Gradients that are freed here may be gone by the peak.
+            mark = mark._replace(gradients=min(mark.gradients, after.gradients))
             run, own = mark.run, mark.run.held if mark.run else 0
             # What no plan can change, such as the optimizer's step, has no say.
             if not (run or (stretches and mark.holding)):
