@@ -260,7 +260,8 @@ PEAK_STACK = _stack(
         "ops are saved or replayed, collectives and effects run once, and an input "
         "that may change is copied before the backward rereads it.",
         _editor(
-            "graph/nodes graph/sizes graph/joint graph/halves rules/inputs "
+            "graph/nodes graph/sizes graph/bounds graph/joint graph/halves "
+            "rules/inputs "
             "rules/replay rules/obligations split"
         ),
     ),

@@ -33,11 +33,12 @@ class Footprint:
     is_default: bool  # whether the plan is PyTorch's own
     has_checkpoints: bool
     offers_gradients: bool
-    # What is held, held by default, untiled and returned. Then the bytes of all
-    # tensors, by how they grow: with batch * length, length**2, ...
-    _formulas: tuple[Any, ...] = (0, 0, 0, 0)
+    # What is held, held by default, untiled, returned and surely held. Then the bytes
+    # of all tensors, by how they grow: with batch * length, length**2, ...
+    _formulas: tuple[Any, ...] = (0, 0, 0, 0, 0)
     planned: Mapping[Any, int] = field(default_factory=dict)
     profile: Profile = Profile()
+    depends_on_data: bool = False  # then its formulas are upper bounds
     retains_graph: bool = False  # whether its peaks allow for that
     # Inductor draws other random numbers, and only it fuses flex_attention.
     runs_alike_uncompiled: bool = False
@@ -60,6 +61,10 @@ class Footprint:
         """Return the bytes of outputs that its backward's peak counts."""
         return self._at(sizes)[3]
 
+    def surely_held(self, sizes: Values) -> int:
+        """Return what it saves even if every size that depends on data is zero."""
+        return self._at(sizes)[4]
+
     def peak(self, phase: str, sizes: Values) -> int:
         """Return the most that a half holds, with what the plan saves."""
         return self.profile.peak(phase, self.growth((), sizes))
@@ -71,7 +76,7 @@ class Footprint:
         return self.profile.forward_time * self.growth((), sizes)
 
     def volume(self, sizes: Values) -> int:
-        return sum(self._at(sizes)[4:])
+        return sum(self._at(sizes)[5:])
 
     def growth(self, old: Values, new: Values) -> float:
         """Return the most that any weighty kind of tensor grows by.
@@ -80,7 +85,7 @@ class Footprint:
         """
         if old == new:
             return 1
-        before, after = self._at(old)[4:], self._at(new)[4:]
+        before, after = self._at(old)[5:], self._at(new)[5:]
         least = _NEGLIGIBLE_SHARE * sum(after)
         ratios = [b / max(a, 1) for a, b in zip(before, after) if b > least]
         return max(ratios, default=1)
@@ -112,9 +117,20 @@ def footprint_of(
     untiled = [node for node in untiled if node.name not in names]
     given, returned = _storages(joint, joint.inputs), _storages(joint, joint.outputs)
 
-    def total(nodes: Iterable[fx.Node], *others: Mapping[StorageWeakRef, Any]) -> Any:
+    bounds = joint.sizes.bounds
+
+    def formula(size: Any, values: Mapping[Any, Any]) -> Any:
+        return (
+            size.node.expr.xreplace(values) if isinstance(size, torch.SymInt) else size
+        )
+
+    def total(
+        nodes: Iterable[fx.Node],
+        *others: Mapping[StorageWeakRef, Any],
+        at: Any = bounds,
+    ) -> Any:
         sizes = Counter(
-            getattr(getattr(size, "node", None), "expr", size)
+            formula(size, at)
             for storage, size in _storages(joint, nodes).items()
             if not any(storage in each for each in others)
         )
@@ -130,8 +146,8 @@ def footprint_of(
     kinds: dict[Any, Any] = {}
     traced = {}
     for size in _storages(joint, joint.graph.nodes).values():
-        if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
-            factor, kind = size.node.expr.as_coeff_Mul()
+        if getattr(bounded := formula(size, bounds), "free_symbols", ()):
+            factor, kind = bounded.as_coeff_Mul()
             if kind not in kinds:
                 for symbol in kind.free_symbols:
                     traced[symbol] = joint.sizes.evaluate(symbol, size.node.shape_env)
@@ -146,9 +162,11 @@ def footprint_of(
             total([n for n in default if not is_wide(n)], given),
             _UNTILED_COPIES * total(untiled) + spared,
             0 if drops_outputs else total(joint.outputs, given),
+            total(saved, given, returned, at=dict.fromkeys(bounds, 0)),
             *(kind * factor for kind, factor in kinds.items()),
         ),
         traced,
+        depends_on_data=bool(bounds),
     )
 
 

@@ -11,7 +11,7 @@ from .planner.liveness import Plan
 from .planner.sweeps import frontier_plans, plan_for_budget
 from .rewrites.editor import CannotTile
 from .rewrites.embeddings import sparse_tables, with_compact_sums
-from .rewrites.regions import widening_matmuls
+from .rewrites.seeds import heads_in, mlps_in
 from .rewrites.tiling import Request, Tiled, tiled
 
 
@@ -20,6 +20,8 @@ from .rewrites.tiling import Request, Tiled, tiled
 _GPU_TILE_SHARES, _CPU_TILE_SHARES = (0.6, 0.3, 0.15, 0), (0.15, 0)
 # The time model is rough, so a form must lower a peak or a time at least to this.
 _WORTHWHILE = 0.95
+# A frugal plan tiles an MLP only if one of its wide tensors is this share of the limit.
+_FELT_SHARE = 1 / 32
 
 
 class Form(NamedTuple):
@@ -46,7 +48,8 @@ class Forms:
         self._joint, self._plan = joint, plan
         self.plain = Form(plan(joint, False))
         self._costs = self.plain.planning.costs
-        self._may_tile = may_tile and bool(widening_matmuls(joint))
+        self._has_heads = may_tile and bool(heads_in(joint))
+        self._has_mlps = may_tile and bool(mlps_in(joint))
         self._tables = sparse_tables(joint) if may_tile and self._costs.inductor else []
         self.refusal = ""
         self._made: dict[Request, Form | None] = {}
@@ -74,9 +77,12 @@ class Forms:
                 form = lowest
         return self._finish(form, form.planning.choose(limit))
 
-    def choose_frugal(self) -> PeakChoice:
+    def choose_frugal(self, limit: int) -> PeakChoice:
         """Return the lowest skeleton, with none of its room spent."""
-        form = self._lowest_by(lambda form: form.planning.planner.skeletons[0].peak)
+        sizes = self._joint.sizes
+        wide = (sizes.dense_bytes(n.meta["val"]) for n in mlps_in(self._joint))
+        mlps = self._has_mlps and max(wide) >= _FELT_SHARE * limit
+        form = self._lowest_by(lambda f: f.planning.planner.skeletons[0].peak, mlps)
         skeleton = form.planning.planner.skeletons[0]
         return self._finish(form, form.planning.choice_of(skeleton, None))
 
@@ -87,13 +93,12 @@ class Forms:
         )
 
     def lowest(self) -> Form:
-        return self._lowest_by(lambda form: form.planning.planner.lowest.peak)
+        return self._lowest_by(lambda f: f.planning.planner.lowest.peak, self._has_mlps)
 
     def frontier(self, progress: Callable[[str], None]) -> list[tuple[Form, Plan]]:
         """Return plans of rising peak and falling cost, and then the default plan."""
-        forms = (
-            [self.plain] if self.lowest() is self.plain else [self.lowest(), self.plain]
-        )
+        heads = self._lowest_by(lambda form: form.planning.planner.lowest.peak, False)
+        forms = dict.fromkeys([self.lowest(), heads, self.plain])
         *others, default = (
             (form, plan)
             for form in forms
@@ -105,11 +110,13 @@ class Forms:
                 kept.append((form, plan))
         return [*kept, default]
 
-    def rewritten(self, tile_bytes: int = 0) -> Iterator[Form]:
+    def rewritten(self, tile_bytes: int, mlps: bool) -> Iterator[Form]:
         """Yield the one that reruns nothing first."""
         is_tiled = False
-        for early_gradients in (True, False) if self._may_tile else ():
-            request = Request(tile_bytes, early_gradients)
+        for early_gradients in [True] * self._has_heads + [False] * (
+            self._has_heads or mlps
+        ):
+            request = Request(tile_bytes, early_gradients, mlps)
             if request not in self._made:
                 self._made[request] = self._make_tiled(request)
             if form := self._made[request]:
@@ -118,27 +125,37 @@ class Forms:
         if not is_tiled and self._compact is not self._joint:
             yield self._form_of(Tiled(self._compact, 0, 0, self.refusal), False)
 
-    def _lowest_by(self, peak: Callable[[Form], int]) -> Form:
+    def _lowest_by(self, peak: Callable[[Form], int], mlps: bool) -> Form:
         best = self.plain
-        for form in self.rewritten():
+        for form in (
+            *self.rewritten(0, False),
+            *(self.rewritten(0, True) if mlps else ()),
+        ):
             best = form if peak(form) < _WORTHWHILE * peak(best) else best
         return best
 
     def _within(self, limit: int) -> Form:
         """Return the form whose plan fits in the least time, or else the lowest."""
-        if not (self._may_tile or self._tables):
+        if not (self._has_heads or self._has_mlps or self._tables):
             return self.plain
         plain = self.plain.planning.planner.within(limit)
         if plain.peak <= limit and not plain.cost:
             return self.plain
         if self.plain.planning.default_surprises(limit):
             return self.plain
-        best, least = None, math.inf
         if plain.peak <= limit:
-            best, least = self.plain, _WORTHWHILE * plain.time
-        on_gpu = self._costs.is_gpu(self._joint.limited_devices[0])
+            return self._quickest(limit, False, _WORTHWHILE * plain.time) or self.plain
+        # An MLP's tiles rerun its matmuls, as recomputing does, and take longer.
+        best = self._quickest(limit, False, math.inf)
+        if best is None and self._has_mlps:
+            best = self._quickest(limit, True, math.inf)
+        return best or self.lowest()
+
+    def _quickest(self, limit: int, mlps: bool, least: float) -> Form | None:
+        """Return a rewritten form that fits in less time than ``least``, if any."""
+        best, on_gpu = None, self._costs.is_gpu(self._joint.limited_devices[0])
         for share in _GPU_TILE_SHARES if on_gpu else _CPU_TILE_SHARES:
-            for form in self.rewritten(int(share * limit)):
+            for form in self.rewritten(int(share * limit), mlps):
                 if form.extra_time >= least:
                     continue
                 if (plan := form.planning.planner.within(limit)).peak <= limit:
@@ -147,7 +164,7 @@ class Forms:
                     break
             if best and not on_gpu:
                 break
-        return best or self.lowest()
+        return best
 
     def _for_budget(self, budget: float) -> tuple[Form, float]:
         """Tiles serve the part of the range of peaks that nothing else reaches."""
@@ -173,7 +190,7 @@ class Forms:
             return self._form_of(tiled(self._compact, request, self._costs), True)
         except CannotTile as cause:
             if not request.early_gradients:
-                self.refusal = str(cause)
+                self.refusal = self.refusal or str(cause)
             return None
 
     def _form_of(self, made: Tiled, is_tiled: bool) -> Form:

@@ -28,6 +28,12 @@ class Repeated(NamedTuple):
     runs: int
 
 
+class Evaluation(NamedTuple):
+    """Keep a graph with no backward within these bytes."""
+
+    room: int
+
+
 class Room(NamedTuple):
     """The bytes that are free in one phase, for a run and these copies of it."""
 
@@ -65,7 +71,7 @@ class Share(NamedTuple):
 
 
 # None leaves the graph to the other options.
-Order = Frugal | Repeated | Share | None
+Order = Frugal | Repeated | Share | Evaluation | None
 
 
 def among(runs: float) -> Surroundings:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ class GraphReader:
         self.sizes_to_save: list[fx.Node] = []
 
         for node in joint.graph.nodes:
-            _check_can_model(node)
+            _check_can_model(node, joint.sizes.bounds.keys())
         try:
             self._fused = self._fused_among(lambda _: True)
             self._read_inputs()
@@ -243,11 +243,12 @@ def _timed_by_cost(ops: list[Op]) -> list[Op]:
     return [op._replace(time=op.cost * unit) if op.cost else op for op in ops]
 
 
-def _check_can_model(node: fx.Node) -> None:
+def _check_can_model(node: fx.Node, bounded: Set[Any]) -> None:
     if "flex_attention" not in op_name(node) and op_name(node) and subgraphs_of(node):
         raise CannotModel(f"{op_name(node)} holds a graph of its own")
     for tensor in tensors_of(node):
         if tensor.layout != torch.strided:
             raise CannotModel(f"{node.name} has the layout {tensor.layout}")
-        if tensor._has_symbolic_sizes_strides and free_unbacked_symbols(tensor.shape):
-            raise CannotModel(f"the size of {node.name} depends on data")
+        is_symbolic = tensor._has_symbolic_sizes_strides
+        if is_symbolic and set(free_unbacked_symbols(tensor.shape)) - bounded:
+            raise CannotModel(f"the size of {node.name} depends on data, with no bound")

@@ -24,7 +24,7 @@ from .._core.planner.surroundings import Phases
 from .._core.profile import profile_of, with_margin
 from .._core.reader import CannotModel, ReaderBug
 from .._core.rewrites.own_costs import own_costs
-from .._core.rewrites.regions import widening_matmuls
+from .._core.rewrites.seeds import heads_in
 from .._core.rewrites.tiling import obligations_of
 from .._core.rules.draws import is_random
 from .._core.size_guards import DynamicSizes
@@ -141,7 +141,7 @@ def _choose_at(
                 return safe
         return within(order, order.limit)
     if isinstance(order, Frugal):
-        choice = forms(order).choose_frugal()
+        choice = forms(order).choose_frugal(order.limit)
     elif isinstance(order, Repeated) and order.runs > 1:
         choice = forms(order).choose(None, budget)
     else:
@@ -194,9 +194,7 @@ def footprint(current: Partitioning, saved: list[fx.Node]) -> Footprint | None:
             else None
         )
     untiled = (
-        widening_matmuls(
-            dataclasses.replace(current.traced, sizes=current.choice.joint.sizes)
-        )
+        heads_in(dataclasses.replace(current.traced, sizes=current.choice.joint.sizes))
         if current.traced
         else []
     )

@@ -59,14 +59,15 @@ def compile_graph(
         return stock(backend, module, inputs, **kwargs)
     devices, (name, code) = traced_frame.devices_of(module), frame
     runner = training.runner(devices[0])
+    compile = functools.partial(stock, backend, module, inputs, **kwargs)
     if not traced_frame.has_backward(module.graph):
-        return _evaluation(training, runner, stock(backend, module, inputs, **kwargs))
+        return _evaluation(training, runner, name, compile)
     owner, runs = traced_frame.like_modules()
     runs = getattr(state.block.get(), "runs", runs)
     trace = Trace(functools.partial(stock, backend, **kwargs), module, inputs)
     first = Compiling(name, runner.first_order(runs), traced_inputs())
     first.may_skip_inductor = _may_skip_inductor(training, trace, devices)
-    plan = _plan(first, lambda: stock(backend, module, inputs, **kwargs))
+    plan = _plan(first, compile)
     if first.footprint is None:
         return plan.function
     graph = Graph(devices[0], (code, owner), runs, [plan], orders=[first.order])
@@ -177,9 +178,12 @@ def _kept_plan(graph: Graph, trace: Trace, sizes: Any, args: Sequence[Any]) -> P
     return plan
 
 
-def _evaluation(training: Training, runner: Any, compiled: Any) -> Any:
+def _evaluation(
+    training: Training, runner: Any, name: str, compile: Callable[[], Any]
+) -> Any:
     if not isinstance(runner, Controller):
-        return compiled
+        return compile()
+    compiled = _plan(Compiling(name, runner.evaluation_order(), {}), compile).function
     is_new = True
 
     @functools.wraps(compiled, updated=())

@@ -7,6 +7,7 @@ from . import (
     cache,
     compiles,
     dispatch,
+    evaluation,
     inductor,
     module_calls,
     our_series,
@@ -119,6 +120,19 @@ SEAMS = [
         "self, gm, ...",
         compiles.call_backend,
         need=Need.PEAK,
+    ),
+    *(
+        Seam(
+            f"{_AOT}.{module}:aot_dispatch_base_graph",
+            "flat_fn, flat_args, ...",
+            evaluation.trace_inference,
+            need=Need.PEAK,
+            releases=releases,
+        )
+        for module, releases in [
+            ("jit_compile_runtime_wrappers", ((2, 6), (2, 9))),
+            ("graph_compile", ((2, 9), (99, 0))),
+        ]
     ),
     Seam(f"{_PARTITIONERS}:reordering_to_mimic_autograd_engine", "gm", need=Need.PEAK),
     Seam(

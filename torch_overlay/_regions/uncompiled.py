@@ -89,7 +89,7 @@ class _Footprint:
 
     measured: dict[Values, int]
     is_default: bool
-    has_checkpoints = offers_gradients = retains_graph = False
+    has_checkpoints = offers_gradients = retains_graph = depends_on_data = False
     logits_width = 0
 
     def held(self, sizes: Values) -> int:
@@ -108,7 +108,7 @@ class _Footprint:
     def untiled(self, sizes: Values) -> int:
         return 0
 
-    forward_time, outputs = time, untiled
+    forward_time, outputs, surely_held = time, untiled, held
 
     def volume(self, sizes: Values) -> int:
         return math.prod(size for _, size in sizes)

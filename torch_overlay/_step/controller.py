@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._core.footprint import Values
-from .._core.orders import Frugal, Order, Share
+from .._core.orders import Evaluation, Frugal, Order, Share
 from .._report import step as words
 from .budget import schedule as budget
 from .budget.forecast import Forecast, NEARLY, Outlook
@@ -66,6 +66,11 @@ class Controller:
     def first_order(self, expected_runs: int) -> Order:
         # Rounded, since "auto" may differ a little from one process to the next.
         return Frugal(expected_runs, 2 ** self._limit.bit_length() // 2)
+
+    def evaluation_order(self) -> Order:
+        """It is compiled once, so it leaves most of the room to what may come."""
+        room = max(min(self._limit // 4, self.room() // 2), self._slack, 1)
+        return Evaluation(2 ** room.bit_length() // 2)
 
     def room(self) -> int:
         """Return the bytes that may still be allocated now, under the limit."""
@@ -163,11 +168,13 @@ class Controller:
         if len(self._patterns) > 1:
             self._patterns = [each for each in self._patterns if slot in each]
         if not self._patterns or slot not in self._patterns[0]:
-            return self._move(State.UNKNOWN)
+            self._move(State.UNKNOWN)
+            return None
         if course.schedule.runs[slot][0] != sizes:
             self._known[slot] = sizes
             if (outlook := self._outlook(self._known)) is None:
-                return self._move(State.UNKNOWN)
+                self._move(State.UNKNOWN)
+                return None
             course, self._patterns = self._follow(outlook), outlook.patterns
             self.monitor.is_due |= (
                 course.is_instructive and not self.monitor.is_recording

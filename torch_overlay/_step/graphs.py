@@ -73,4 +73,4 @@ class Run:
 
     @property
     def held(self) -> int:
-        return 0 if self.checkpoint else self.plan.footprint.held(self.sizes)
+        return 0 if self.checkpoint else self.plan.footprint.surely_held(self.sizes)

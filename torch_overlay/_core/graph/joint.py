@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from .bounds import upper_bounds
 from .nodes import tangent_dependents, tensors_of
 from .ops import needed_by
 from .sizes import Sizes
@@ -20,6 +21,9 @@ class JointGraph:
     node_info: Any  # the partitioner's NodeInfo
     output_count: int  # of the forward; the gradients follow them
     sizes: Sizes = field(default_factory=Sizes)
+
+    def __post_init__(self) -> None:
+        self.sizes.bounds.update(upper_bounds(self.graph))
 
     @property
     def inputs(self) -> list[fx.Node]:

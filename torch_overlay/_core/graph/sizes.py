@@ -21,6 +21,8 @@ class Sizes:
     """The sizes at which to plan: each symbol's value, or none for the traced ones."""
 
     values: Mapping[Any, int] = field(default_factory=dict)
+    # For symbols that depend on data. A joint graph adds its own.
+    bounds: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
     # Like layers repeat their sizes, and sympy is slow.
     _known: dict[Any, int] = field(default_factory=dict, init=False, compare=False)
 
@@ -44,7 +46,9 @@ class Sizes:
         )
         traced = getattr(shape_env, name)
         numbers = {
-            symbol: self.values.get(symbol, traced.get(symbol, _UNKNOWN_SIZE))
+            symbol: self.evaluate(self.bounds[symbol], shape_env)
+            if symbol in self.bounds
+            else self.values.get(symbol, traced.get(symbol, _UNKNOWN_SIZE))
             for symbol in expression.free_symbols
         }
         return self._known.setdefault(expression, int(expression.xreplace(numbers)))

@@ -17,12 +17,12 @@ from ..graph.joint import JointGraph
 from ..graph.nodes import tangent_dependents
 from ..graph.ops import op_name
 from . import tile_op
-from .regions import MATMULS
 
 
 NAME = "absent_tangents::add"
 
 _MARK = "may_be_absent"
+_MATMULS = ("aten::mm", "aten::addmm")
 _RESHAPES = ("aten::view", "aten::_unsafe_view", "aten::reshape")
 
 # Like reshape, it returns its first operand if it can. With a flexible layout, Inductor
@@ -122,7 +122,7 @@ def _is_a_heads(width: int, joint: JointGraph) -> bool:
 
     Every compile of a graph must agree, so this does not depend on the batch.
     """
-    matmuls = (n for n in joint.graph.nodes if op_name(n) in MATMULS)
+    matmuls = (n for n in joint.graph.nodes if op_name(n) in _MATMULS)
     weights = (n.args[-1].meta["val"] for n in matmuls if joint.in_forward(n))
     return any(
         joint.sizes.of(weight.shape[0]) < width <= _width(weight) < 2 * width

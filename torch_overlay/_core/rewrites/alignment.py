@@ -11,8 +11,10 @@ import torch
 from torch import fx, Tensor
 
 from ..graph.nodes import tangent_dependents
+from ..graph.ops import op_name
 from ..graph.sizes import Sizes
-from .regions import is_flip, widening_among
+from .layouts import permutation, PERMUTATIONS
+from .seeds import heads_among
 
 
 _ATEN = torch.ops.aten
@@ -37,7 +39,7 @@ def align_heads(module: fx.GraphModule) -> Heads:
         return frozenset()
     backward = tangent_dependents(module.graph)
     matmuls = [node for node in module.graph.nodes if _is_on_a_gpu(node)]
-    heads = widening_among((n for n in matmuls if n not in backward), Sizes())
+    heads = heads_among((n for n in matmuls if n not in backward), Sizes())
     words = {_sides_of(head): head.meta["val"].shape[1] for head in heads}
     padding = _Padding(module.graph)
     for node in matmuls:
@@ -78,7 +80,7 @@ class _Padding:
         for dim in _dims_of_length(node, words):
             result = self._emit(node, _ATEN.slice.Tensor, result, dim, 0, words)
         node.replace_all_uses_with(result)
-        flips = [each for each in node.all_input_nodes if is_flip(each)]
+        flips = [each for each in node.all_input_nodes if _is_flip(each)]
         for each in (node, *flips):
             if not each.users:
                 self._graph.erase_node(each)
@@ -86,7 +88,7 @@ class _Padding:
     def _padded(self, node: Any, words: int, matmul: fx.Node) -> fx.Node:
         if not (dims := _dims_of_length(node, words)):
             return node
-        if is_flip(node):
+        if _is_flip(node):
             source = self._padded(node.args[0], words, matmul)
             return self._emit(matmul, _ATEN.permute.default, source, [1, 0])
         if (node, words) not in self.made:
@@ -107,6 +109,10 @@ class _Padding:
             node.meta = like.meta | {"val": target(*values, **kwargs)}
         node.meta.pop("tensor_meta", None)
         return node
+
+
+def _is_flip(node: fx.Node) -> bool:
+    return op_name(node) in PERMUTATIONS and permutation(node) == [1, 0]
 
 
 def _dims_of_length(node: fx.Node, length: int) -> list[int]:

@@ -5,7 +5,9 @@ import dataclasses
 import functools
 import heapq
 import operator
-from collections.abc import Callable, Iterable
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,21 +17,47 @@ from torch._guards import detect_fake_mode
 from ..costs.call import Layout
 from ..graph.joint import JointGraph
 from ..graph.nodes import tangent_dependents, tensors_of
+from ..graph.ops import op_name
 from ..rules.draws import is_random
+from .formulas import formula, shape_of
 
 
 _ATEN = torch.ops.aten
-_INHERITED = ("partitioner_tag", "nn_module_stack", "fwd_nn_module_stack", "custom")
+_INHERITED = (
+    *("partitioner_tag", "nn_module_stack", "fwd_nn_module_stack"),
+    *("custom", "stack_trace"),
+)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+# By the name of sympy's class.
+_ARITHMETIC: dict[str, Any] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
 
 
 class CannotTile(Exception):
     """Says why, as the end of a sentence."""
 
 
+def refusal(node: fx.Node, fault: str) -> CannotTile:
+    """Name the op, and the innermost line outside PyTorch that it was traced from."""
+    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [":".join(each) for each in frames if not each[0].startswith(_TORCH)]
+    where = f" at {own[-1]}" if own else ""
+    return CannotTile(f"{op_name(node) or node.name}{where} {fault}")
+
+
 class Editor:
     def __init__(self, joint: JointGraph) -> None:
         self._source, root = joint, joint.graph.owning_module
         assert root is not None
+        self.sizes, self.emitted = joint.sizes, 0
         self.graph: fx.Graph = copy.deepcopy(joint.graph)
         self._module = fx.GraphModule(root, self.graph)
         self._module.meta = root.meta
@@ -63,25 +91,40 @@ class Editor:
             k: self.anchor.meta[k] for k in _INHERITED if k in self.anchor.meta
         }
         self._is_forward[node] = self._is_forward[self.anchor]
+        self.emitted += 1
         return node
 
     def size(self, size: Any) -> Any:
-        if not isinstance(size, SymInt):
-            return size
-        return self._size_from(size.node.expr)
+        size = size if isinstance(size, fx.Node) else formula(size)
+        return self._size_from(size) if hasattr(size, "free_symbols") else size
 
     def view(self, node: fx.Node, shape: list[Any]) -> fx.Node:
-        value = node.meta["val"]
-        if str(list(value.shape)) == str(shape):
+        if shape_of(node) == list(map(formula, shape)):
             return node
-        sizes = self._source.sizes
-        if not Layout(
-            sizes.shape(value), sizes.strides(value), value.dtype
-        ).is_contiguous:
-            node = self.emit(
-                _ATEN.clone.default, node, memory_format=torch.contiguous_format
+        return self.emit(_ATEN.view.default, self.contiguous(node), shape)
+
+    def permuted(self, node: fx.Node, order: list[int]) -> fx.Node:
+        if op_name(node) == "aten::permute":
+            earlier: Any = node.args[1]
+            node, order = (
+                node.all_input_nodes[0],
+                [earlier[d] % len(order) for d in order],
             )
-        return self.emit(_ATEN.view.default, node, shape)
+        is_kept = order == sorted(order)
+        return node if is_kept else self.emit(_ATEN.permute.default, node, order)
+
+    def contiguous(self, node: fx.Node) -> fx.Node:
+        if self.is_contiguous(node, range(node.meta["val"].dim())):
+            return node
+        layout = torch.contiguous_format
+        return self.emit(_ATEN.clone.default, node, memory_format=layout)
+
+    def is_contiguous(self, node: fx.Node, order: Sequence[int]) -> bool:
+        """Say whether it would be, with its dimensions in this order."""
+        value = node.meta["val"]
+        shape, strides = self.sizes.shape(value), self.sizes.strides(value)
+        shape, strides = [shape[d] for d in order], [strides[d] for d in order]
+        return Layout(shape, strides, value.dtype).is_contiguous
 
     def convert(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         if node.meta["val"].dtype == dtype:
@@ -118,9 +161,13 @@ class Editor:
             value = node.meta.get("val")
             if isinstance(value, SymInt) and value.node.expr == expression:
                 return node
-        if not (expression.is_Add or expression.is_Mul):
-            raise CannotTile(f"the size {expression} is no sum or product of inputs")
-        combine = operator.add if expression.is_Add else operator.mul
+        for node in self.graph.nodes if expression.is_Symbol else ():
+            # It depends on data, and the first tensor that has it tells its value.
+            is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
+            if is_tensor and expression in (shape := shape_of(node)):
+                return self.emit(_ATEN.sym_size.int, node, shape.index(expression))
+        if (combine := _ARITHMETIC.get(type(expression).__name__)) is None:
+            raise CannotTile(f"the size {expression} is no formula of the inputs")
         terms = map(self._size_from, expression.args)
         return functools.reduce(lambda a, b: self.emit(combine, a, b), terms)
 

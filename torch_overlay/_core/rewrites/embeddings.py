@@ -14,7 +14,8 @@ from ..graph.joint import JointGraph
 from ..graph.nodes import tensors_of
 from ..graph.ops import argument, op_name
 from .editor import Editor
-from .regions import is_zero, shape_of
+from .formulas import shape_of
+from .regions import is_zero
 
 
 _ATEN = torch.ops.aten

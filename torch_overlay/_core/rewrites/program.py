@@ -3,7 +3,7 @@
 import functools
 import json
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -30,12 +30,13 @@ class Step(NamedTuple):
 
     @property
     def reads(self) -> list[Value]:
-        given = (*self.args, *self.kwargs.values())
-        return [each for each in given if isinstance(each, Value)]
+        found: list[Value] = []
+        mapped((self.args, self.kwargs), Value, found.append)
+        return found
 
 
 class Result(NamedTuple):
-    """Tiles' rows are joined. Sums and products, a.T @ b, are added up."""
+    """Tiles' rows are joined. Sums, and products over the rows, are added up."""
 
     kind: Literal["rows", "sum", "product"]
     values: Sequence[Value]
@@ -67,10 +68,9 @@ class Program(NamedTuple):
         values[ROWS.number] = inputs[self.is_tiled.index(True)].shape[0]
         dying = last_reads(self.steps, self.wanted)
         for index, (op, args, kwargs, _) in enumerate(self.steps):
-            values[len(inputs) + index] = function_named(op)(
-                *_resolved(list(args), values),
-                **{name: _resolved(each, values) for name, each in kwargs.items()},
-            )
+            args, kwargs = mapped((args, kwargs), Value, lambda v: values[v.number])
+            values[len(inputs) + index] = function_named(op)(*args, **kwargs)
+            del args, kwargs
             for number in dying[index]:
                 del values[number]
         return [values[value.number] for value in self.wanted]
@@ -96,12 +96,15 @@ def parse(text: str) -> Program:
     return Program(is_tiled, steps, results, *numbers)
 
 
-def _resolved(item: Any, values: dict[int, Any]) -> Any:
-    if isinstance(item, Value):
-        return values[item.number]
-    return (
-        [_resolved(each, values) for each in item] if isinstance(item, list) else item
-    )
+def mapped(item: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """Apply a function to all of one kind, among a call's arguments."""
+    if isinstance(item, kind):
+        return function(item)
+    if isinstance(item, dict):
+        return {key: mapped(each, kind, function) for key, each in item.items()}
+    if isinstance(item, list) or type(item) is tuple:
+        return [mapped(each, kind, function) for each in item]
+    return item
 
 
 def function_named(op: str) -> Any:

@@ -1,191 +1,185 @@
-"""Finding the tensors that a matmul makes much wider than its operand."""
+"""Finding all the wide tensors that are joined to one matmul's result."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
 from torch import fx, SymInt, Tensor
+from torch.utils.checkpoint import CheckpointPolicy
 
-from ..graph.joint import JointGraph
-from ..graph.ops import argument, op_name
+from ..graph.nodes import base_of, is_view
+from ..graph.ops import argument, op_name, results_of
 from ..graph.sizes import Sizes
-from .editor import CannotTile
+from ..rules.draws import is_random
+from .editor import CannotTile, refusal
+from .formulas import Equality, shape_of
+from .layouts import (
+    factors,
+    FILLS,
+    Follower,
+    Layout,
+    MATMULS,
+    op_of,
+    PERMUTATIONS,
+    reduced_dims,
+)
+from .rows import Rows
+from .seeds import inner_size
 
 
-MATMULS = ("aten::mm", "aten::addmm")
-# An MLP widens less, and one of its layers is seldom a step's floor.
-_LEAST_WIDENING = 8
-_FEWEST_ROWS = 64
-# More matmuls of one shape are layers, which recomputation holds one at a time.
-_MOST_ALIKE = 8
-
-
-def shape_of(node: fx.Node) -> list[Any]:
-    return list(node.meta["val"].shape)
-
-
-def product(sizes: Sequence[Any]) -> Any:
-    return math.prod(map(_formula, sizes))
-
-
-def _formula(size: Any) -> Any:
-    return size.node.expr if isinstance(size, SymInt) else size
-
-
-def widening_matmuls(joint: JointGraph) -> list[fx.Node]:
-    """Return those that may set a step's floor, with the largest result first."""
-    return widening_among(filter(joint.in_forward, joint.graph.nodes), joint.sizes)
-
-
-def widening_among(forward: Iterable[fx.Node], sizes: Sizes) -> list[fx.Node]:
-    by_shape: dict[tuple[int, ...], list[fx.Node]] = {}
-    for node in forward:
-        if op_name(node) in MATMULS:
-            by_shape.setdefault(tuple(sizes.shape(node.meta["val"])), []).append(node)
-    largest = max(map(math.prod, by_shape), default=0)
-    found = []
-    for rows, width in sorted(by_shape, key=math.prod, reverse=True):
-        # An adapter widens too, but beside a matmul that does not.
-        nodes = by_shape[rows, width]
-        inner = max(sizes.shape(n.all_input_nodes[-1].meta["val"])[0] for n in nodes)
-        is_large = rows >= _FEWEST_ROWS and 2 * rows * width >= largest
-        if is_large and width >= _LEAST_WIDENING * inner and len(nodes) <= _MOST_ALIKE:
-            found += nodes
-    return found
-
-
-def is_flip(node: fx.Node) -> bool:
-    """Say whether it is a matrix's transpose."""
-    name = op_name(node)
-    if (
-        name not in ("aten::t", "aten::permute", "aten::transpose")
-        or len(shape_of(node)) != 2
-    ):
-        return False
-    if name == "aten::permute":
-        return argument(node, "dims")[0] % 2 == 1
-    return (
-        name == "aten::t" or (argument(node, "dim0") - argument(node, "dim1")) % 2 == 1
-    )
-
-
-def is_zero(item: Any) -> bool:
-    """Say whether a number or a node is zero throughout."""
-    if not isinstance(item, fx.Node):
-        return bool(item == 0)
-    name = op_name(item)
-    if name == "aten::scalar_tensor":
-        return bool(item.args[0] == 0)
-    if name in ("aten::full", "aten::full_like", "aten::new_full"):
-        return argument(item, "fill_value") == 0
-    return name in ("aten::zeros", "aten::zeros_like", "aten::new_zeros")
-
-
-class Part(NamedTuple):
-    """Some of the rows, as in ``logits[:, :-1]``. Tiles hold the rest too, as junk."""
-
-    whole: list[Any]  # the leading sizes that the rows are viewed as
-    dim: int
-    start: int
-    dropped: int  # along that dimension, at both ends
-
-    @property
-    def shape(self) -> list[Any]:
-        return [n - self.dropped * (d == self.dim) for d, n in enumerate(self.whole)]
-
-
-@dataclass
 class Region:
-    seed: fx.Node
-    sizes: Sizes
-    part: Part | None = None
+    """Its ends are what is made from a wide tensor, and is narrow or a total."""
 
-    def __post_init__(self) -> None:
-        self.rows, self._width = shape_of(self.seed)
+    def __init__(self, seed: fx.Node, sizes: Sizes) -> None:
+        self.seed, self.sizes = seed, sizes
+        self.same = Equality(seed.meta["val"].fake_mode.shape_env)
+        self.follower, shape = Follower(self.same), shape_of(seed)
+        self.rows = shape[-2]
+        layout = Layout(Rows(self.same), (len(shape) - 2,))
+        width = math.prod(layout.columns(shape))
+        # A fused matmul's result is cut in two or three, and each part is wide.
+        self._widest_narrow = max(
+            width // 4, width // shape[-1] * inner_size(seed, sizes)
+        )
+        self.wide: dict[fx.Node, Layout] = {seed: layout}
+        # For a total, the layout is that of the wide tensor that it adds up.
+        self.ends: dict[fx.Node, Layout] = {}
+        self.totals: dict[fx.Node, fx.Node] = {}
+        self.refusals: dict[fx.Node, CannotTile] = {}
+        self._order = {node: place for place, node in enumerate(seed.graph.nodes)}
+        self._spread([seed])
+        # A loss that is linear in the logits has a gradient that never reads them.
+        if not any(op_name(end) in MATMULS for end in self.ends):
+            likely = (each for each in _beside(seed) if each not in self.wide)
+            gradients = [each for each in likely if self._can_make(each, layout)]
+            self.wide |= dict.fromkeys(gradients, layout)
+            self._spread(gradients)
 
-    @cached_property
-    def wide(self) -> dict[fx.Node, None]:
-        """The seed, and all wide tensors joined to it other than by a matmul."""
-        found, pending = {self.seed: None}, [self.seed]
-        for node in pending:
-            sources = [] if op_name(node) in MATMULS else node.all_input_nodes
-            users = (
-                u for u in node.users if op_name(u) not in MATMULS and not is_flip(u)
-            )
-            for other in (*sources, *users):
-                if other not in found and self._is_wide(other):
-                    found[other] = None
-                    pending.append(other)
+    def _spread(self, found: list[fx.Node]) -> None:
+        while found:
+            found = self._spread_back(found + self._spread_on(found))
+
+    def _spread_on(self, sources: list[fx.Node]) -> list[fx.Node]:
+        """In the graph's order, so that a join sees all of its pieces."""
+        found: list[fx.Node] = []
+        waiting = {user for each in sources for user in _readers(each)}
+        while waiting:
+            waiting.remove(node := min(waiting, key=self._order.__getitem__))
+            if node in self.wide or node in self.ends:
+                continue
+            try:
+                self._add(node)
+            except CannotTile as cause:
+                self.refusals[node] = cause
+            if node in self.wide:
+                found.append(node)
+                waiting.update(_readers(node))
         return found
 
-    def same(self, first: Any, second: Any) -> bool:
-        """Say whether two sizes, or lists of them, are equal at every call."""
-        if isinstance(first, list):
-            return len(first) == len(second) and all(map(self.same, first, second))
-        difference = _formula(first) - _formula(second)
-        if isinstance(difference, int):
-            return difference == 0
-        return difference.expand() in self._zeros
+    def _add(self, node: fx.Node) -> None:
+        op = op_of(node)
+        check_can_rerun(op)
+        self.refusals.pop(node, None)
+        for source in filter(self.wide.__contains__, op.all_input_nodes):
+            if _adds_up(op, source, self.wide[source]):
+                self.ends[node], self.totals[node] = self.wide[source], source
+                return
+        layout = self.follower.result(node, self.wide)
+        (self.wide if self._is_wide(node, layout) else self.ends)[node] = layout
 
-    @cached_property
-    def _zeros(self) -> set[Any]:
-        """Labels have symbols of their own, which only a guard ties to the rows."""
-        zeros = {0}
-        shape_env = self.seed.meta["val"].fake_mode.shape_env
-        for guard in shape_env.guards if shape_env else ():
-            if getattr(equation := shape_env.replace(guard.expr), "is_Equality", False):
-                difference = (equation.lhs - equation.rhs).expand()
-                zeros |= {difference, -difference}
-        return zeros
+    def _spread_back(self, users: list[fx.Node]) -> list[fx.Node]:
+        """A wide operand that cannot be made in tiles stays outside, whole."""
+        found, pending = [], [*users, *self.ends.keys() - self.totals.keys()]
+        pending.sort(key=self._order.__getitem__)
+        for node in pending:
+            for each, layout in self._operands(node).items():
+                is_new = each not in self.wide and each not in self.ends
+                if (
+                    is_new
+                    and self._is_wide(each, layout)
+                    and self._can_make(each, layout)
+                ):
+                    self.wide[each] = layout
+                    found.append(each)
+                    pending.append(each)
+        return found
 
-    def find_part(self) -> None:
-        for node in self.wide:
-            if op_name(node) == "aten::slice" and self.part is None:
-                whole, shape = shape_of(node.all_input_nodes[0]), shape_of(node)
-                if not self.same(whole[:-1], shape[:-1]):
-                    self.part = self.part_of(node, whole, shape)
+    def _operands(self, node: fx.Node) -> dict[fx.Node, Layout]:
+        try:
+            return self.follower.operands(node, self.wide.get(node) or self.ends[node])
+        except CannotTile as cause:
+            self.refusals[node] = cause
+            return {}
 
-    def part_of(self, node: fx.Node, whole: list[Any], sliced: list[Any]) -> Part:
-        """Return the rows that a slice, or its backward, takes."""
-        lead, is_part = self.lead(whole)
-        dim, start = argument(node, "dim") % len(whole), argument(node, "start") or 0
-        dropped = _formula(whole[dim]) - _formula(sliced[dim])
-        is_plain = isinstance(start, int) and start >= 0 and argument(node, "step") == 1
-        if (
-            is_part
-            or dim >= lead
-            or not is_plain
-            or getattr(dropped, "free_symbols", ())
-        ):
-            raise CannotTile(f"{node.name} takes rows by more than one fixed shift")
-        return Part(whole[:lead], dim, start, int(dropped))
-
-    def lead(self, shape: list[Any]) -> tuple[int, bool]:
-        """Return how many leading dimensions are rows, and whether only the part's."""
-        for count in range(1, len(shape) + 1):
-            rows = product(shape[:count])
-            is_part = self.part is not None and self.same(
-                rows, product(self.part.shape)
-            )
-            if is_part or self.same(rows, self.rows):
-                if any(getattr(_formula(n), "free_symbols", ()) for n in shape[count:]):
-                    raise CannotTile(f"the width of a {shape} tensor is dynamic")
-                return count, is_part
-        raise CannotTile(f"a {shape} tensor does not begin with its {self.rows} rows")
-
-    def _is_wide(self, node: fx.Node) -> bool:
-        value = node.meta.get("val")
-        if (
-            node.op != "call_function"
-            or not isinstance(value, Tensor)
-            or value.dim() < 2
-        ):
+    def _can_make(self, node: fx.Node, layout: Layout) -> bool:
+        if node.op != "call_function" or any(map(is_random, node.all_input_nodes)):
             return False
-        *leading, width = self.sizes.shape(value)
-        rows = self.sizes.of(self.rows)
-        return (
-            2 * width > self.sizes.of(self._width)
-            and rows < 2 * math.prod(leading) <= 2 * rows
-        )
+        try:
+            check_can_rerun(op_of(node))
+            self.follower.operands(node, layout)
+        except CannotTile:
+            return False
+        return True
+
+    def _is_wide(self, node: fx.Node, layout: Layout) -> bool:
+        shape = self.sizes.shape(node.meta["val"])
+        columns = (size for dim, size in enumerate(shape) if dim not in layout.dims)
+        return math.prod(columns) > self._widest_narrow
+
+
+def check_can_rerun(op: fx.Node) -> None:
+    if is_random(op) or op.is_impure():
+        raise refusal(op, "is random or has effects")
+    if op.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
+        raise refusal(op, "is marked to be saved")
+
+
+def is_zero(item: object) -> bool:
+    """Say whether a number or a node is zero throughout."""
+    return bool((filling(item) if isinstance(item, fx.Node) else item) == 0)
+
+
+def filling(node: fx.Node) -> object:
+    """Return the number that an op fills its result with, or None."""
+    name = op_name(node)
+    if name == "aten::scalar_tensor":
+        return node.args[0]
+    if name not in FILLS:
+        return None
+    return argument(node, "fill_value") if "full" in name else int("ones" in name)
+
+
+def _beside(seed: fx.Node) -> Iterator[fx.Node]:
+    """Yield what has the seed's shape, and is multiplied by one of its factors."""
+    views = list(map(base_of, factors(seed)))
+    for user in (user for view in views for user in view.users):
+        if is_view(user):
+            views.append(user)
+        elif op_name(user) in MATMULS and user is not seed:
+            for each in factors(user):
+                each = each.args[0] if op_name(each) in PERMUTATIONS else each
+                if each not in views and shape_of(each) == shape_of(seed):
+                    yield each
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    """A constant is made anew in each tile, so its other readers are no concern."""
+    if op_name(node) in FILLS:
+        return []
+    readers = (u for u in node.users if u.op != "output" and op_name(u) not in FILLS)
+    return [
+        result
+        for user in readers
+        if not isinstance(user.meta.get("val"), SymInt)
+        for result in (results_of(user) if user.users else ())
+        if isinstance(result.meta["val"], Tensor)
+    ]
+
+
+def _adds_up(op: fx.Node, source: fx.Node, layout: Layout) -> bool:
+    """True of a sum or a product over just the rows."""
+    shape = shape_of(source)
+    if op_name(op) == "aten::sum":
+        return {d for d in reduced_dims(op) if shape[d] != 1} == set(layout.dims)
+    if op_name(op) not in MATMULS - {"aten::addmm"}:
+        return False
+    return layout.dims == (len(shape) - (1 if source is factors(op)[0] else 2),)

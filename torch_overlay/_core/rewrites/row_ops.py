@@ -1,336 +1,276 @@
-"""How each kind of op acts on a tile. One not shown to be row-wise is refused."""
+"""Turning the nodes of a region into the steps that run on a tile."""
 
+import math
 import operator
+from collections.abc import Set
 from typing import Any
 
 import torch
 from torch import fx, Tensor
-from torch.utils.checkpoint import CheckpointPolicy
 
+from ..graph.nodes import is_view, tensors_of
 from ..graph.ops import argument, op_name
-from ..rules.draws import is_random
-from .editor import CannotTile
-from .loop import Loop
+from .editor import refusal
+from .formulas import shape_of
+from .layouts import (
+    factors,
+    FILLS,
+    is_pointwise,
+    Layout,
+    MATMULS,
+    op_of,
+    permutation,
+    PERMUTATIONS,
+    RESHAPES,
+)
+from .loop import Given, Loop
+from .pieces import as_assembly, as_piece, Assembly
 from .program import Result, ROWS, Value
-from .regions import is_flip, is_zero, MATMULS, product, shape_of
+from .regions import check_can_rerun, filling, is_zero
+from .rows import Rows
 from .tile_kernels import summing_dtype
-from .totals import reduced_dims
 
 
 _ATEN = torch.ops.aten
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(name if "::" in name else f"aten::{name}" for name in text.split())
+class Translator:
+    """A node is made for whichever rows its reader has, so no layout is trusted."""
+
+    def __init__(self, loop: Loop, inside: Set[fx.Node]) -> None:
+        self._loop, self._inside, self._region = loop, inside, loop.region
+        self._values: dict[tuple[fx.Node, Layout], Value] = {}
+        self.layouts: dict[fx.Node, Layout] = {}  # of the nodes that have been made
+
+    def result(self, node: fx.Node, layout: Layout) -> Result:
+        if node in self._region.totals:
+            return self._total(node, layout)
+        columns = layout.columns(shape_of(node))
+        return Result("rows", [self._value(node, layout)], columns, _dtype(node))
+
+    def _value(self, node: fx.Node, layout: Layout) -> Value:
+        if node in self._region.totals and node in self._inside:
+            raise refusal(node, "adds up rows that are needed again")
+        if (node, layout) not in self._values:
+            if node in self._inside:
+                value = self._made(node, layout)
+                self.layouts.setdefault(node, layout)
+            else:
+                value = self._loop.tiled(Given(node, layout, (*shape_of(node),)))
+            self._values[node, layout] = value
+        return self._values[node, layout]
+
+    def _made(self, node: fx.Node, layout: Layout) -> Value:
+        check_can_rerun(op_of(node))
+        operands, name = self._region.follower.operands(node, layout), op_name(node)
+        piece, assembly = as_piece(node), as_assembly(node)
+        if name in FILLS:
+            return self._filled(node, layout, filling(node))
+        if name in PERMUTATIONS:
+            ((source, old),) = operands.items()
+            columns = [d for d in range(len(shape_of(node))) if d not in old.dims]
+            order = [1 + columns.index(d) for d in permutation(node) if d in columns]
+            value = self._value(source, old)
+            is_kept = order == sorted(order)
+            return (
+                value
+                if is_kept
+                else self._loop.step(_ATEN.permute.default, value, [0, *order])
+            )
+        if name in RESHAPES or (piece and piece.dim in operands[piece.whole].dims):
+            ((source, old),) = operands.items()
+            return self._moved(source, old, node, layout)
+        if assembly and assembly.pieces[0].dim in layout.dims:
+            return self._assembled(node, layout, assembly)
+        if _is_one_hot(node, layout):
+            return self._one_hot(node, layout, operands)
+        return self._called(node, layout, operands)
+
+    def _moved(self, source: fx.Node, old: Layout, node: fx.Node, new: Layout) -> Value:
+        before, after = old.columns(shape_of(source)), new.columns(shape_of(node))
+        return self._loop.reshaped(
+            self._value(source, old), [-1, *before], [-1, *after]
+        )
+
+    def _filled(self, node: fx.Node, layout: Layout, number: Any) -> Value:
+        if isinstance(number, fx.Node):
+            raise refusal(node, "is filled with a dynamic number")
+        shape, device = [ROWS, *layout.columns(shape_of(node))], node.meta["val"].device
+        how = {"dtype": _dtype(node), "device": device, "holds": _held(node, layout)}
+        return self._loop.step(_ATEN.full.default, shape, number, **how)
+
+    def _assembled(self, node: fx.Node, layout: Layout, assembly: Assembly) -> Value:
+        """Pieces that came to the same steps need no choosing between."""
+        groups: dict[Value, list[Rows]] = {}
+        for piece in assembly.pieces:
+            if _dtype(piece.node) != _dtype(node):
+                raise refusal(node, "joins rows of different types")
+            own = self._region.follower.of_piece(piece, layout)
+            value = self._moved(piece.node, own, node, layout)
+            groups.setdefault(value, []).append(own.rows)
+        if assembly.rest is None or [layout.rows] in groups.values():
+            del groups[made := next(iter(groups))]
+        elif isinstance(assembly.rest, fx.Node) and tensors_of(assembly.rest):
+            made = self._value(assembly.rest, layout)
+        else:
+            made = self._number(node, assembly.rest)
+        for value, parts in groups.items():
+            made = self._where(parts, value, made, node, layout)
+        return made
+
+    def _where(
+        self,
+        parts: list[Rows],
+        value: Value,
+        other: Value,
+        node: fx.Node,
+        layout: Layout,
+    ) -> Value:
+        mask = self._loop.mask(parts, len(shape_of(node)) - len(layout.dims) + 1)
+        held = _held(node, layout)
+        return self._loop.step(_ATEN.where.self, mask, value, other, holds=held)
+
+    def _number(self, like: fx.Node, number: Any) -> Value:
+        how = {"dtype": _dtype(like), "device": like.meta["val"].device}
+        return self._loop.step(_ATEN.full.default, [], number, **how)
+
+    def _one_hot(
+        self, node: fx.Node, layout: Layout, operands: dict[fx.Node, Layout]
+    ) -> Value:
+        """Inductor fuses a comparison into its readers, but not a scatter."""
+        step, shape, held = self._loop.step, shape_of(node), _held(node, layout)
+        how = {"dtype": torch.int64, "device": node.meta["val"].device}
+        iota = torch.ops.prims.iota.default
+        columns = step(iota, shape[-1], start=0, step=1, requires_grad=False, **how)
+        index = self._operand(node, layout, operands, argument(node, "index"))
+        is_hot = step(_ATEN.eq.Tensor, columns, index, holds=held)
+        hot, cold = (self._number(node, n) for n in (argument(node, "value"), 0))
+        made = step(_ATEN.where.self, is_hot, hot, cold, holds=held)
+        return self._loop.flat(made, layout, shape)
+
+    def _called(
+        self, node: fx.Node, layout: Layout, operands: dict[fx.Node, Layout]
+    ) -> Value:
+        """Repeat the op with its own arguments, on tiles of its operands' ranks."""
+        op, shape = op_of(node), shape_of(node)
+        tile = [1 if dim in layout.dims else n for dim, n in enumerate(shape)]
+        tile[layout.dims[0]] = ROWS
+        args, kwargs = [], {}
+        for parameter in op.target._schema.arguments:
+            value = argument(op, parameter.name)
+            if parameter.name in ("size", "input_sizes"):
+                value = tile
+            elif parameter.name == "offs" and value is not None:
+                value = self._offsets(op, layout)
+            else:
+                value = fx.map_arg(
+                    value, lambda n: self._operand(node, layout, operands, n)
+                )
+                value = list(value) if isinstance(value, list) else value
+            if not parameter.kwarg_only:
+                args.append(value)
+            elif parameter.name in op.kwargs and parameter.name != "memory_format":
+                kwargs[parameter.name] = value
+        if torch.device(kwargs.get("device") or self._device) != self._device:
+            raise refusal(op, "moves to another device")
+        # A dynamic number has become a tensor, which may need another overload.
+        has_number = not all(map(tensors_of, op.all_input_nodes))
+        target = op.target.overloadpacket if has_number else op.target
+        held = () if is_view(op) else _held(op, layout)
+        made = self._loop.step(target, *args, holds=held, **kwargs)
+        if op is not node:
+            made = self._loop.step(operator.getitem, made, node.args[1])
+        return self._loop.flat(made, layout, shape)
+
+    def _operand(
+        self,
+        node: fx.Node,
+        layout: Layout,
+        operands: dict[fx.Node, Layout],
+        each: fx.Node,
+    ) -> Value | Given:
+        op, loop = op_of(node), self._loop
+        if not isinstance(value := each.meta["val"], Tensor):
+            if not is_pointwise(op):
+                raise refusal(op, "has dynamic bounds")
+            dtype = torch.int64 if isinstance(value, torch.SymInt) else torch.float64
+            scalar = _ATEN.scalar_tensor.default
+            return loop.shared(
+                loop.editor.emit(scalar, each, dtype=dtype, device=self._device)
+            )
+        shape = shape_of(each)
+        if each in operands and each in self._inside:
+            return loop.spread(self._value(each, operands[each]), operands[each], shape)
+        if each in operands:
+            return Given(each, operands[each], tuple(shape))
+        if each in self._inside:
+            raise refusal(op, f"needs all rows of {each.name} at once")
+        made = shape_of(node)
+        shape = [1] * (len(made) - len(shape)) + shape
+        if not is_pointwise(op) or all(shape[dim] == 1 for dim in layout.dims):
+            return loop.shared(each, op_name(op) in MATMULS)
+        # It has something for each sequence, say, and so for each of its rows.
+        shape = [made[d] if d in layout.dims else n for d, n in enumerate(shape)]
+        return Given(each, layout, tuple(shape))
+
+    def _offsets(self, op: fx.Node, layout: Layout) -> Value:
+        """Return where each expert's rows end within the tile."""
+        offsets, step = argument(op, "offs"), self._loop.step
+        if not layout.rows.is_original or factors(op)[0].meta["val"].dim() != 2:
+            raise refusal(op, "has its experts' rows in another order")
+        first = step(_ATEN.select.int, self._loop.row_numbers(), 0, 0)
+        ends = step(_ATEN.sub.Tensor, self._loop.shared(offsets), first)
+        return step(_ATEN.clamp.default, ends, 0, ROWS)
+
+    def _total(self, node: fx.Node, layout: Layout) -> Result:
+        shape, step = list(map(int, shape_of(node))), self._loop.step
+        if op_name(node) == "aten::sum":
+            rows = self._without_junk(node.all_input_nodes[0], layout)
+            wide = summing_dtype(_dtype(node))
+            total = step(_ATEN.sum.dim_IntList, rows, [0], dtype=wide)
+            return Result("sum", [total], shape, _dtype(node))
+        left, right = (
+            self._without_junk(each, Layout(layout.rows, (len(shape_of(each)) - back,)))
+            for each, back in zip(factors(node), (1, 2))
+        )
+        if op_name(node) != "aten::_grouped_mm":
+            return Result("product", [left, right], shape, _dtype(node))
+        left = step(_ATEN.permute.default, left, [1, 0])
+        total = step(node.target, left, right, self._offsets(node, layout))
+        return Result("sum", [total], shape, _dtype(node))
+
+    def _without_junk(self, node: fx.Node, layout: Layout) -> Value:
+        value = self._value(node, layout)
+        if layout.rows.is_complete:
+            return value
+        return self._where([layout.rows], value, self._number(node, 0), node, layout)
+
+    @property
+    def _device(self) -> torch.device:
+        return self._region.seed.meta["val"].device
 
 
-RESHAPES = _names("view _unsafe_view reshape squeeze unsqueeze clone detach alias")
-_ELEMENT_WISE = _names(
-    "_to_copy prims::convert_element_type prims::fma where masked_fill xlogy "
-    "zeros_like ones_like full_like"
-)
-_ALONG_A_DIMENSION = _names(
-    "sum mean amax amin max min argmax argmin logsumexp topk "
-    "any all gather scatter scatter_add "
-    "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data"
-)
-_FILLS = {"aten::zeros": 0, "aten::new_zeros": 0, "aten::ones": 1, "aten::new_ones": 1}
-_SLICES = _names("slice slice_backward slice_scatter")
+def _dtype(node: fx.Node) -> torch.dtype:
+    return node.meta["val"].dtype
 
 
-def translate(loop: Loop, node: fx.Node) -> None:
-    name = op_name(node)
-    if is_random(node) or node.is_impure():
-        raise CannotTile(f"{name} is random or has effects")
-    if node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
-        raise CannotTile(f"{node.name} is marked to be saved")
-    if name in MATMULS:
-        _matmul(loop, node)
-    elif name == "aten::sum" and _is_total(loop, node):
-        _sum_of_rows(loop, node)
-    elif not is_flip(node):
-        loop.values[node] = _row_wise(loop, node, name)
+def _held(op: fx.Node, layout: Layout) -> list[tuple[int, torch.dtype]]:
+    results = (each for each in tensors_of(op) if each.dim())
+    return [
+        (
+            math.prod(int(n) for d, n in enumerate(t.shape) if d not in layout.dims),
+            t.dtype,
+        )
+        for t in results
+    ]
 
 
-def _row_wise(loop: Loop, node: fx.Node, name: str) -> Value:
-    source: Any = node.args[0]
-    if node.target is operator.getitem and source in loop.values:
-        return loop.step(operator.getitem, loop.values[source], node.args[1])
-    if name in RESHAPES:
-        return _reshape(loop, node, source)
-    if name == "aten::expand":
-        spread = _broadcast(loop, source, node, always_rows=True)
-        return loop.step(_ATEN.expand.default, spread, [-1, *_rest(loop, node)])
-    if name in _FILLS or name in ("aten::full", "aten::new_full"):
-        return _fill(loop, node, _FILLS.get(name, argument(node, "fill_value")))
-    if name in _SLICES:
-        return _slice(loop, node, name)
-    if name == "aten::constant_pad_nd":
-        return _pad(loop, node, source)
-    if name in ("aten::nll_loss_forward", "aten::nll_loss_backward"):
-        return _likelihood(loop, node)
-    if name in _ELEMENT_WISE or torch.Tag.pointwise in getattr(node.target, "tags", ()):
-        return _element_wise(loop, node)
-    if _is_one_hot(loop, node):
-        return _one_hot(loop, node)
-    if name in _ALONG_A_DIMENSION:
-        return _along_a_dimension(loop, node)
-    raise CannotTile(f"{name or node.name} is not known to work row by row")
-
-
-def _leading(loop: Loop, node: fx.Node) -> list[Any]:
-    return shape_of(node)[: loop.region.lead(shape_of(node))[0]]
-
-
-def _rest(loop: Loop, node: fx.Node) -> list[int]:
-    return list(map(int, shape_of(node)[len(_leading(loop, node)) :]))
-
-
-def _own_rows(loop: Loop, node: fx.Node) -> Value:
-    return loop.rows(node, _leading(loop, node))
-
-
-def _call(
-    loop: Loop, node: fx.Node, operand: Any, op: Any = None, **changed: Any
-) -> Value:
-    """Repeat a call, with ``operand(name, node)`` for each node that it reads."""
-    args, kwargs = [], {}
-    for parameter in node.target._schema.arguments:  # type: ignore[union-attr]
-        value = changed.get(parameter.name, argument(node, parameter.name))
-        if isinstance(value, fx.Node):
-            value = operand(parameter.name, value)
-        elif isinstance(value, (list, tuple)) and any(
-            isinstance(v, fx.Node) for v in value
-        ):
-            raise CannotTile(f"{node.name} takes a list of tensors or dynamic sizes")
-        if not parameter.kwarg_only:
-            args.append(value)
-        elif parameter.name in node.kwargs and parameter.name != "memory_format":
-            kwargs[parameter.name] = value
-    return loop.step(op or node.target, *args, like=node, **kwargs)
-
-
-def _reshape(loop: Loop, node: fx.Node, source: fx.Node) -> Value:
-    is_same_data = node.meta["val"].dtype == source.meta["val"].dtype
-    if not is_same_data or not loop.region.same(
-        product(_leading(loop, node)), product(_leading(loop, source))
-    ):
-        raise CannotTile(f"{node.name} mixes rows")
-    value, rest = _own_rows(loop, source), _rest(loop, node)
-    if rest == _rest(loop, source):
-        return value
-    return loop.step(_ATEN.reshape.default, value, [-1, *rest], like=node)
-
-
-def _fill(loop: Loop, node: fx.Node, number: Any) -> Value:
-    if isinstance(number, fx.Node):
-        raise CannotTile(f"{node.name} is filled with a dynamic number")
-    value, shape = node.meta["val"], [ROWS, *_rest(loop, node)]
-    return loop.step(
-        _ATEN.full.default,
-        shape,
-        number,
-        like=node,
-        dtype=value.dtype,
-        device=value.device,
-    )
-
-
-def _pad(loop: Loop, node: fx.Node, source: fx.Node) -> Value:
-    ends, within = argument(node, "pad"), 2 * len(_rest(loop, source))
-    if any(ends[within:]):
-        raise CannotTile(f"{node.name} pads across rows")
-    return _call(loop, node, lambda _, each: _own_rows(loop, each), pad=ends[:within])
-
-
-def _is_one_hot(loop: Loop, node: fx.Node) -> bool:
+def _is_one_hot(node: fx.Node, layout: Layout) -> bool:
     """True of one number for each row, scattered over zeros."""
     if node.target is not _ATEN.scatter.value:
         return False
     base, dim, index, number = node.args
-    return (
-        is_zero(base)
-        and not isinstance(number, fx.Node)
-        and len(_rest(loop, node)) == 1
-        and dim in (-1, len(shape_of(node)) - 1)
-        and loop.region.same(shape_of(index), [*_leading(loop, node), 1])  # type: ignore[arg-type]
-    )
-
-
-def _one_hot(loop: Loop, node: fx.Node) -> Value:
-    """Inductor fuses a comparison into its readers, and a scatter needs a buffer."""
-    value, (width,) = node.meta["val"], _rest(loop, node)
-    index = loop.rows(argument(node, "index"), _leading(loop, node))
-    whole = {"dtype": torch.int64, "device": value.device, "requires_grad": False}
-    columns = loop.step(torch.ops.prims.iota.default, width, start=0, step=1, **whole)
-    is_hot = loop.step(_ATEN.eq.Tensor, columns, index, like=node)
-    hot, cold = (
-        loop.step(_ATEN.full.default, [], n, dtype=value.dtype, device=value.device)
-        for n in (argument(node, "value"), 0)
-    )
-    return loop.step(_ATEN.where.self, is_hot, hot, cold, like=node)
-
-
-def _broadcast(
-    loop: Loop, operand: fx.Node, result: fx.Node, always_rows: bool = False
-) -> Value:
-    leading, rank = _leading(loop, result), len(shape_of(result))
-    shape = [1] * (rank - len(shape_of(operand))) + shape_of(operand)
-    own, rest = shape[: len(leading)], shape[len(leading) :]
-    if loop.region.same(product(own), 1) and not always_rows:
-        value = loop.shared(operand)
-        if len(shape_of(operand)) <= len(rest):
-            return value
-        return loop.step(_ATEN.reshape.default, value, [1, *map(int, rest)])
-    if len(shape_of(operand)) < rank:
-        if operand in loop.values and loop.region.same(own, leading):
-            return loop.values[operand]
-        loop.check_outside(operand)
-        operand = loop.editor.view(operand, shape)
-    return loop.rows(operand, leading)
-
-
-def _element_wise(loop: Loop, node: fx.Node) -> Value:
-    value = node.meta["val"]
-    if not isinstance(value, Tensor):
-        raise CannotTile(f"{node.name} has several results")
-    sources = [each.meta["val"] for each in node.all_input_nodes]
-    if any(
-        isinstance(s, Tensor) and s.dim() and s.device != value.device for s in sources
-    ):
-        raise CannotTile(f"{node.name} moves to another device")
-    tensors = [n for n in node.all_input_nodes if isinstance(n.meta["val"], Tensor)]
-
-    def operand(name: str, source: fx.Node) -> Value:
-        if source in tensors:
-            return _broadcast(loop, source, node)
-        dtype = (
-            torch.int64
-            if isinstance(source.meta["val"], torch.SymInt)
-            else torch.float64
-        )
-        return loop.shared(
-            loop.editor.emit(
-                _ATEN.scalar_tensor.default, source, dtype=dtype, device=value.device
-            )
-        )
-
-    # A dynamic number becomes a tensor, which may need another overload.
-    has_number = len(tensors) < len(node.all_input_nodes)
-    op = node.target.overloadpacket if has_number else None  # type: ignore[union-attr]
-    return _call(loop, node, operand, op)
-
-
-def _along_a_dimension(loop: Loop, node: fx.Node) -> Value:
-    leading, dims = _leading(loop, node.all_input_nodes[0]), reduced_dims(node)
-    is_aligned = all(
-        isinstance(each.meta["val"], Tensor)
-        and loop.region.same(shape_of(each)[: len(leading)], leading)
-        for each in node.all_input_nodes
-    )
-    if min(dims) < len(leading) or not is_aligned:
-        raise CannotTile(f"{op_name(node)} works across rows")
-    moved: Any = sorted(dim - len(leading) + 1 for dim in dims)
-    moved = moved[0] if isinstance(argument(node, "dim"), int) else moved
-    return _call(loop, node, lambda _, source: loop.rows(source, leading), dim=moved)
-
-
-def _likelihood(loop: Loop, node: fx.Node) -> Value:
-    is_per_row = argument(node, "reduction") == 0
-    if not is_per_row and op_name(node) == "aten::nll_loss_forward":
-        raise CannotTile(f"{node.name} works across rows")
-
-    def operand(name: str, source: fx.Node) -> Value:
-        is_tiled = name in ("self", "target") or (name == "grad_output" and is_per_row)
-        return _own_rows(loop, source) if is_tiled else loop.shared(source)
-
-    return _call(loop, node, operand)
-
-
-def _slice(loop: Loop, node: fx.Node, name: str) -> Value:
-    """Rows are never removed: those outside the part are junk, or are put back."""
-    narrow: Any = (
-        node if name == "aten::slice" else node.args[name == "aten::slice_scatter"]
-    )
-    wide: Any = node.args[0] if name == "aten::slice" else node
-    source = wide if name == "aten::slice" else narrow
-    if loop.region.same(shape_of(narrow), shape_of(wide)):
-        return _own_rows(loop, source)
-    dim = argument(node, "dim") % len(shape_of(wide)) - len(_leading(loop, wide)) + 1
-    if dim > 0:
-        if (
-            len(node.all_input_nodes) > 1 + (name == "aten::slice_scatter")
-            and name != "aten::slice_backward"
-        ):
-            raise CannotTile(f"{node.name} has dynamic bounds")
-        sizes = [ROWS, *_rest(loop, node)]
-        return _call(
-            loop, node, lambda _, n: _own_rows(loop, n), dim=dim, input_sizes=sizes
-        )
-    part, known = (
-        loop.region.part_of(node, shape_of(wide), shape_of(narrow)),
-        loop.region.part,
-    )
-    if (
-        known is None
-        or part[1:] != known[1:]
-        or not loop.region.same(part.whole, known.whole)
-    ):
-        raise CannotTile(f"{node.name} takes rows by more than one fixed shift")
-    value = _own_rows(loop, source)
-    if name == "aten::slice":
-        return value
-    if name == "aten::slice_backward":
-        return loop.without_junk(value, narrow)
-    mask, base = loop.in_part(len(_rest(loop, node)) + 1), _own_rows(loop, node.args[0])  # type: ignore[arg-type]
-    return loop.step(_ATEN.where.self, mask, value, base, like=node)
-
-
-def _is_total(loop: Loop, node: fx.Node) -> bool:
-    return reduced_dims(node) == set(
-        range(len(_leading(loop, node.all_input_nodes[0])))
-    )
-
-
-def _sum_of_rows(loop: Loop, node: fx.Node) -> None:
-    source, value = node.all_input_nodes[0], node.meta["val"]
-    rows = loop.without_junk(_own_rows(loop, source), source)
-    total = loop.step(
-        _ATEN.sum.dim_IntList, rows, [0], dtype=summing_dtype(value.dtype)
-    )
-    loop.totals[node] = Result("sum", [total], list(map(int, value.shape)), value.dtype)
-
-
-def _matmul(loop: Loop, node: fx.Node) -> None:
-    left: Any
-    right: Any
-    *_, left, right = node.args
-    is_flipped = is_flip(left) and left.args[0] in loop.values
-    if is_flipped or right in loop.values:
-        if op_name(node) != "aten::mm":
-            raise CannotTile(f"{node.name} adds to a total over rows")
-        loop.check_outside(left)
-        first = (
-            left.args[0]
-            if is_flip(left)
-            else loop.editor.emit(_ATEN.permute.default, left, [1, 0])
-        )
-        if any(len(_leading(loop, each)) != 1 for each in (first, right)):
-            raise CannotTile(f"{node.name} mixes rows")
-        values = [
-            loop.without_junk(_own_rows(loop, each), each) for each in (first, right)
-        ]
-        shape = list(map(int, shape_of(node)))
-        loop.totals[node] = Result("product", values, shape, node.meta["val"].dtype)
-        return
-    if len(_leading(loop, left)) != 1:
-        raise CannotTile(f"{node.name} mixes rows")
-
-    def operand(name: str, source: fx.Node) -> Value:
-        if name == "mat2":
-            loop.weight_bytes += loop.region.sizes.dense_bytes(source.meta["val"])
-            return loop.shared(source)
-        is_bias = name == "self" and op_name(node) == "aten::addmm"
-        return _broadcast(loop, source, node) if is_bias else _own_rows(loop, source)
-
-    loop.values[node] = _call(loop, node, operand)
+    last = len(shape_of(node)) - 1
+    is_single = shape_of(index) == [*shape_of(node)[:-1], 1]  # type: ignore[arg-type]
+    is_plain = is_zero(base) and not isinstance(number, fx.Node)
+    return is_plain and is_single and dim in (-1, last) and last not in layout.dims

@@ -51,7 +51,12 @@ def even_tiles(rows: int, most_rows: int) -> list[slice]:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add ``left @ right``, with no temporary of the total's size."""
-    if left.dtype == total.dtype:
+    if total.dim() == 3 and left.dtype == total.dtype:
+        torch.baddbmm(total, left, right, out=total)
+    elif total.dim() == 3:
+        for each in zip(total, left, right):
+            add_product(*each)
+    elif left.dtype == total.dtype:
         torch.addmm(total, left, right, out=total)
     elif total.is_cuda and "dtype_out" in torch.ops.aten.addmm.overloads():
         torch.ops.aten.addmm.dtype_out(total, left, right, total.dtype, out=total)

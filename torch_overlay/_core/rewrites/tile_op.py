@@ -63,7 +63,8 @@ def _run_batched(inputs: list[Tensor], text: str) -> list[Tensor]:
             for result, kept in zip(program.results, pieces):
                 part = next(values)
                 if result.kind == "product":
-                    part = (part.t() @ next(values)).to(summing_dtype(result.dtype))
+                    part = part.movedim(0, -1) @ next(values).movedim(0, -2)
+                    part = part.to(summing_dtype(result.dtype))
                 is_added = kept and result.kind != "rows"
                 kept.append(kept.pop() + part if is_added else part)
     return [
@@ -100,7 +101,7 @@ def _add_tile(
         elif result.kind == "sum":
             total += part.view_as(total)
         else:
-            add_product(total, part.t(), next(values))
+            add_product(total, part.movedim(0, -1), next(values).movedim(0, -2))
 
 
 @functools.lru_cache(256)

@@ -1,4 +1,4 @@
-"""Running the wide regions of a joint graph in tiles of rows."""
+"""Running the wide regions of a graph in tiles of rows."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,15 +10,18 @@ from torch import fx
 from ..costs.flops import flops_of
 from ..costs.model import CostModel
 from ..graph.joint import JointGraph
-from ..graph.ops import op_name, results_of
+from ..graph.ops import op_name
+from ..graph.sizes import Sizes
 from ..rules.obligations import find_obligations, Obligations
 from ..setting import replay_devices
 from .early_gradients import scale_later
 from .editor import CannotTile, Editor
+from .layouts import MATMULS, op_of
 from .loop import Loop
 from .program import Program
-from .regions import is_flip, MATMULS, Region, widening_matmuls
-from .row_ops import translate
+from .regions import Region
+from .row_ops import Translator
+from .seeds import heads_in, mlps_in
 from .tile_costs import TileCosts
 from .tile_op import OP
 from .totals import split_totals
@@ -28,6 +31,8 @@ _TILE_COUNTS = (4, 8, 16, 32)
 _FEWEST_TILE_ROWS = 16
 # A GPU's matmuls gain nothing from more rows than this.
 _AMPLE_ROWS = 2048
+# The graph as it was traced still works, so a bug here must not stop a compile.
+_BUGS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class Tiled(NamedTuple):
@@ -39,38 +44,51 @@ class Tiled(NamedTuple):
 
 class Request(NamedTuple):
     tile_bytes: int  # the most that a loop should hold; with too little, it holds least
-    early_gradients: bool
+    early_gradients: bool  # for heads
+    mlps: bool = False
+    fits_bytes: bool = False  # tiles take those, however many there then are
+
+
+class _Outcome(NamedTuple):
+    rerun_flops: int
+    extra_time: int
+    tile_rows: int
 
 
 def tiled(joint: JointGraph, request: Request, costs: CostModel) -> Tiled:
     """Tile each region that allows it. If none does, raise ``CannotTile``."""
-    words, refusals, rerun_flops, extra_time = [], [], 0, 0
-    for name in [seed.name for seed in widening_matmuls(joint)]:
-        seed = next((node for node in joint.graph.nodes if node.name == name), None)
-        if seed is None:
-            continue  # it lay in an earlier region
-        rows, width = joint.sizes.shape(seed.meta["val"])
-        subject = f"the {rows} x {width} result of {name}"
+    heads, refusals = heads_in(joint), []
+    seeds = heads + (mlps_in(joint) if request.mlps else [])
+    while seeds:
+        editor, outcomes = Editor(joint), {}
         try:
-            joint, flops, time, outcome = _with_one_region(joint, seed, request, costs)
-        except CannotTile as cause:
-            refusals.append(f"{subject} is not tiled, since {cause}")
-            continue
-        # The graph as it was traced still works, so a bug here must not stop a compile.
-        except (
-            AttributeError,
-            LookupError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ) as bug:
-            refusals.append(f"{subject} is not tiled, since that failed: {bug!r:.200}")
-            continue
-        rerun_flops, extra_time = rerun_flops + flops, extra_time + time
-        words.append(f"{subject} {outcome}")
-    if not words:
-        raise CannotTile(refusals[0] if refusals else "")
-    return Tiled(joint, rerun_flops, extra_time, "; ".join(words + refusals[:1]))
+            for seed in seeds:
+                # It may lie in an earlier region.
+                if not (copy := editor.copy_of(seed))._erased:
+                    is_early = request.early_gradients and seed in heads
+                    own = request._replace(
+                        early_gradients=is_early, mlps=seed not in heads
+                    )
+                    outcomes[seed] = _tile_region(editor, copy, own, costs)
+            flops, time, _ = map(sum, zip(*outcomes.values()))
+            words = _described(outcomes, joint.sizes) + refusals[:1]
+            return Tiled(editor.finish(), flops, time, "; ".join(words))
+        except (CannotTile, *_BUGS) as error:
+            cause = (
+                error
+                if isinstance(error, CannotTile)
+                else f"that failed: {error!r:.200}"
+            )
+            refusals.append(
+                f"{_subject(seed, joint.sizes)} is not tiled, since {cause}"
+            )
+            # Like layers would fail alike, and each failure costs a copy of the graph.
+            seeds = [
+                each
+                for each in seeds
+                if each is not seed and (each in heads or not _are_alike(each, seed))
+            ]
+    raise CannotTile(refusals[0] if refusals else "")
 
 
 def obligations_of(joint: JointGraph) -> Obligations:
@@ -78,26 +96,53 @@ def obligations_of(joint: JointGraph) -> Obligations:
     return find_obligations(joint, True, replay_devices(joint), never_rerun=[OP])
 
 
-def _with_one_region(
-    joint: JointGraph, seed: fx.Node, request: Request, costs: CostModel
-) -> Tiled:
-    editor = Editor(joint)
-    seed = editor.copy_of(seed)
-    region = Region(seed, joint.sizes)
-    region.find_part()
+def _subject(seed: fx.Node, sizes: Sizes) -> str:
+    shape = " x ".join(map(str, sizes.shape(seed.meta["val"])))
+    return f"the {shape} result of {seed.name}"
+
+
+def _are_alike(first: fx.Node, second: fx.Node) -> bool:
+    traits = (
+        (str(n.meta["val"].shape), n.meta.get("stack_trace")) for n in (first, second)
+    )
+    return len(set(traits)) == 1
+
+
+def _described(outcomes: dict[fx.Node, _Outcome], sizes: Sizes) -> list[str]:
+    groups: dict[tuple[str, int], list[fx.Node]] = {}
+    for seed, outcome in outcomes.items():
+        key = str(seed.meta["val"].shape), outcome.tile_rows
+        groups.setdefault(key, []).append(seed)
+    return [
+        f"{_subject(first, sizes)} runs in tiles of {rows} rows"
+        + f", as do {len(others)} more" * bool(others)
+        for (_, rows), (first, *others) in groups.items()
+    ]
+
+
+def _tile_region(
+    editor: Editor, seed: fx.Node, request: Request, costs: CostModel
+) -> _Outcome:
+    sizes = editor.sizes
+    region = Region(seed, sizes)
     _read_sizes_elsewhere(editor, region)
-    split_totals(editor, region)
+    # A gradient may join the region only through an op that has been split.
+    while split_totals(editor, region):
+        region = Region(seed, sizes)
+    for cause in region.refusals.values():
+        raise cause
+    _read_sizes_elsewhere(editor, region)
     matmuls = [n for n in region.wide if op_name(n) in MATMULS and editor.in_forward(n)]
-    flops = {node: flops_of(node, joint.sizes) for node in matmuls}
-    times = {n: costs.rerun_time(n, flops[n], joint.sizes, {}) for n in matmuls}
-    rows, on_gpu = joint.sizes.of(region.rows), costs.is_gpu(seed.meta["val"].device)
-    programs: list[Program] = []
+    flops = {node: flops_of(node, sizes) for node in matmuls}
+    times = {node: costs.rerun_time(node, flops[node], sizes, {}) for node in matmuls}
+    rows = sizes.shape(seed.meta["val"])[-2]
+    on_gpu, programs = costs.is_gpu(seed.meta["val"].device), []
 
     def costs_of(program: Program) -> TileCosts:
         return TileCosts(program, on_gpu, costs.inductor)
 
     def tile_rows(program: Program) -> int:
-        return _tile_rows(costs_of(program), rows, request.tile_bytes, on_gpu)
+        return _tile_rows(costs_of(program), rows, request, on_gpu)
 
     def run(ends: list[fx.Node], anchor: fx.Node) -> list[fx.Node]:
         editor.anchor = anchor
@@ -110,9 +155,9 @@ def _with_one_region(
     backward = _ends(editor, region)[1]
     rerun = []
     if request.early_gradients:
-        scale_later(editor, [n for n in backward if n not in region.wide], seed)
+        scale_later(editor, region, [n for n in backward if n not in region.wide])
         editor.sort()
-        region = Region(seed, joint.sizes, region.part)
+        region = Region(seed, sizes)
         run(sum(_ends(editor, region), []), seed)
     else:
         if backward:
@@ -121,22 +166,28 @@ def _with_one_region(
             run(forward, forward[0])
     time = sum(times[node] for node in rerun)
     time += sum(costs_of(each).extra_time(rows, each.tile_rows) for each in programs)
-    outcome = f"runs in tiles of {programs[-1].tile_rows} rows"
-    return Tiled(editor.finish(), sum(flops[node] for node in rerun), time, outcome)
+    return _Outcome(sum(map(flops.__getitem__, rerun)), time, programs[-1].tile_rows)
 
 
-def _tile_rows(costs: TileCosts, rows: int, most_bytes: int, on_gpu: bool) -> int:
+def _tile_rows(costs: TileCosts, rows: int, request: Request, on_gpu: bool) -> int:
     """Return the largest tile that fits, which is the quickest, or else the lowest.
 
     On a GPU that may not be the smallest, since many tiles need a total in fp32.
     """
+    if request.fits_bytes:
+        fitting = max(request.tile_bytes // costs.tile_bytes(1), _FEWEST_TILE_ROWS)
+        return 2 ** fitting.bit_length() // 2
     counts = (2,) * (on_gpu and rows <= 2 * _AMPLE_ROWS) + _TILE_COUNTS
-    choices = [max(math.ceil(rows / count), _FEWEST_TILE_ROWS) for count in counts]
+    # An MLP's tile of ample rows is small beside the rest of its block.
+    fewest = (
+        min(_AMPLE_ROWS, rows // 4) if on_gpu and request.mlps else _FEWEST_TILE_ROWS
+    )
+    choices = [max(math.ceil(rows / count), fewest) for count in counts]
 
     def held(choice: int) -> int:
         return costs.scratch(rows, choice) if on_gpu else costs.tile_bytes(choice)
 
-    return min(choices, key=lambda choice: max(held(choice), most_bytes))
+    return min(choices, key=lambda choice: max(held(choice), request.tile_bytes))
 
 
 def _read_sizes_elsewhere(editor: Editor, region: Region) -> None:
@@ -147,20 +198,8 @@ def _read_sizes_elsewhere(editor: Editor, region: Region) -> None:
 
 
 def _ends(editor: Editor, region: Region) -> tuple[list[fx.Node], list[fx.Node]]:
-    """Return, by half, what is made from wide tensors but is narrow or returned."""
-    found = set()
-    for node in (each for each in region.wide if not each._erased):
-        for user in node.users:
-            if user is editor.output:
-                found.add(node)
-            elif is_flip(user):
-                if any(op_name(each) not in MATMULS for each in user.users):
-                    raise CannotTile(f"{user.name} transposes it")
-                found.update(user.users)
-            elif user not in region.wide:
-                if not results_of(user):
-                    raise CannotTile(f"{user.name} reads all of it")
-                found.update(results_of(user))
+    """Return them by half. A wide tensor that the graph returns is an end too."""
+    found = {*region.ends, *region.wide.keys() & editor.output.all_input_nodes}
     ordered = [node for node in editor.graph.nodes if node in found]
     forward = list(filter(editor.in_forward, ordered))
     return forward, [node for node in ordered if not editor.in_forward(node)]
@@ -181,30 +220,23 @@ def _replace_by_loop(
     for node in nodes:
         if not later.isdisjoint(node.all_input_nodes):
             later.add(node)
-    inside = set(ends)
+    inside = {*ends, *map(op_of, ends)}
     for node in reversed(nodes):
         if node in inside:
-            inside.update(
-                each
-                for each in node.all_input_nodes
-                if each in region.wide or each in later or _wraps_wide(each, region)
-            )
-    body = [node for node in nodes if node in inside]
+            taken = [n for n in node.all_input_nodes if n in region.wide or n in later]
+            inside.update(taken, map(op_of, taken))
     loop = Loop(editor, region)
-    for node in body:
-        translate(loop, node)
-    exits = [
-        node
-        for node in body
-        if node in later and (node in ends or node not in region.wide)
+    translator = Translator(loop, inside)
+    layouts = {node: region.wide.get(node) or region.ends[node] for node in ends}
+    for node in reversed(ends):
+        translator.result(node, layouts[node])
+    layouts = translator.layouts | layouts
+    exits = {
+        node: (translator.result(node, layouts[node]), layouts[node])
+        for node in nodes
+        if node in layouts
+        and node in later
+        and (node in ends or node not in region.wide)
         if any(user not in inside for user in node.users)
-    ]
-    return loop.install(exits, tile_rows, compiles), body
-
-
-def _wraps_wide(node: fx.Node, region: Region) -> bool:
-    """True of a wide tensor's transpose, and of a tuple of results made from one."""
-    is_tuple = isinstance(node.meta.get("val"), (tuple, list))
-    return (is_tuple or is_flip(node)) and any(
-        n in region.wide for n in node.all_input_nodes
-    )
+    }
+    return loop.install(exits, tile_rows, compiles), list(translator.layouts)

@@ -59,7 +59,8 @@ class Forecast:
                 sizes[slot] = max(sizes.get(slot, guess), guess, key=slot[0].volume)
         growths = {each: each.growth(sizes) for passes in like for each in passes}
         caution = max(min(growths.values()) / NEARLY, 1)
-        stretches, starts = [], []
+        stretches: list[Stretch] = []
+        starts = []
         for passes in like:
             bounds = zip(
                 *(

@@ -223,7 +223,7 @@ def _need(stretch: Stretch, plan: Plan, sizes: Values) -> int:
             growth = graph.growth(measured_at, sizes)
             if error > 0:
                 errors.append(error * max(growth, 1))
-            elif growth <= NEARLY:
+            elif growth <= NEARLY and not plan.footprint.depends_on_data:
                 errors.append(error * min(growth, 1) ** 2)
     return stretch.need(plan, sizes) + int(
         max(errors) if errors else _surprise(graph, stretch, sizes)

@@ -77,6 +77,8 @@ class Monitor:
         self._is_on_first_plans = True
         # Only its own thread can end a recording, so it may outlast its pass.
         self._running: Recording | None = None
+        self._recording: Recording | None = None  # of this pass
+        self._has_asked = self._has_compiled = False
         self._begin_pass()
 
     @property
@@ -252,7 +254,7 @@ class Monitor:
         return ending
 
     def _begin_pass(self) -> None:
-        self._recording: Recording | None = None
+        self._recording = None
         self._has_asked = self._has_compiled = self._state_grew = self._ran_out = False
         self._updates, self._benchmarks = 0, benchmarks_run()
 

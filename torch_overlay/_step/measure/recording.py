@@ -141,7 +141,8 @@ class Recording:
 
     def observe(self) -> Observation:
         """Also tell each plan how far it was from its footprint."""
-        stretches, total = [], max(mark.gradients for mark in self._marks)
+        stretches: list[Stretch] = []
+        total = max(mark.gradients for mark in self._marks)
         errors: dict[tuple[Any, ...], int] = {}
         afterwards = [*self._marks[1:], self._marks[-1]]
         for mark, reading, after in zip(self._marks, self._readings, afterwards):
@@ -156,7 +157,7 @@ class Recording:
             added, fresh, refused = mark.offers
             stretch = Stretch(
                 mark.phase,
-                run and run.slot,
+                run.slot if run else None,
                 frozenset(each.slot for each in mark.truly_holding()),
                 mark.gradients,
                 reading.start - known - before,
