@@ -2,7 +2,9 @@
 
 import copy
 import io
+import math
 import pickle
+import re
 
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -69,6 +71,13 @@ def picked(logits, labels):
     return logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]
 
 
+def with_classes_barred(logits, labels):
+    logits[..., -8:] = float("-inf")
+    logits[:, :, [WORDS - 9]] = 2
+    logits[..., 0] = -1.5
+    return entropy(logits, labels)
+
+
 CLASS_WEIGHTS = torch.linspace(0.5, 2, WORDS, dtype=torch.float64)
 TILED = {
     "plain": entropy,
@@ -100,6 +109,16 @@ TILED = {
     "stopped gradient": lambda x, y: (x.detach().softmax(-1) * x).sum(dim=2),
     "divergence": lambda x, y: F.kl_div(
         x.log_softmax(-1), (2 * x).detach().softmax(-1), reduction="batchmean"
+    ),
+    "barred classes": with_classes_barred,
+    "scaled in place": lambda x, y: picked(x[:, :-1].div_(0.7).tanh_(), y[:, 1:]),
+    "added to in place": lambda x, y: entropy(x.add_(x.detach().cos()), y),
+    "mixture": lambda x, y: torch.stack([x, 2 * x.detach()]).logsumexp(dim=0).mean(),
+    "sum of a stack": lambda x, y: entropy(torch.stack([x, x.cos()], -1).sum(-1), y),
+    "squared error": lambda x, y: F.mse_loss(x, x.detach().cos()),
+    "huber": lambda x, y: F.smooth_l1_loss(x, x.detach().cos(), reduction="sum"),
+    "many labels": lambda x, y: F.binary_cross_entropy_with_logits(
+        x, F.one_hot(y, WORDS).double()
     ),
     "mean": lambda x, y: x.square().mean(),
     "checks": lambda x, y: x.isnan().any() + x.detach().max() + (x < 9).all(),
@@ -150,7 +169,10 @@ READ = {
     "reshaped in place": lambda x, y: x.detach().unsqueeze_(0).flip(2),
     "operand changes later": operand_changes_later,
     "custom function": lambda x, y: entropy(Doubled.apply(x), y),
-    "trained operand": lambda x, y: entropy(x * torch.ones(1, requires_grad=True), y),
+    "trained by row": lambda x, y: entropy(x - x.logsumexp(-1, keepdim=True) / 2, y),
+    "written through a view": lambda x, y: (x[:, 1:].div_(2), entropy(x, y))[1],
+    "written aside": lambda x, y: (x.detach().mul_(2), entropy(x, y))[1],
+    "written to later": lambda x, y: (x * 2, x.add_(1))[0].flip(0) + x.flip(1),
     "numpy": lambda x, y: torch.tensor(x.detach().numpy()),
     "list": lambda x, y: torch.tensor(x[0, :2].tolist()),
     "pickle": lambda x, y: pickle.loads(pickle.dumps(x.detach())),
@@ -162,6 +184,11 @@ READ = {
     "legacy reduction": lambda x, y: F.kl_div(
         x, x.detach().exp(), size_average=False, reduction="batchmean"
     ),
+    "stacked": lambda x, y: torch.stack([x, x.exp()]).sum(1),
+    "stacked, then written to": lambda x, y: (
+        torch.stack([x, x * 2]),
+        x.add_(1),
+    )[0].sum(0),
     "joined": lambda x, y: torch.cat([x, x.exp()]),
     "dropout": lambda x, y: entropy(F.dropout(x), y),
 }
@@ -187,6 +214,8 @@ STEPS = [
     lambda x: x - x.amax(-1, keepdim=True),
     lambda x: x * torch.arange(x.shape[-1]).cos(),
     lambda x: x.clone().mul_(2),
+    lambda x: (y := x + 0, y[1:].add_(1))[0],
+    lambda x: (y := x + 0, z := y * 2, y.neg_())[0] * z,
     lambda x: x.where(x > 0, 0.1 * x),
     lambda x: x.float().double(),
 ]
@@ -202,6 +231,33 @@ def test_random_uses_match_eager(steps, end):
         return end(logits)
 
     compare(on_logits(use), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (WORDS,), (1, WORDS)])
+@pytest.mark.parametrize("loss", [entropy, picked])
+@pytest.mark.parametrize("is_written_to", [False, True])
+def test_an_operand_that_all_rows_share_may_be_trained(shape, loss, is_written_to):
+    def use(head, hidden, labels):
+        scale = head.bias[: math.prod(shape)].view(shape).exp() + 0
+        logits = head(hidden) + scale if is_written_to else scale * head(hidden) - scale
+        if is_written_to:
+            scale.mul_(3)
+        return loss(logits, labels)
+
+    assert bool(compare(use)) == is_written_to
+
+
+def test_ignored_rows_get_zeros_from_a_gradient_that_is_not_finite():
+    head, hidden, labels = setting()
+    labels[:2] = -100
+    with torch_overlay.applied(compile="aot_eager"):
+        (entropy(head(hidden), labels) * math.inf).backward()
+    assert not hidden.grad[:2].any() and not hidden.grad[2:].isfinite().any()
+
+
+def test_what_reads_all_of_the_logits_is_named_with_its_line():
+    read_by = compare(on_logits(lambda x, y: x.flip(0)))
+    assert re.fullmatch(rf"aten.flip.default at {re.escape(__file__)}:\d+", read_by)
 
 
 def by_an_optimizer(head):
@@ -319,6 +375,15 @@ def test_autocast(dtype):
             return 100 * entropy(logits, labels)
 
     assert compare(use, torch.float32, rtol=0.05, atol=0.02) == ""
+
+
+def test_a_second_order_gradient_refuses_logits_that_were_written_to():
+    head, hidden, labels = setting()
+    with torch_overlay.applied(compile="aot_eager"):
+        loss = entropy(logits := head(hidden), labels)
+        logits.mul_(2)
+        with pytest.raises(RuntimeError, match="changed in place"):
+            torch.autograd.grad(loss, hidden, create_graph=True)
 
 
 def test_a_scripts_compiled_loss_takes_them():

@@ -20,7 +20,9 @@ def blocks_in(model: nn.Module) -> list[nn.Module]:
 
     A type repeats if the model has two of it. Its members may differ in width.
     """
+    adapters = set(_adapters_of_heads(model))
     members = [each for module in model.modules() for each in _members(module)]
+    members = [each for each in members if each not in adapters]
     types = Counter(map(_type_of, members))
     kinds = {each: kind_of(each) for each in members if types[_type_of(each)] > 1}
     twins = Counter(kinds[each] for each in members if each in kinds)
@@ -101,6 +103,29 @@ def uncompiled_forward(module: nn.Module) -> object:
     if not is_dynamos or getattr(forward, "_torchdynamo_disable", False):
         return None
     return getattr(forward, "_torchdynamo_orig_callable", None)
+
+
+def has_a_head(module: nn.Module) -> bool:
+    """True of a head, and of the wrapper that puts an adapter beside one."""
+    children = list(module.children())
+    is_adapted = any(isinstance(each, nn.ModuleDict) for each in children)
+    return is_head(module) or (is_adapted and any(map(is_head, children)))
+
+
+def is_mostly_logits(model: nn.Module) -> bool:
+    """Say whether its widest layers outweigh the others, and feed none of them."""
+    layers = [each for each in model.modules() if isinstance(each, nn.Linear)]
+    classes = max(each.out_features for each in layers)
+    others = sum(each.out_features for each in layers if each.out_features < classes)
+    return others < classes and all(each.in_features < classes for each in layers)
+
+
+def _adapters_of_heads(model: nn.Module) -> Iterator[nn.Module]:
+    """Each is alone under its name, and works on the logits."""
+    for module in model.modules():
+        if any(map(is_head, module.children())):
+            named = (m for m in module.children() if isinstance(m, nn.ModuleDict))
+            yield from (m for each in named if len(each) == 1 for m in each.values())
 
 
 def _widens(width: Any, classes: Any) -> bool:

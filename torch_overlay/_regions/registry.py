@@ -151,6 +151,7 @@ class Regions:
         self.forwards[key] = forward
 
     def _room(self, device: torch.device) -> int:
+        self._training.compiled()  # a head in tiles is a use of the limit too
         return self._training.controller(device).room()
 
 
@@ -177,14 +178,11 @@ def _whole(model: nn.Module) -> list[nn.Module]:
         return []
     if finding.is_compiled_by_the_script(model):
         return [model]
-    return _around_heads(model) or [model]
-
-
-def _around_heads(model: nn.Module) -> list[nn.Module]:
-    """A compiled model would make its logits, so the head stays out if anything can."""
-    if not any(map(finding.is_head, model.children())):
-        return []
-    return list(finding.parts_in(model))
+    if not any(map(finding.has_a_head, model.children())):
+        return [model]
+    # A compiled model would make its logits, so the head stays out if it can.
+    parts = [each for each in finding.parts_in(model) if not finding.has_a_head(each)]
+    return parts if parts or finding.is_mostly_logits(model) else [model]
 
 
 def _with_products(

@@ -5,8 +5,9 @@ an op that is not understood just makes the values, and all then goes on as in e
 """
 
 import functools
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import os
+import traceback
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..._step.runs import retains_graph
-from .expression import Product, Source, without_gradient
+from .expression import has_changed, Product, Source, without_gradient
 from .reductions import REDUCTIONS
-from .row_rules import extended, Wide
+from .replay import Call, replayed
+from .row_rules import classes_mask, extended, functional_of, Trained, Wide
 from .snapshots import snapshot
 from .tiles import SECOND_BACKWARD, Subject
 
@@ -30,25 +32,15 @@ _RAW_READS = {
     *("__deepcopy__", "__reduce_ex__", "__repr__", "__format__", "is_shared"),
 }
 _WATCHES = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad)
+_LIBRARIES = tuple(
+    os.path.dirname(each) + os.sep
+    for each in (torch.__file__, os.path.dirname(os.path.dirname(__file__)))
+)
+_COMBINATIONS: dict[Any, Any] = {
+    **dict.fromkeys((torch.logsumexp, Tensor.logsumexp), torch.logaddexp),
+    **dict.fromkeys((torch.sum, Tensor.sum), torch.add),
+}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-
-@dataclass(eq=False)
-class _Call:
-    """An op as it was called, with a ``_Call`` for each deferred operand."""
-
-    op: Callable[..., Any]
-    args: Any
-    kwargs: Any
-    piece: int | None = None  # of an op with several results
-
-    def run(self, known: dict["_Call", Tensor]) -> Tensor:
-        if self not in known:
-            given = self.args, self.kwargs
-            args, kwargs = tree_map_only(_Call, lambda each: each.run(known), given)
-            made = self.op(*args, **kwargs)
-            known[self] = made if self.piece is None else made[self.piece]
-        return known[self]
 
 
 @dataclass(eq=False)
@@ -60,6 +52,10 @@ class _Recipe:
     sources: list[Source]
     # False if a gradient that reaches the tensor would not simply flow down ``wide``.
     is_tracked: bool
+    memory: object = field(default_factory=object)  # the same for a tensor's views
+    # ``wide`` is wrong, as after a write to another view, so there are no tiles.
+    is_stale: bool = False
+    stack: Any = None  # the tensors with their calls, the dimension, and its own call
     values: Tensor | None = None
 
 
@@ -79,6 +75,12 @@ class Deferred(Tensor):
                 return func(values, *args[1:], **kwargs)
             if func in _WATCHES or kwargs.get("inputs") is not None:
                 _watch(func, args, kwargs)
+            elif func is Tensor.__setitem__ and type(args[2]) in (int, float):
+                if (mask := classes_mask(*args[:2])) is not None:
+                    args[0].masked_fill_(mask, args[2])
+                    return None
+            elif (result := _across_a_stack(func, args, kwargs)) is not None:
+                return result
             elif reduce := REDUCTIONS.get(func):
                 given = tree_map_only(Deferred, _subject_or_self, (args, kwargs))
                 if (result := reduce(func, *given)) is not None:
@@ -94,7 +96,8 @@ class Deferred(Tensor):
         # Inference mode leaves these whole.
         if op.has_kernel_for_dispatch_key(_COMPOSITE):
             return op.decompose(*args, **kwargs)
-        if (result := _deferred_result(op, args, kwargs)) is not None:
+        defer = _deferred_write if op._schema.is_mutable else _deferred_result
+        if (result := defer(op, args, kwargs)) is not None:
             return result
         given = tree_map_only(Deferred, lambda t: _values_of(t, op), (args, kwargs))
         result = op(*given[0], **given[1])
@@ -125,7 +128,7 @@ class _Logits(torch.autograd.Function):
         shape = *leading, len(source.weight)
         meta = torch.empty(shape, dtype=hidden.dtype, device="meta")
         wide = Wide(Product(source, rows), len(leading), meta)
-        call = _Call(_whole_logits, (source, shape), {})
+        call = Call(0, _whole_logits, (source, shape), {})
         return _new(_Recipe(call, wide, [source], True), hidden.is_inference())
 
     @staticmethod
@@ -174,9 +177,7 @@ def _deferred_result(op: Any, args: Any, kwargs: Any) -> Any:
     real = [each for each in tensors if not isinstance(each, Deferred)]
     is_recorded = torch.is_grad_enabled()
     if any(each._recipe.values is not None for each in lazy) or any(
-        type(each) not in (Tensor, torch.nn.Parameter)
-        or each.layout != torch.strided
-        or (each.requires_grad and is_recorded)
+        type(each) not in (Tensor, torch.nn.Parameter) or each.layout != torch.strided
         for each in real
     ):
         return None
@@ -188,40 +189,106 @@ def _deferred_result(op: Any, args: Any, kwargs: Any) -> Any:
         return wide._replace(expression=without_gradient(wide.expression))
 
     # Later writes to a real operand must not reach the result.
-    args = tree_map_only(
-        Tensor, lambda t: t if type(t) is Deferred else t.clone(), args
-    )
-    if (made := extended(op, tree_map_only(Deferred, operand, args), kwargs)) is None:
+    copies = {id(each): each.clone() for each in real}
+    trained = [each for each in real if each.requires_grad and is_recorded]
+
+    def given(tensor: Tensor) -> Any:
+        if isinstance(tensor, Deferred):
+            return operand(tensor)
+        is_trained = any(tensor is each for each in trained)
+        return Trained(copies[id(tensor)], tensor) if is_trained else copies[id(tensor)]
+
+    def called(tensor: Tensor) -> Any:
+        is_lazy = isinstance(tensor, Deferred)
+        return tensor._recipe.call if is_lazy else copies[id(tensor)]  # type: ignore[attr-defined]
+
+    if (made := extended(op, tree_map_only(Tensor, given, args), kwargs)) is None:
         return None
-    calls = tree_map_only(Deferred, lambda each: each._recipe.call, args)
+    calls = tree_map_only(Tensor, called, args)
     sources = list(dict.fromkeys(s for each in lazy for s in each._recipe.sources))
+    # Each call leaves a tick for the tensors that a write changes.
+    time = 2 + max(source.time for source in sources)
+    for source in sources:
+        source.time = time
     is_tracked = is_recorded and op is not torch.ops.aten.detach.default
     is_tracked &= all(t._recipe.is_tracked for t in lazy if t.requires_grad)
-    is_tracked &= any(each.requires_grad for each in lazy)
+    is_tracked &= any(each.requires_grad for each in tensors)
+    is_stack = op is torch.ops.aten.stack.default
+    is_stale = is_stack or any(each._recipe.is_stale for each in lazy)
+    is_alias = op.is_view or op is torch.ops.aten._unsafe_view.default
     is_inference = (
         lazy[0].is_inference() if op.is_view else torch.is_inference_mode_enabled()
     )
 
     def new(wide: Wide, piece: int | None = None) -> Deferred:
-        call = _Call(op, calls, kwargs, piece)
-        return _new(_Recipe(call, wide, sources, is_tracked), is_inference)
+        call = Call(time, op, calls, kwargs, piece)
+        memory = lazy[0]._recipe.memory if is_alias else object()
+        recipe = _Recipe(call, wide, sources, is_tracked, memory, is_stale)
+        if is_stack and (is_recorded or not any(t.requires_grad for t in lazy)):
+            recipe.stack = [(t, t._recipe.call) for t in lazy], [*args, 0][1], call
+        return _new(recipe, is_inference)
 
     if isinstance(made, Wide):
         return new(made)
     return [new(wide, piece) for piece, wide in enumerate(made)]
 
 
+def _deferred_write(op: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """The tensor gets a new expression. Its other views can only be made whole."""
+    target, functional = args[0], functional_of(op)
+    if not (isinstance(target, Deferred) and functional):
+        return None
+    if (made := _deferred_result(functional, args, kwargs)) is None:
+        return None
+    if (made.shape, made.dtype) != (target.shape, target.dtype):
+        return None
+    own, new = target._recipe, made._recipe
+    write = Call(new.call.time, op, new.call.args, kwargs)
+    for each in [r for r in own.sources[0].living if r.memory is own.memory]:
+        each.call, each.sources, each.is_stale = (
+            each.call.after(write),
+            new.sources,
+            True,
+        )
+        for source in new.sources:
+            source.living.add(each)
+    own.wide = new.wide._replace(meta=own.wide.meta)
+    own.is_tracked, own.is_stale = new.is_tracked, new.is_stale
+    return target
+
+
+def _across_a_stack(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """A mixture of two models' scores is element-wise in them."""
+    combine = _COMBINATIONS.get(func)
+    if not (
+        combine and args and isinstance(args[0], Deferred) and args[0]._recipe.stack
+    ):
+        return None
+    recipe, rank = args[0]._recipe, args[0].dim()
+    parts, dim, call = recipe.stack
+    given = [*args[1:], *kwargs.values()]
+    is_across = given in ([dim % rank], [dim % rank - rank]) and kwargs.keys() <= {
+        "dim"
+    }
+    is_unchanged = all(t._recipe.call is own for t, own in [*parts, (args[0], call)])
+    if not (is_across and is_unchanged and len(parts) > 1):
+        return None
+    if any(source.is_watched for source in recipe.sources):
+        return None
+    return functools.reduce(combine, (tensor for tensor, _ in parts))
+
+
 def _subject_or_self(tensor: Deferred) -> Any:
     recipe = tensor._recipe
     is_trained = tensor.requires_grad and torch.is_grad_enabled()
-    if recipe.values is not None or not tensor.numel():
+    if recipe.values is not None or recipe.is_stale or not tensor.numel():
         return tensor
     is_watched = any(source.is_watched for source in recipe.sources)
-    if is_trained and (is_watched or not recipe.is_tracked):
-        return tensor
     expression, axis, _ = recipe.wide
+    if is_trained and (is_watched or not recipe.is_tracked or has_changed(expression)):
+        return tensor
     expression = expression if is_trained else without_gradient(expression)
-    return Subject(tensor, expression, axis, functools.partial(_run, [recipe.call]))
+    return Subject(tensor, expression, axis, functools.partial(replayed, [recipe.call]))
 
 
 def make_values(sources: list[Source], reader: object) -> None:
@@ -231,9 +298,9 @@ def make_values(sources: list[Source], reader: object) -> None:
         for recipe in source.living:
             family[recipe] = recipe.call
             sources += (each for each in recipe.sources if each not in sources)
-    for recipe, values in zip(family, _run(family.values())):
+    for recipe, values in zip(family, replayed(family.values())):
         recipe.values, recipe.call, recipe.wide = values, None, None
-        recipe.sources = []
+        recipe.sources, recipe.stack = [], None
     for source in sources:
         source.living.clear()
         source.head.read_by = str(reader)
@@ -241,15 +308,12 @@ def make_values(sources: list[Source], reader: object) -> None:
 
 def _values_of(tensor: Deferred, reader: object) -> Tensor:
     if tensor._recipe.values is None:
-        make_values(list(tensor._recipe.sources), reader)
+        frames = reversed(traceback.extract_stack())
+        own = (f for f in frames if not f.filename.startswith(_LIBRARIES))
+        where = "".join(f" at {f.filename}:{f.lineno}" for f in [*own][:1])
+        make_values(list(tensor._recipe.sources), f"{reader}{where}")
     assert tensor._recipe.values is not None
     return tensor._recipe.values
-
-
-def _run(calls: Iterable[_Call]) -> list[Tensor]:
-    known: dict[_Call, Tensor] = {}
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        return [call.run(known) for call in calls]
 
 
 def _watch(func: Any, args: Any, kwargs: Any) -> None:

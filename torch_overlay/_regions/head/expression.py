@@ -26,6 +26,7 @@ class Source:
     living: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     is_watched: bool = False  # the script wants the logits' own gradient
     has_early_gradients: bool = False
+    time: int = 0  # of the last op on them
 
     @property
     def needs_gradients(self) -> bool:
@@ -47,6 +48,9 @@ class Operand:
 
     tensor: Tensor
     is_tiled: bool
+    # The shared tensor that it is a copy of, if that needs a gradient, and its version.
+    original: Tensor | None = None
+    version: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +69,14 @@ Expression = Product | Operand | Apply
 def without_gradient(expression: Expression) -> Expression:
     is_so = isinstance(expression, Apply) and expression.op is torch.Tensor.detach
     return expression if is_so else Apply(torch.Tensor.detach, [expression])
+
+
+def has_changed(expression: Expression) -> bool:
+    """After a write, a trained operand's gradient would take another way."""
+    operands = (each for each in parts_of(expression) if isinstance(each, Operand))
+    return any(
+        o.original is not None and o.original._version != o.version for o in operands
+    )
 
 
 def parts_of(expression: Expression, only_trained: bool = False) -> list[Expression]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn, Tensor
 
 from ..._core.rewrites.tile_kernels import CompiledTile, TileFunction
+from ..._state import state
 from .deferred import deferred_linear, make_values
 from .expression import Source
 from .snapshots import part_from_original
@@ -44,7 +45,9 @@ class Head:
 
     def deferred(self, hidden: Any, weight: Tensor, bias: Any = None) -> Tensor | None:
         """Return None for a call that is not worth it, or that PyTorch refuses."""
-        if (dtype := _dtype_of_result(hidden, weight, bias)) is None:
+        # A block that is checkpointed must save the same tensors when it runs again.
+        is_in_a_block = hasattr(state.block.get(), "kind")
+        if is_in_a_block or (dtype := _dtype_of_result(hidden, weight, bias)) is None:
             return None
         self.is_certain = True
         return deferred_linear(self, hidden.to(dtype), weight, bias, self._is_tied)

@@ -113,19 +113,25 @@ def _likelihood(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     if reduction == "none":
         return in_tiles(subject, rows)[0].view(subject.leading)
     divisor = count if reduction == "mean" else torch.ones_like(count)
-    return in_tiles(subject, rows, Total(divisor, has_rows))[0]
+    return in_tiles(
+        subject, rows, Total(divisor, has_rows, not labels.is_floating_point())
+    )[0]
 
 
-def _divergence(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def _pointwise_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """Its terms are element-wise, so only their total needs a rule."""
     given = _bound(func, args, kwargs)
     reduction = given.pop("reduction")
-    is_legacy = any(given[name] is not None for name in _LEGACY)
-    if reduction not in ("sum", "batchmean") or is_legacy:
+    is_legacy = any(given.get(name) is not None for name in _LEGACY)
+    # A divergence warns of a mean, and weights may change its divisor.
+    is_plain = func is not F.kl_div and given.get("weight") is None
+    totals: dict[str, Any] = {"sum": torch.sum, "mean": is_plain and torch.mean}
+    totals["batchmean"] = func is F.kl_div and torch.sum
+    if not (reduce := totals.get(reduction)) or is_legacy:
         return None
     given = {k: v.tensor if isinstance(v, Subject) else v for k, v in given.items()}
     terms = func(**given, reduction="none")
-    total = type(terms).__torch_function__(torch.sum, (type(terms),), (terms,))
+    total = type(terms).__torch_function__(reduce, (type(terms),), (terms,))
     return total / len(given["input"]) if reduction == "batchmean" else total
 
 
@@ -177,7 +183,12 @@ _LEGACY = ("size_average", "reduce")
 REDUCTIONS: dict[Any, Callable[..., Any]] = {
     F.cross_entropy: _likelihood,
     F.nll_loss: _likelihood,
-    F.kl_div: _divergence,
+    **dict.fromkeys(
+        (F.kl_div, F.mse_loss, F.l1_loss, F.smooth_l1_loss), _pointwise_loss
+    ),
+    **dict.fromkeys(
+        (F.huber_loss, F.binary_cross_entropy_with_logits), _pointwise_loss
+    ),
     **{
         getattr(owner, name): _along_classes(name, parameters)
         for parameters, names in _ALONG_A_DIMENSION.items()

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._core.rewrites.layouts import POINTWISE_LOSSES
 from .expression import Apply, Expression, Operand, parts_of, Product, with_rows_moved
 
 
@@ -28,6 +30,41 @@ class Wide(NamedTuple):
     meta: Tensor  # has its sizes, strides and dtype
 
 
+class Trained(NamedTuple):
+    """A real operand that needs a gradient."""
+
+    copy: Tensor
+    original: Tensor
+
+
+def functional_of(op: Any) -> Any:
+    """Return the op that returns what this one writes in place, or None."""
+    name = op._schema.name.removeprefix("aten::")
+    packet = getattr(_ATEN, name[:-1], None) if name.endswith("_") else None
+    if torch.Tag.inplace_view in op.tags:
+        return None
+    return getattr(packet, op._overloadname, None)
+
+
+def classes_mask(tensor: Any, index: Any) -> Tensor | None:
+    """Return the classes that an index picks, if it picks them in every row."""
+    if not isinstance(index, tuple) or len(index) < 2 or type(index[-1]) is bool:
+        return None
+    *rows, last = index
+    is_whole = all(
+        each is ... or (type(each) is slice and each == slice(None)) for each in rows
+    )
+    has_gap = any(each is ... for each in rows)
+    is_last = len(rows) <= tensor.dim() if has_gap else len(index) == tensor.dim()
+    is_flat = isinstance(last, (int, slice)) or getattr(last, "ndim", None) == 1
+    is_flat |= isinstance(last, list) and all(isinstance(n, int) for n in last)
+    if not (is_whole and is_last and is_flat):
+        return None
+    mask = torch.zeros(tensor.shape[-1], dtype=torch.bool, device=tensor.device)
+    mask[last] = True
+    return mask
+
+
 def extended(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Return the op's ``Wide`` result, or a list of them, or None if it has none."""
     kind, first = op.overloadpacket, args[0]
@@ -39,7 +76,14 @@ def extended(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return first._replace(meta=_on_meta(op, args, kwargs))
     if kind in _ELEMENT_WISE or torch.Tag.pointwise in op.tags:
         return _element_wise(op, args, kwargs)
-    if not isinstance(first, Wide) or any(isinstance(a, Wide) for a in args[1:]):
+    if op._schema.name in POINTWISE_LOSSES:
+        given = dict(zip((each.name for each in op._schema.arguments), args))
+        return _element_wise(op, args, kwargs) if given.get("reduction") == 0 else None
+    if kind is _ATEN.stack and all(isinstance(each, Wide) for each in first):
+        return first[0]._replace(meta=op([each.meta for each in first], *args[1:]))
+    if not isinstance(first, Wide) or any(
+        isinstance(a, (Wide, Trained)) for a in args[1:]
+    ):
         return None
     if kind in _ALONG_CLASSES and args[1] % first.meta.dim() == first.axis:
         step = Apply(op, [first.expression, 1, *args[2:]])
@@ -83,6 +127,10 @@ def _on_meta(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _element_wise(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Wide | None:
+    trained = {
+        id(each.copy): each.original for each in args if isinstance(each, Trained)
+    }
+    args = [each.copy if isinstance(each, Trained) else each for each in args]
     wides = [each for each in args if isinstance(each, Wide)]
     expression, axis, meta = wides[0]
     device = next(p.rows for p in parts_of(expression) if isinstance(p, Product)).device
@@ -98,12 +146,23 @@ def _element_wise(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Wide 
         return None
 
     def part(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return operand_for(item, meta.shape, axis)
-        return item.expression if isinstance(item, Wide) else item
+        if not isinstance(item, Tensor):
+            return item.expression if isinstance(item, Wide) else item
+        operand, original = operand_for(item, meta.shape, axis), trained.get(id(item))
+        if original is None:
+            return operand
+        return replace(operand, original=original, version=original._version)
 
+    parts = list(map(part, args))
+    # Only a tensor that all rows share gets its gradient from the tiles.
+    operands = (each for each in parts if isinstance(each, Operand))
+    if any(
+        o.original is not None and (o.is_tiled or o.tensor.device != device)
+        for o in operands
+    ):
+        return None
     layout = {k: v for k, v in kwargs.items() if k != "memory_format"}
-    return Wide(Apply(op, list(map(part, args)), layout), axis, made)
+    return Wide(Apply(op, parts, layout), axis, made)
 
 
 def _viewed(wide: Wide, made: Tensor) -> Wide | None:

@@ -61,6 +61,7 @@ class Total(NamedTuple):
 
     divisor: Tensor
     has_rows: Tensor  # if none counts, even an infinite gradient gives zeros
+    ignores_rows: bool = False
 
 
 def in_tiles(subject: Subject, rows: Apply, total: Total | None = None) -> list[Tensor]:
@@ -100,13 +101,19 @@ class _Tiled(torch.autograd.Function):
         # With a dimension, it is not first rounded to a GPU tensor's half precision.
         scale = scale.item() if scale.is_cpu else scale.view(1)
         early = [e if e is None or not retains else e.clone() for e in early]
-        return None, None, *(None if e is None else e.mul_(scale) for e in early)
+        # An ignored row gets zeros in eager, even from a gradient that is not finite.
+        is_ignored = None if early[0] is None else ~early[0].any(1, keepdim=True)
+        early = [None if each is None else each.mul_(scale) for each in early]
+        if is_ignored is not None and loop.total.ignores_rows:
+            early[0].masked_fill_(is_ignored, 0)
+        return None, None, *early
 
 
 class _Loop:
     def __init__(self, subject: Subject, rows: Apply, total: Total | None) -> None:
         self._subject, self._rows, self.total = subject, rows, total
         self._count = math.prod(subject.leading)
+        self._version = 0 if subject.tensor.is_inference() else subject.tensor._version
         parts, trained = parts_of(rows), parts_of(rows, only_trained=True)
         self._products = [each for each in parts if isinstance(each, Product)]
         self._others = [each for each in parts if isinstance(each, Operand)]
@@ -119,6 +126,12 @@ class _Loop:
         ]
         # The gradients are returned in this order.
         self.operands = [t for s in self._sources for t in (s.hidden, s.weight, s.bias)]
+        self._shared: dict[int, int] = {}  # from a tile's input to its operand
+        for place, each in enumerate(self._others, len(self._products)):
+            if each in trained and each.original is not None:
+                self.trained.append(place)
+                self._shared[place] = len(self.operands)
+                self.operands.append(each.original)
 
     @property
     def is_watched(self) -> bool:
@@ -130,12 +143,16 @@ class _Loop:
         Not in fp16, where they need the loss's scale, nor for one of many pieces, each
         of which would hold a weight's gradient.
         """
-        sources = [self._products[place].source for place in self.trained]
-        if self.total is None or any(
-            each.hidden.dtype == torch.float16
-            or each.has_early_gradients
-            or 2 * self._count < len(each.hidden)
-            for each in sources
+        sources = [p.source for n, p in enumerate(self._products) if n in self.trained]
+        if (
+            self.total is None
+            or not sources
+            or any(
+                each.hidden.dtype == torch.float16
+                or each.has_early_gradients
+                or 2 * self._count < len(each.hidden)
+                for each in sources
+            )
         ):
             return None
         for each in sources:
@@ -153,6 +170,11 @@ class _Loop:
     def whole_gradient(self, gradient: Tensor) -> Tensor:
         """Return the gradient of the subject, as eager makes it."""
         is_recorded, subject = torch.is_grad_enabled(), self._subject
+        if is_recorded and subject.tensor._version != self._version:
+            raise RuntimeError(
+                "the logits were changed in place after the loss was taken, and "
+                "create_graph=True needs them as they were"
+            )
         whole = subject.tensor if is_recorded else subject.whole()[0].requires_grad_()
         op, (_, *others), options = self._rows.op, self._rows.args, self._rows.kwargs
         with torch.enable_grad():
@@ -178,7 +200,8 @@ class _Loop:
                 results = [self._added_up(results[0])]
             for place, operand in enumerate(self.operands[: len(gradients)]):
                 if operand is not None and (made := gradients[place]) is not None:
-                    gradients[place] = made[: len(operand)].to(operand.dtype)
+                    made = made[: len(operand)] if operand.dim() else made
+                    gradients[place] = made.to(operand.dtype)
         return results, gradients
 
     def _run(
@@ -199,10 +222,11 @@ class _Loop:
         )
         tiles = even_tiles(self._count, self._tile_rows(needs, is_compiled))
         head.tile_rows = min(tiles[0].stop, self._count)
-        paddings = [weights[source].padding for source in self._sources]
+        roles = [(n, weights[s].padding) for s in self._sources for n in range(3)]
+        roles += [(2, 0)] * len(self._shared)
         gradients = [
-            _total_for(operand, n % 3, len(tiles), paddings[n // 3]) if wanted else None
-            for n, (operand, wanted) in enumerate(zip(self.operands, needs))
+            _total_for(operand, *role, len(tiles)) if wanted else None
+            for operand, role, wanted in zip(self.operands, roles, needs)
         ]
         numbers = [each.rows.movedim(self._subject.axis, -1) for each in self._products]
         numbers = [each.flatten() for each in numbers]
@@ -215,6 +239,10 @@ class _Loop:
                 *(g[rows].contiguous() if t else g for g, t in zip(given, is_tiled)),
             )
             for place, wide in zip(trained, made[len(made) - len(trained) :]):
+                if place in self._shared:
+                    if (total := gradients[self._shared[place]]) is not None:
+                        total += wide.reshape(total.shape)
+                    continue
                 source = self._products[place].source
                 first = 3 * self._sources.index(source)
                 of_hidden, of_weight, of_bias = gradients[first : first + 3]
@@ -263,11 +291,12 @@ class _Loop:
         return total.to(rows.dtype)
 
 
-def _total_for(operand: Any, role: int, tiles: int, padding: int) -> Tensor:
+def _total_for(operand: Any, role: int, padding: int, tiles: int) -> Tensor:
     """``role`` is the operand's place among the hidden states, weight and bias."""
     if role == 0:
         return operand.new_zeros(operand.shape)
     dtype = summing_dtype(operand.dtype)
     if role == 1:
         dtype = product_dtype(operand.dtype, tiles, not operand.is_cpu)
-    return operand.new_zeros(len(operand) + padding, *operand.shape[1:], dtype=dtype)
+    shape = [size + padding * (not dim) for dim, size in enumerate(operand.shape)]
+    return operand.new_zeros(shape, dtype=dtype)
