@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from typing import Any, NamedTuple
 
-from torch import fx
+from torch import fx, Tensor
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
@@ -46,7 +46,7 @@ def within(graph: fx.Graph, room: int, costs: CostModel) -> Outcome:
     inputs = graph.find_nodes(op="placeholder")
     count = len(tree_leaves(graph.find_nodes(op="output")[0].args))
     joint = JointGraph(graph, _AllForward(inputs), count)
-    sizes = (size for n in inputs for t in tensors_of(n) for size in t.shape)
+    sizes: Any = (size for n in inputs for t in tensors_of(n) for size in t.shape)
     large = {
         size.node.expr: max(joint.sizes.of(size), _LARGE_SIZE)
         for size in sizes
@@ -84,7 +84,7 @@ def _peak(joint: JointGraph, costs: CostModel) -> int:
     for node in nodes:
         if node.op == "call_function" and not is_view(node):
             # A tuple's tensors are counted as they are taken out of it.
-            is_whole = node.meta.get("val") is (tensors_of(node) or [None])[0]
+            is_whole = isinstance(node.meta.get("val"), Tensor)
             size = joint.sizes.total_bytes([node])
             most = max(most, live + size + costs.scratch_bytes(node, joint.sizes))
             live += size * is_whole

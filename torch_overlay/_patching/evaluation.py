@@ -14,7 +14,7 @@ from .traced_frame import raise_if_strict
 
 def trace_inference(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     traced, order = stock(*args, **kwargs), plans.current_order()
-    rooms = [state.options and state.options.peak_limit]
+    rooms = [state.options.peak_limit] if state.options else []
     rooms += [order.room] if isinstance(order, Evaluation) else []
     if not (any(rooms) and state.frame.get()) or setting.uses_cuda_graphs():
         return traced

@@ -25,7 +25,8 @@ def upper_bounds(graph: fx.Graph) -> dict[Any, Any]:
         return bounds
     for node in graph.nodes:
         for tensor in tensors_of(node):
-            for dim, size in enumerate(tensor.shape):
+            shape: Any = tensor.shape
+            for dim, size in enumerate(shape):
                 is_unknown = isinstance(size, SymInt) and free_unbacked_symbols(size)
                 if is_unknown and (symbol := size.node.expr) not in bounds:
                     bound = _bound(node, tensor, dim) if symbol.is_Symbol else None

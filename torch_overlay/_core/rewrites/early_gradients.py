@@ -111,10 +111,11 @@ def _number(editor: Editor, number: int, like: fx.Node) -> fx.Node:
 
 def _is_linear(node: fx.Node, chain: Set[fx.Node]) -> bool:
     # Without the loss's scale, gradients in fp16 would round to zero.
-    dtypes = {tensor.dtype for tensor in tensors_of(node)} or {None}
-    if not dtypes <= {torch.float32, torch.float64, torch.bfloat16}:
+    dtypes = {tensor.dtype for tensor in tensors_of(node)}
+    if not dtypes or dtypes - {torch.float32, torch.float64, torch.bfloat16}:
         return False
-    name, read = op_name(node), []
+    name = op_name(node)
+    read: list[fx.Node] = []
     fx.map_arg((node.args, node.kwargs), read.append)
     varying = [each for each in read if each in chain]
     if name in _SUMS:

@@ -177,7 +177,7 @@ class Follower:
             is_kept = piece.dim in layout.dims and not piece.lacks_dim
             return layout if is_kept else None
         rows = layout.rows.unsliced(_slice(piece, dims))
-        return rows and Layout(rows, dims)
+        return Layout(rows, dims) if rows else None
 
     def _of_join(
         self, node: fx.Node, pieces: list[Piece], known: dict[fx.Node, Layout]

@@ -94,7 +94,8 @@ class Loop:
         """Constants are made in the tile, where Inductor writes them into kernels."""
         if _is_constant(node):
             args = [self.shared(a) if isinstance(a, fx.Node) else a for a in node.args]
-            return self.step(node.target, *args, **node.kwargs)
+            kwargs: dict[str, Any] = node.kwargs
+            return self.step(node.target, *args, **kwargs)
         value = self._input(node)
         if is_weight:
             self._weights[value] = self.region.sizes.dense_bytes(node.meta["val"])
@@ -285,7 +286,10 @@ class Loop:
         def renumbered(item: Any) -> Any:
             return mapped(item, Value, lambda value: numbers.get(value, value))
 
-        steps = [Step(s.op, *renumbered(s[1:3]), s.row_bytes) for _, s in kept]
+        steps = [
+            step._replace(args=renumbered(step.args), kwargs=renumbered(step.kwargs))
+            for _, step in kept
+        ]
         results = [r._replace(values=renumbered(r.values)) for r in results]
         is_tiled = [not isinstance(each, fx.Node) for each in sources]
         weights = sum(size for value, size in self._weights.items() if value in needed)

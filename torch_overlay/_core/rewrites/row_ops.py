@@ -1,5 +1,6 @@
 """Turning the nodes of a region into the steps that run on a tile."""
 
+import functools
 import math
 import operator
 from collections.abc import Set
@@ -163,9 +164,8 @@ class Translator:
             elif parameter.name == "offs" and value is not None:
                 value = self._offsets(op, layout)
             else:
-                value = fx.map_arg(
-                    value, lambda n: self._operand(node, layout, operands, n)
-                )
+                operand: Any = functools.partial(self._operand, node, layout, operands)
+                value = fx.map_arg(value, operand)
                 value = list(value) if isinstance(value, list) else value
             if not parameter.kwarg_only:
                 args.append(value)

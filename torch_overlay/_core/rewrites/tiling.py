@@ -57,7 +57,8 @@ class _Outcome(NamedTuple):
 
 def tiled(joint: JointGraph, request: Request, costs: CostModel) -> Tiled:
     """Tile each region that allows it. If none does, raise ``CannotTile``."""
-    heads, refusals = heads_in(joint), []
+    heads = heads_in(joint)
+    refusals: list[str] = []
     seeds = heads + (mlps_in(joint) if request.mlps else [])
     while seeds:
         editor, outcomes = Editor(joint), {}
