@@ -131,7 +131,7 @@ def explain(
     It models ``aot_eager`` on the tensors' own device; ``Target`` models others.
 
     Raises ``ValueError`` if the step has no backward, does not compile as one graph,
-    or has sizes that depend on data.
+    or has a size that depends on data and has no upper bound.
     """
     return _explain(None, model_or_function, example_inputs, example_kwargs)
 
