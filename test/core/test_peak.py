@@ -79,7 +79,7 @@ def test_an_unreachable_limit_warns_once_with_both_numbers():
 @needs_data_dependent_shapes
 def test_a_graph_that_cannot_be_modelled_says_so():
     def loss(x, *weights):
-        return chain(x[x[:, 0] > 0], *weights)
+        return chain(x.repeat_interleave((x[:, 0] > 0) + 1, 0), *weights)
 
     torch_overlay.apply(peak_limit="1MiB")
     with (

@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import loops
 from benchmarks.tensor_bytes import start_afresh
@@ -501,13 +502,13 @@ def check_both_limits_hold():
 def check_a_limit_out_of_reach_warns_once_with_the_true_peak():
     with (
         warnings.catch_warnings(record=True) as caught,
-        torch_overlay.applied(memory_limit="2MiB"),
+        torch_overlay.applied(memory_limit="1MiB"),
     ):
         warnings.simplefilter("always")
         peaks = loops.train(loops.whole, Task(), compiled, 8).peaks
         status = torch_overlay.status()
     (message,) = (str(w.message) for w in caught if "torch_overlay" in str(w.message))
-    assert f"({peaks[0]} bytes)" in message and "2.00 MiB" in message, (message, peaks)
+    assert f"({peaks[0]} bytes)" in message and "1.00 MiB" in message, (message, peaks)
     assert "graph 0/0 (1 run)" in message and "Try a smaller batch" in message
     assert peaks[-1] <= peaks[1] == status.step.peak
     assert most_compiles(status) == 2
@@ -530,7 +531,9 @@ def check_a_kernel_that_takes_more_than_predicted_is_corrected():
             loss(task.tokens()).backward()
             yield task.update()
 
-    with warnings.catch_warnings():
+    # With its MLPs in tiles, the frugal plan would show all of the surprise at once.
+    untiled = mock.patch("torch_overlay._core.forms.mlps_in", lambda joint: [])
+    with warnings.catch_warnings(), untiled:
         warnings.simplefilter("ignore")
         trial = loops.trial(loop, Task, BACKEND)
     assert trial.peaks[-1] <= trial.limit < 1.01 * max(trial.peaks)

@@ -24,6 +24,8 @@ _GRAINS, _SIZE_DIGITS = 256, 4
 _HEADROOM = 1.125
 # A plan is worth compiling if frugal ones rerun this share of their graph's forwards.
 _WORTH_A_COMPILE = 0.1
+# As a share of what the default plan saves.
+_NEGLIGIBLE_SAVING = 0.01
 
 
 class Schedule(NamedTuple):
@@ -71,7 +73,7 @@ def graphs_in_want(planned: Schedule) -> list[Graph]:
     for (graph, _), (sizes, plan) in planned.runs.items():
         lost[graph] -= _WORTH_A_COMPILE * plan.footprint.forward_time(sizes)
         is_first = len(graph.orders) == 1
-        lost[graph] += _time(plan, sizes) * (plan is graph.plans[0])
+        lost[graph] += _time(plan, sizes) * _is_bare(plan, graph, sizes)
         lost[graph] += math.inf if is_first and _time(plan, sizes) else 0
     return [graph for graph, time in lost.items() if time > 0]
 
@@ -100,9 +102,9 @@ def instead_of(share: Share, graph: Graph, planned: Schedule) -> list[Order]:
 
     If an even share was too small to spare anything, some runs may still save all.
     """
-    sizes, frugal = share.sizes, graph.plans[0]
+    sizes, frugal = share.sizes, graph.plans[0].footprint
     is_futile = any(
-        _time(plan, sizes) >= frugal.footprint.time(sizes)
+        (_is_bare(plan, graph, sizes) or _time(plan, sizes) >= frugal.time(sizes))
         and order.limit * NEARLY > share.limit
         for plan in graph.plans
         if isinstance(order := plan.order, Share)
@@ -206,6 +208,13 @@ def _serving(graph: Graph, sizes: Values) -> list[Plan]:
         if not (isinstance(order := plan.order, Share) and order.own_limit)
         or graph.growth(order.sizes, sizes) <= 1
     ]
+
+
+def _is_bare(plan: Plan, graph: Graph, sizes: Values) -> bool:
+    """Say whether it saves what the frugal plan does, though perhaps with no tiles."""
+    own, frugal = plan.footprint, graph.plans[0].footprint
+    gained = own.held(sizes) - frugal.held(sizes)
+    return gained <= _NEGLIGIBLE_SAVING * frugal.held_by_default(sizes)
 
 
 def _time(plan: Plan, sizes: Values) -> float:
