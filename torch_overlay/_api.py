@@ -11,7 +11,8 @@ from typing import Any
 
 from . import _autoload
 from ._explain.frontier import Frontier
-from ._options import checked_options, one_of
+from ._explain.sizing.answer import WhatFits
+from ._options import checked_options, dtype_name, one_of, parse_bytes, parse_count
 from ._report.status import Status
 from ._state import state
 
@@ -160,14 +161,48 @@ class Target:
         """As ``torch_overlay.explain``, with all tensors taken to be on this device."""
         return _explain(self, model_or_function, example_inputs, example_kwargs)
 
+    def what_fits(
+        self,
+        model: Any,
+        size: float | str,
+        optimizer: Any = "AdamW",
+        *,
+        batch: int = 1,
+        length: int | None = 2048,
+        loss: Callable[[int, Any], Any] | None = None,
+        accumulate: int = 1,
+        ranks: int = 1,
+    ) -> WhatFits:
+        """Return the largest batch at ``length``, and the longest sequence at ``batch``.
+
+        It answers for a device of ``size``, with no recomputation, with every block
+        checkpointed, and with ``compile=True``. The model may be on the meta device.
+
+        ``loss(batch, length)`` makes inputs of those sizes on the CPU, calls the model
+        and returns the loss. The default passes ``input_ids`` and ``labels``. For
+        inputs that have no length, ``length`` is None. ``accumulate`` counts the batches
+        in a step, and ``ranks`` those that shard the weights and the optimizer's state.
+        """
+        counts = {"batch": batch, "accumulate": accumulate, "ranks": ranks}
+        counts |= {} if length is None and loss else {"length": length}  # type: ignore[dict-item]
+        counts = {name: parse_count(each, name) for name, each in counts.items()}
+        size, traced = parse_bytes(size, "size"), _traced(self)
+        from torch import nn
+
+        from ._explain.sizing.question import Question, Sizes
+
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+        given = Sizes(counts["batch"], counts.get("length"))
+        steps = loss, counts["accumulate"], counts["ranks"]
+        return Question(model, size, optimizer, given, *steps, traced).answer()
+
     def _checked(self) -> tuple[str, str, str | None]:
         device = one_of("device", str(self.device).partition(":")[0], ("cuda", "cpu"))
         backend = one_of("backend", self.backend, ("inductor", "aot_eager"))
         if self.autocast is None:
             return device, backend, None
-        dtype = str(self.autocast).removeprefix("torch.")
-        dtype = {"bf16": "bfloat16", "fp16": "float16"}.get(dtype.lower(), dtype)
-        return device, backend, one_of("autocast", dtype, ("bfloat16", "float16"))
+        return device, backend, dtype_name(self.autocast, "autocast")
 
 
 def _explain(
@@ -176,13 +211,7 @@ def _explain(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Frontier:
-    _autoload.apply_now()
-    import torch
-
-    from ._patching import switch
-    from ._patching.seam import Need
-
-    switch.check(Need.OBSERVED)
+    traced = _traced(target)
     from ._explain import points, tracing
 
     def progress(text: str) -> None:
@@ -190,10 +219,24 @@ def _explain(
 
     if target is None:
         traced = tracing.Traced(tracing.default_device(function, (args, kwargs)))
-    else:
-        device, backend, dtype = target._checked()
-        autocast = getattr(torch, dtype) if dtype else None
-        traced = tracing.Traced(device, backend, autocast, moves_real_tensors=True)
     progress("tracing")
     analyse = functools.partial(points.frontier_of, progress, traced)
     return tracing.study(function, args, kwargs, analyse, traced)
+
+
+def _traced(target: Target | None) -> Any:
+    """Check that this PyTorch can be observed, and return what to trace for."""
+    _autoload.apply_now()
+    import torch
+
+    from ._patching import switch
+    from ._patching.seam import Need
+
+    switch.check(Need.OBSERVED)
+    from ._explain.tracing import Traced
+
+    if target is None:
+        return Traced()
+    device, backend, dtype = target._checked()
+    autocast = getattr(torch, dtype) if dtype else None
+    return Traced(device, backend, autocast, moves_real_tensors=True)

@@ -118,6 +118,13 @@ def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
     return choice
 
 
+def dtype_name(value: object, name: str, *others: str) -> str:
+    """Return the name of a half-precision type, or one of ``others``."""
+    text = _text(value).strip().lower().removeprefix("torch.")
+    short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+    return one_of(name, short.get(text, text), ("bfloat16", "float16", *others))
+
+
 def _text(value: object) -> str:
     """Python refuses to print an int of thousands of digits."""
     is_huge = isinstance(value, int) and abs(value) > _LARGEST_SIZE
@@ -160,6 +167,16 @@ def parse_bytes(size: object, name: str, examples: str = "'12GiB' or '1.5G'") ->
             f"{examples}, got {_shown(size)}"
         )
     return int(count)
+
+
+def parse_count(value: object, name: str) -> int:
+    """Read a count such as 4096, "4,096" or "4k". As for lengths, k is 1,024."""
+    text = "" if isinstance(value, bool) else _text(value).strip().lower()
+    found = re.fullmatch(r"(\d{1,12}|\d{1,3}(?:[,_]\d{3}){1,3})(?:\.0)?\s*(k?)", text)
+    count = int(re.sub("[,_]", "", found[1])) * 1024 ** len(found[2]) if found else 0
+    if not count:
+        raise ValueError(f"{name} must be a whole number from 1, got {_shown(value)}")
+    return count
 
 
 def environment_flag(name: str, default: bool = False) -> bool:

@@ -335,7 +335,7 @@ def test_the_peak_planners_range_reaches_down_to_tiles():
             lambda logits: F.pad(logits[:, 1:] - logits[:, :-1], (0, 0, 1, 0)),
             "shift|pad",
         ),
-        (lambda logits: logits.transpose(0, 1).reshape(logits.shape), "rows|transpose"),
+        (lambda logits: logits.transpose(1, 2).reshape(logits.shape), "rows|columns"),
     ],
 )
 def test_what_mixes_rows_is_left_alone(change, cause):
@@ -376,7 +376,7 @@ def test_adapters_are_not_taken_for_heads():
     def loss(x, weight, down, up):
         return (x @ weight + x @ down @ up).cos().sum()
 
-    shapes = (512, 64), (64, 128), (64, 4), (4, 128)
+    shapes = (512, 64), (64, 96), (64, 4), (4, 96)
     torch_overlay.apply(peak_limit=1)
     inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     step(torch.compile(loss, backend="aot_eager"), inputs)

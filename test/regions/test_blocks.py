@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 
 import pytest
-from support import live_bytes, needs_transformers
+from support import live_bytes, needs_data_dependent_shapes, needs_transformers
 
 import torch
 import torch.nn.functional as F
@@ -352,15 +352,34 @@ class Branching(Layer):
 
 class Selecting(Layer):
     def forward(self, x):
-        rows = (x[:, 0] > 0).nonzero()[:, 0]
+        rows = self.rows((x[:, 0] > 0).long())
         return x.index_add(0, rows, super().forward(x[rows]), alpha=0.1)
+
+    def rows(self, counts):
+        return counts.nonzero()[:, 0]
+
+
+class Repeating(Selecting):
+    """Nothing bounds the number of its rows."""
+
+    def rows(self, counts):
+        return torch.repeat_interleave(counts)
+
+
+@needs_data_dependent_shapes
+def test_a_block_that_selects_rows_is_planned_for_all_of_them():
+    status, said, peak, _ = train_as_eager_does(
+        lambda: Stack(Selecting, 12), 0.6, "aot_eager", rows=4096
+    )
+    assert not said and status.models[0].blocks[-1].is_compiled
+    assert peak < 0.62
 
 
 @pytest.mark.parametrize(
     "make, backend, cause",
     [
         (Branching, "aot_eager", "test_blocks.py"),
-        (Selecting, "aot_eager", "data|ynamic"),
+        (Repeating, "aot_eager", "data|ynamic"),
         (Layer, "eager", "does not plan"),
     ],
 )

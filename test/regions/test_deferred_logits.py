@@ -418,7 +418,7 @@ def test_a_total_reruns_nothing_and_holds_less_than_the_logits():
 
 
 def test_compiled_tiles_serve_every_length(monkeypatch):
-    monkeypatch.setattr(linear, "_FEWEST_TO_COMPILE", 0)
+    monkeypatch.setattr(linear, "FEWEST_TO_COMPILE", 0)
     compiles, stock = [], CompiledTile._compile
     monkeypatch.setattr(
         CompiledTile, "_compile", lambda *given: compiles.append(1) or stock(*given)

@@ -63,12 +63,12 @@ class Script:
                 if room.copies
             )
             saved = max(min(TENSORS, *bounds), 1)
-        line = ((0, TENSORS * RUN),)
+        line, held = ((0, TENSORS * RUN),), saved * KIB * ROWS
         footprint = Footprint(
             saved == TENSORS,
             False,
             False,
-            (saved * KIB * ROWS, TENSORS * KIB * ROWS, 0, 0, KIB * ROWS),
+            (held, TENSORS * KIB * ROWS, 0, 0, held, KIB * ROWS),
             {ROWS: MOST_ROWS},
             Profile(line, line, 0, TENSORS - saved, TENSORS),
         )

@@ -189,7 +189,8 @@ def test_a_backend_without_the_partitioner_is_named():
 @needs_data_dependent_shapes
 def test_a_graph_that_cannot_be_modelled_is_still_measured(script):
     def loss(x, *weights):
-        return chain(x.repeat(8, 1), *weights) + x[x > 0].sum()
+        unbounded = x.repeat_interleave((x[:, 0] > 0) + 1, 0)
+        return chain(x.repeat(8, 1), *weights) + unbounded.sum()
 
     script.loss = torch.compile(loss, backend="aot_eager", fullgraph=True)
     shapes = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
@@ -295,5 +296,6 @@ def test_a_second_run_finds_every_plan_in_the_cache(tmp_path):
     ]
     assert runs[0].returncode == 0, runs[0].stderr[-3000:]
     (first, peak), (second, again) = (json.loads(run.stdout) for run in runs)
-    assert (first, second) == ([False] * 3, [True] * 3)
+    # The first runs op by op, so Inductor has nothing to store for it.
+    assert (first, second) == ([False] * 3, [False, True, True])
     assert again == peak <= 2.5 * 2**20

@@ -12,6 +12,7 @@ from .._errors import UnsupportedTorchError
 from .._options import checked_options, environment_flag, Options, PLANNERS
 from .._report.step import NOTHING_COMPILED, NOTHING_FOUND
 from .._state import state
+from . import fit_command
 from .run import run_as_main
 
 
@@ -84,6 +85,9 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("status", help="say whether this PyTorch is supported")
     commands.add_parser("demo", help="train a small model, stock beside overlay")
+    fit_command.add_arguments(
+        commands.add_parser("fit", help="say which batches of a model fit a device")
+    )
     run = commands.add_parser(
         "run",
         help="run a script or module with the overlay applied",
@@ -120,6 +124,8 @@ def main() -> None:
     if arguments.command == "run":
         return _run(arguments, run)
     try:
+        if arguments.command == "fit":
+            return fit_command.run(arguments)
         {"status": _status, "demo": _demo}[arguments.command]()
     except UnsupportedTorchError as error:
         sys.exit(str(error))

@@ -21,6 +21,11 @@ class Frugal(NamedTuple):
     runs: int  # that are expected to hold their saved tensors at once
     limit: int  # of the step; dynamic sizes are planned where it would be felt
 
+    @classmethod
+    def first(cls, runs: int, limit: int) -> "Frugal":
+        # Rounded, since "auto" may differ a little from one process to the next.
+        return cls(runs, 2 ** limit.bit_length() // 2)
+
 
 class Repeated(NamedTuple):
     """Take the budget as a share of the peak of this many runs."""

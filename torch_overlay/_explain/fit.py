@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .._report.text import format_bytes, format_table
+from .._report.text import format_bytes, format_table, typed_size
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,7 +42,7 @@ class Fit:
         else:
             verdict = (
                 f"It fits in {size}, recomputing {self.point.recomputed:.1%} of the "
-                f"forward, with peak_limit={self.size - self._resting}."
+                f'forward, with memory_limit="{typed_size(self.size)}".'
             )
         parts = {
             "weights and inputs": self.weight_bytes,

@@ -1,21 +1,42 @@
-"""The frontier as a picture."""
+"""Pictures of a frontier, and of what fits a device."""
 
 from typing import Any
 
 from .frontier import Frontier
 
 
-def draw(frontier: Frontier) -> Any:
+def new_figure(width: float, height: float) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError(
             "plotting needs matplotlib: pip install matplotlib"
         ) from error
+    return Figure(figsize=(width, height), layout="constrained")
 
+
+def draw_ways(
+    curves: dict[str, list[tuple[int, float]]], length: int | None, limit: str
+) -> Any:
+    figure = new_figure(7, 4)
+    axes = figure.subplots()
+    for name, points in curves.items():
+        if points:
+            (line,) = axes.plot(*zip(*points), ".-", label=f"{name}: {points[-1][0]:,}")
+            axes.plot(*points[-1], "o", color=line.get_color())
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="batch" + f", at a length of {length}" * bool(length), ylim=0)
+    axes.set(ylabel="estimated time for a token", title=f"What fits in {limit}")
+    if any(curves.values()):
+        axes.legend(title="largest batch")
+    return figure
+
+
+def draw(frontier: Frontier) -> Any:
     points = frontier.points
     name, unit = ("GiB", 2**30) if points[-1].peak > 2**31 else ("MiB", 2**20)
-    figure = Figure(figsize=(11, 4), layout="constrained")
+    figure = new_figure(11, 4)
     trade_off, timeline = figure.subplots(1, 2)
     peaks = [point.peak / unit for point in points]
     trade_off.plot(

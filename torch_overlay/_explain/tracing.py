@@ -44,7 +44,7 @@ class Traced(NamedTuple):
 
 def default_device(function: Callable[..., Any], inputs: Any) -> str:
     """Return the device of the real tensors, or else the best that this machine has."""
-    weights = (w for m in _modules_used_by(function, inputs) for w in m.parameters())
+    weights = (w for m in modules_used_by(function, inputs) for w in m.parameters())
     tensors = (t for t in (*tree_leaves(inputs), *weights) if isinstance(t, Tensor))
     if real := {t.device.type for t in tensors if not t.is_meta}:
         return min(real, key=lambda kind: kind == "cpu")
@@ -133,7 +133,7 @@ def _moved_to(
             return fake.requires_grad_(tensor.requires_grad)
 
     with contextlib.ExitStack() as stack:
-        for module in _modules_used_by(function, inputs):
+        for module in modules_used_by(function, inputs):
             tensors = [
                 *module.named_parameters(remove_duplicate=False),
                 *module.named_buffers(remove_duplicate=False),
@@ -143,10 +143,10 @@ def _moved_to(
         yield tree_map_only(Tensor, stand_in, inputs)
 
 
-def _modules_used_by(function: Callable[..., Any], inputs: Any) -> list[nn.Module]:
+def modules_used_by(function: Callable[..., Any], inputs: Any) -> list[nn.Module]:
     candidates = [function, getattr(function, "__self__", None), *tree_leaves(inputs)]
     if isinstance(function, functools.partial):
-        return _modules_used_by(
+        return modules_used_by(
             function.func, (function.args, function.keywords, inputs)
         )
     if inspect.isfunction(function):

@@ -8,9 +8,11 @@ from typing import Any
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.jit import ScriptModule
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_WRAPPERS = (DistributedDataParallel, DataParallel)
 # A head widens at least this many times, to at least this many classes.
 _LEAST_WIDENING, _FEWEST_CLASSES = 4, 512
 
@@ -44,6 +46,21 @@ def blocks_in(model: nn.Module) -> list[nn.Module]:
                 yield from search(child)
 
     return list(dict.fromkeys(search(model)))
+
+
+def whole(model: nn.Module) -> list[nn.Module]:
+    """Return what to compile of a model with no repeated blocks."""
+    while isinstance(model, _WRAPPERS):
+        model = model.module
+    if not is_composite(model):
+        return []
+    if is_compiled_by_the_script(model):
+        return [model]
+    if not any(map(has_a_head, model.children())):
+        return [model]
+    # A compiled model would make its logits, so the head stays out if it can.
+    parts = [each for each in parts_in(model) if not has_a_head(each)]
+    return parts if parts or is_mostly_logits(model) else [model]
 
 
 def parts_in(module: nn.Module) -> Iterator[nn.Module]:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from .._report.found import BlockRecord, HeadRecord, ModelRecord
 from .._step.training import Training
@@ -26,8 +25,6 @@ from .lookups import run_embedding
 
 # Is given the module, and then its arguments.
 Forward = Callable[..., Any]
-
-_WRAPPERS = (DistributedDataParallel, DataParallel)
 
 
 class _Found(NamedTuple):
@@ -57,7 +54,7 @@ class Regions:
         elif blocks := finding.blocks_in(model := _model_around(module)):
             self._take(model, blocks)
         else:
-            self._take(module, _whole(module), is_whole=True)
+            self._take(module, finding.whole(module), is_whole=True)
         return self.forwards[id(module)]
 
     def before_an_update(self) -> None:
@@ -168,21 +165,6 @@ def _model_around(module: nn.Module) -> nn.Module:
                     model = owner  # type: ignore[assignment]
         frame = frame.f_back
     return model
-
-
-def _whole(model: nn.Module) -> list[nn.Module]:
-    """Return what to compile of a model with no repeated blocks."""
-    while isinstance(model, _WRAPPERS):
-        model = model.module
-    if not finding.is_composite(model):
-        return []
-    if finding.is_compiled_by_the_script(model):
-        return [model]
-    if not any(map(finding.has_a_head, model.children())):
-        return [model]
-    # A compiled model would make its logits, so the head stays out if it can.
-    parts = [each for each in finding.parts_in(model) if not finding.has_a_head(each)]
-    return parts if parts or finding.is_mostly_logits(model) else [model]
 
 
 def _with_products(

@@ -15,6 +15,16 @@ def format_bytes(count: float) -> str:
     return f"{count:.2f} TiB"
 
 
+def typed_size(count: int) -> str:
+    """Return a size as a person would type it, rounded down to three digits."""
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    if not power:
+        return f"{count}B"
+    hundredths = (100 * count + 99) // 1024**power  # reading one drops part of a byte
+    hundredths -= hundredths % 10 ** min(len(str(hundredths)) - 3, 2)
+    return f"{hundredths / 100:g}{'KMGT'[power - 1]}iB"
+
+
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows)]
     return "\n".join(

@@ -21,7 +21,12 @@ def limit_in_bytes(limit: int | str, device: torch.device) -> int:
         if size := int(total * Fraction(limit.removesuffix("%")) / 100):
             return size
         raise ValueError(f"memory_limit {limit!r} of {device} rounds to no bytes")
-    grain = int(total * _GRAIN)
+    return automatic_limit(total, ours)
+
+
+def automatic_limit(total: int, ours: int) -> int:
+    """Return what "auto" is on a device of which the process can have ``ours``."""
+    grain = int(total * _GRAIN) or 1
     allowed = int(ours * (1 - ALLOWANCE))
     return allowed // grain * grain or allowed
 

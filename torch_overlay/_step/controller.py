@@ -64,8 +64,7 @@ class Controller:
         self._begin_pass()
 
     def first_order(self, expected_runs: int) -> Order:
-        # Rounded, since "auto" may differ a little from one process to the next.
-        return Frugal(expected_runs, 2 ** self._limit.bit_length() // 2)
+        return Frugal.first(expected_runs, self._limit)
 
     def evaluation_order(self) -> Order:
         """It is compiled once, so it leaves most of the room to what may come."""

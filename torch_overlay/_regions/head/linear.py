@@ -15,11 +15,11 @@ from .snapshots import part_from_original
 
 
 # Fewer rows than this, as in generation, are cheaper made than deferred.
-_FEWEST_ROWS = 64
+FEWEST_ROWS = 64
 # A tile takes this share of the most room that was seen, and leaves the rest to blocks.
-_TILE_SHARE = 1 / 3
+TILE_SHARE = 1 / 3
 # For fewer logits than this, compiling takes longer than it could save.
-_FEWEST_TO_COMPILE = 2**24
+FEWEST_TO_COMPILE = 2**24
 # A number that changes at every step, such as a temperature, must not compile for ever.
 _MOST_COMPILES = 8
 
@@ -72,14 +72,14 @@ class Head:
         """Blocks are planned around what a tile took, so it keeps that size."""
         room = self._room(device) - set_aside
         self._most_room = max(self._most_room, room)
-        return min(int(_TILE_SHARE * self._most_room), room)
+        return min(int(TILE_SHARE * self._most_room), room)
 
     def tile_function(
         self, function: Any, is_tiled: Sequence[bool], logits: int
     ) -> tuple[TileFunction, bool]:
         """Return it, or its compiled form, and whether it is that."""
         key = function.key(), tuple(is_tiled)
-        is_worthwhile = logits >= _FEWEST_TO_COMPILE and function.trained
+        is_worthwhile = logits >= FEWEST_TO_COMPILE and function.trained
         if self._compiles and is_worthwhile and len(self._compiled) < _MOST_COMPILES:
             self._compiled.setdefault(key, CompiledTile(function, is_tiled))
         return self._compiled.get(key, function), key in self._compiled
@@ -101,7 +101,7 @@ def _dtype_of_result(hidden: Any, weight: Tensor, bias: Any) -> torch.dtype | No
         return None
     if bias is not None and bias.shape != weight.shape[:1]:
         return None
-    if hidden.numel() < _FEWEST_ROWS * width:
+    if hidden.numel() < FEWEST_ROWS * width:
         return None
     dtypes = {each.dtype for each in tensors}
     if torch.is_autocast_enabled(kind) and torch.float64 not in dtypes:

@@ -10,13 +10,13 @@ from .expression import Source, TileProgram
 
 
 # A GPU's quick matmuls need rows of a multiple of this many classes.
-_ALIGNMENT = 8
+ALIGNMENT = 8
 
 
 def padding_for(source: Source) -> int:
     """Return how many classes of zeros to add to a vocabulary such as 50,257."""
     is_half = source.hidden.is_cuda and source.hidden.itemsize == 2
-    return -len(source.weight) % _ALIGNMENT if is_half else 0
+    return -len(source.weight) % ALIGNMENT if is_half else 0
 
 
 class Weight:

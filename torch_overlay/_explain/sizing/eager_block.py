@@ -1,0 +1,119 @@
+"""What one call of a block takes in eager, with and without a checkpoint."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn, Tensor
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from ..._core.costs.model import CostModel
+from ..._regions.layer_cache import as_it_is_now, is_cache
+from .hollow import eagerly, hollow_like, hollowed, storage_of, Tape, tensors_in
+
+
+class BlockCost(NamedTuple):
+    """Bytes beyond the block's inputs, and the gradients of its outputs."""
+
+    forward: int  # at its fullest
+    held: int  # from the forward to the backward, without the outputs
+    backward: int  # at its fullest, with what was held
+    time: float
+    casts: int = 0  # held besides, by autocast, until the model's forward ends
+    cached: int = 0  # held besides, by a cache of keys and values
+
+
+@dataclass(eq=False)
+class Call:
+    """It stands for all calls of one kind of block with the same sizes."""
+
+    block: nn.Module
+    forward: Callable[..., Any]
+    inputs: Any  # args and kwargs
+    autocast: torch.dtype | None
+    has_backward: bool
+    signature: Hashable  # all that decides its graph, but for its sizes
+    costs: CostModel
+    accumulates: bool
+
+    def __post_init__(self) -> None:
+        self.plain, self.outputs = self._measured(self.inputs, False)
+
+    @functools.cached_property
+    def checkpointed(self) -> BlockCost:
+        if not self.has_backward:
+            return self.plain
+        with eagerly(self.costs):
+            return self._measured(self.inputs_without_cache, True)[0]
+
+    @property
+    def inputs_without_cache(self) -> Any:
+        return tree_map(lambda each: None if is_cache(each) else each, self.inputs)
+
+    def _measured(self, inputs: Any, is_checkpointed: bool) -> tuple[BlockCost, Any]:
+        """An output that is one of the inputs is returned as that one's ``Given``."""
+        inputs = tree_map_only(Tensor, hollow_like, inputs)
+        args, kwargs = tree_map(lambda x: as_it_is_now(x) if is_cache(x) else x, inputs)
+        block, tape = self.block, Tape(self.costs)
+        own = (*block.named_parameters(), *block.named_buffers())
+        run = functools.partial(self.forward, **kwargs)
+        if is_checkpointed:
+            run = functools.partial(checkpoint, run, use_reentrant=False)
+        with hollowed(block, own, self.accumulates):
+            with (
+                torch.set_grad_enabled(self.has_backward),
+                torch.autocast("cpu", self.autocast, self.autocast is not None),
+                tape,
+            ):
+                outputs = run(*args)
+                with_casts, middle = tape.live.total(), len(tape.moments)
+                torch.clear_autocast_cache()
+            new = {id(s := storage_of(t)): s.nbytes() for t in tensors_in(outputs)}
+            returned = sum(size for key, size in new.items() if key in tape.labels)
+            held = tape.live.total()
+            template = _template(outputs, tensors_in(inputs))
+            ends = [t for t in tensors_in(outputs) if t.grad_fn is not None]
+            edges = [torch.autograd.graph.get_gradient_edge(each) for each in ends]
+            tangents = [torch.empty_like(each) for each in ends]
+            del outputs, ends, s
+            with torch.autocast("cpu", enabled=False), tape:
+                torch.autograd.backward(edges, tangents)
+            with_cache = tape.live.total()
+            del args, kwargs, run, edges
+            cached = with_cache - tape.live.total()
+        totals = [each.total() for each in tape.moments]
+        cost = BlockCost(
+            forward=max(totals[:middle], default=0),
+            held=max(held - returned - cached, 0),
+            backward=max(max(totals[middle:], default=0) - cached, 0),
+            time=tape.times.total(),
+            casts=with_casts - held,
+            cached=cached,
+        )
+        return cost, template
+
+
+@dataclass(frozen=True)
+class Given:
+    place: int  # among the tensors of the inputs
+
+
+def _template(outputs: Any, inputs: list[Tensor]) -> Any:
+    places = {id(each): Given(place) for place, each in enumerate(inputs)}
+    return tree_map_only(Tensor, lambda t: places.get(id(t)) or hollow_like(t), outputs)
+
+
+def signature_of(inputs: Any) -> tuple[Hashable, Hashable]:
+    """Return what decides a graph apart from its sizes, and those sizes."""
+    leaves, layout = tree_flatten(inputs)
+
+    def trait(item: Any) -> Hashable:
+        if isinstance(item, Tensor):
+            return item.dtype, item.dim(), item.requires_grad
+        return item if isinstance(item, (bool, str)) else type(item)
+
+    shapes = tuple(each.shape for each in leaves if isinstance(each, Tensor))
+    return (layout.num_leaves, *inputs[1], *map(trait, leaves)), shapes

@@ -1,0 +1,221 @@
+"""Running a model eagerly on tensors with no values, and counting their bytes.
+
+Fake tensors would not do. A library that sees one takes its path for tracing, where
+``transformers`` builds a mask that grows with the square of the length. Here small
+integer tensors are real, so the model decides as it does in training.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, ExitStack
+from typing import Any
+
+import torch
+from torch import fx, nn, Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils._python_dispatch import return_and_correct_aliasing, TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..._core.costs.model import CostModel
+from ..._core.graph.sizes import Sizes
+from ..gpu_stand_in import cpu_as_gpu
+from .op_times import eager_time, is_gpu
+
+
+# Results up to these sizes are computed. Integers are tokens, positions and masks.
+_MOST_INTEGER_BYTES, _MOST_FLOAT_BYTES = 2**24, 2**12
+
+
+class NeedsValues(ValueError):
+    """The model's sizes or its control flow depend on its activations."""
+
+
+class Hollow(Tensor):
+    """A CPU tensor to autograd and autocast, and a meta tensor to the kernels."""
+
+    meta: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, meta: Tensor) -> "Hollow":
+        layout: Any = meta.shape, meta.stride(), meta.storage_offset()
+        made: Any = Tensor._make_wrapper_subclass(
+            cls, *layout, dtype=meta.dtype, device="cpu"
+        )
+        made.meta = meta
+        return made
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Hollow({tuple(self.shape)}, {self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _run(op, args, kwargs or {})
+
+
+def meta_like(tensor: Tensor) -> Tensor:
+    made = torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+    )
+    return made.requires_grad_(tensor.requires_grad)
+
+
+def hollow_like(tensor: Tensor) -> Tensor:
+    """Return a new leaf. A small real tensor keeps its values."""
+    if _has_values(tensor) and _is_small(tensor) and not tensor.requires_grad:
+        return tensor.to("cpu", copy=True)
+    return Hollow(meta_like(tensor).detach()).requires_grad_(tensor.requires_grad)
+
+
+@contextmanager
+def hollowed(
+    module: nn.Module, tensors: Iterable[tuple[str, Tensor]], has_gradients: bool
+) -> Iterator[None]:
+    """Swap these parameters and buffers. Tied ones stay tied."""
+    named = dict(tensors)
+    made = {each: hollow_like(each) for each in dict.fromkeys(named.values())}
+    for each in made.values():
+        if has_gradients and each.requires_grad:
+            each.grad = torch.empty_like(each)
+    with _reparametrize_module(module, {n: made[t] for n, t in named.items()}):
+        yield
+
+
+@contextmanager
+def eagerly(costs: CostModel) -> Iterator[None]:
+    """Choose kernels as the device does, and leave the random state alone."""
+    with torch.random.fork_rng([]), torch.enable_grad(), ExitStack() as stack:
+        if is_gpu(costs):
+            stack.enter_context(cpu_as_gpu())
+            stack.enter_context(enable_python_dispatcher())
+        yield
+
+
+def tensors_in(items: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(items) if isinstance(each, Tensor)]
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    return (tensor.meta if isinstance(tensor, Hollow) else tensor).untyped_storage()
+
+
+class Tape(TorchDispatchMode):
+    """Counts the bytes of what is made under it, by a label, and the ops' time."""
+
+    def __init__(
+        self, costs: CostModel, label: Callable[[fx.Node], str] = lambda node: ""
+    ) -> None:
+        super().__init__()
+        self.live: Counter[str] = Counter()
+        self.times: Counter[str] = Counter()
+        # What was live while each op ran, with its scratch.
+        self.moments: list[Counter[str]] = []
+        self.labels: dict[int, str] = {}  # by the id of each live storage
+        self._costs, self._label = costs, label
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        results = _run(op, args, kwargs := kwargs or {})
+        if op.is_view or not (made := tensors_in(results)):
+            return results
+        given = {id(storage_of(each)) for each in tensors_in((args, kwargs))}
+        is_new = [id(storage_of(each)) not in given for each in made]
+        if any(is_new) or op._schema.is_mutable:
+            with _as_a_node(op, args, kwargs, results) as node:
+                self._count(node, [t for t, new in zip(made, is_new) if new])
+        return results
+
+    def _count(self, node: fx.Node, made: list[Tensor]) -> None:
+        label, costs = self._label(node), self._costs
+        before = self.live.copy()
+        for storage in map(storage_of, made):
+            size = costs.allocated(storage.nbytes(), torch.device("cpu"))
+            self.labels[id(storage)] = label
+            self.live[label] += size
+            weakref.finalize(storage, self._free, id(storage), size)
+        if _adds_two_gradients(node):
+            self.moments.append(before)
+        else:
+            self.moments.append(self.live.copy())
+            if made and node.target is not _TABLE_GRADIENT:
+                self.moments[-1][label] += costs.scratch_bytes(node, Sizes())
+        self.times[label] += eager_time(node, costs)
+
+    def _free(self, key: int, size: int) -> None:
+        self.live[self.labels.pop(key)] -= size
+
+
+# Its scratch grows with the tokens, and the rule for an unknown op with the table.
+_TABLE_GRADIENT = torch.ops.aten.embedding_dense_backward.default
+
+
+def _adds_two_gradients(node: fx.Node) -> bool:
+    """Autograd adds a tied table's in place, unless a dispatch mode is on."""
+    running = torch._C._current_autograd_node()
+    is_after_lookup = running is not None and "Embedding" in running.name()
+    return is_after_lookup and node.target is torch.ops.aten.add.Tensor
+
+
+@contextmanager
+def _as_a_node(op: Any, args: Any, kwargs: Any, results: Any) -> Iterator[fx.Node]:
+    """The cost model reads graphs."""
+    graph = fx.Graph()
+
+    def given(tensor: Tensor) -> fx.Node:
+        source = graph.placeholder("operand")
+        source.meta["val"] = tensor
+        return source
+
+    node = graph.call_function(op, *tree_map_only(Tensor, given, (args, kwargs)))
+    node.meta["val"] = results
+    try:
+        yield node
+    finally:
+        # A graph is a cycle, so it would keep its tensors until a collection.
+        for each in graph.nodes:
+            each.meta.clear()
+
+
+def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    is_real = all(map(_has_values, tensors_in((args, kwargs))))
+    is_real &= torch.device(kwargs.get("device") or "cpu").type == "cpu"
+    needs_values = torch.Tag.data_dependent_output in op.tags
+    if is_real and (op.is_view or op._schema.is_mutable or needs_values):
+        return op(*args, **kwargs)
+    on_meta = tree_map_only(Tensor, _meta_of, (args, kwargs))
+    if any(each.name == "device" and each.kwarg_only for each in op._schema.arguments):
+        on_meta[1]["device"] = torch.device("meta")
+    try:
+        results = op(*on_meta[0], **on_meta[1])
+    except (NotImplementedError, RuntimeError):
+        if not (needs_values or torch.Tag.dynamic_output_shape in op.tags):
+            raise
+        if is_real:
+            return op(*args, **kwargs)
+        raise NeedsValues(f"{op} needs the values of an activation") from None
+    if is_real and all(map(_is_small, tensors_in(results))):
+        return op(*args, **kwargs)
+    if torch.Tag.inplace_view in op.tags:
+        return return_and_correct_aliasing(op, args, kwargs, Hollow(results))
+    written = zip(tensors_in(on_meta), tensors_in((args, kwargs)))
+    same = {id(meta): own for meta, own in written} if op._schema.is_mutable else {}
+    return tree_map_only(
+        Tensor, lambda t: same[id(t)] if id(t) in same else Hollow(t), results
+    )
+
+
+def _meta_of(tensor: Tensor) -> Tensor:
+    return tensor.meta if isinstance(tensor, Hollow) else meta_like(tensor).detach()
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return not (isinstance(tensor, Hollow) or tensor.is_meta)
+
+
+def _is_small(tensor: Tensor) -> bool:
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.nbytes <= (_MOST_FLOAT_BYTES if is_float else _MOST_INTEGER_BYTES)

@@ -1,0 +1,118 @@
+"""What a call of a block takes under ``compile=True``, with each of its plans."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..._core.budget import StockChoice
+from ..._core.forms import Forms
+from ..._core.graph.joint import JointGraph
+from ..._core.graph.nodes import tensors_of
+from ..._core.orders import Frugal, surrounded
+from ..._core.peak import PeakChoice, PeakPlanning
+from ..._core.reader import CannotModel
+from ..._core.rewrites.accumulation import with_offers
+from ..._core.rewrites.own_costs import own_costs
+from ..._core.rewrites.tiling import obligations_of
+from ..._regions.compiled import cause_of
+from ...solver import dp_knapsack_sliding_hirschberg
+from ..tracing import study, Traced
+from .eager_block import BlockCost, Call
+from .hollow import meta_like
+from .op_times import graph_time
+
+
+# Plans are made at these shares of the way from the lowest peak to the default plan's.
+_BETWEEN = (0, 0.25, 0.5, 0.75)
+
+
+class _Trace(NamedTuple):
+    eager: BlockCost
+    plans: list[BlockCost]  # none if the block cannot be compiled
+
+
+class PlannedBlocks:
+    """A trace takes seconds, so its plans are scaled to other sizes as eager's are."""
+
+    def __init__(self, traced: Traced, limit: int) -> None:
+        self._traced, self._limit = traced, limit
+        self._traces: dict[Hashable, list[_Trace]] = {}
+        self.failures: dict[str, str] = {}  # by the block's type
+
+    def plans(self, call: Call, runs: int) -> list[BlockCost]:
+        """Return the frugal plan, and then ever quicker ones."""
+        if not call.has_backward:
+            return [call.plain]
+        if call.signature not in self._traces:
+            self.trace(call, runs)
+        eager, plans = self._nearest(call)
+        if not plans:
+            return [call.checkpointed, call.plain]
+        scales = [new / (old or 1) for new, old in zip(call.plain, eager)]
+        cached = call.plain.cached
+        scaled = ([int(a * b) for a, b in zip(plan, scales)] for plan in plans)
+        return [BlockCost._make(each)._replace(cached=cached) for each in scaled]
+
+    def extrapolated(self, call: Call) -> int:
+        """Return how many bytes of the frugal plan's peak were scaled, not traced."""
+        if not call.has_backward or not (trace := self._nearest(call)).plans:
+            return 0
+        growth = call.plain.backward / (trace.eager.backward or 1)
+        return int(abs(growth - 1) * trace.plans[0].backward)
+
+    def trace(self, call: Call, runs: int) -> None:
+        args, kwargs = tree_map_only(Tensor, meta_like, call.inputs_without_cache)
+        traced = self._traced._replace(autocast=call.autocast)
+        analyse = functools.partial(self._plans_in, call, runs)
+        try:
+            plans = study(call.block.forward, args, kwargs, analyse, traced)
+        except (ValueError, CannotModel) as error:
+            plans, cause = [], cause_of(error.__cause__ or error)
+            self.failures[type(call.block).__name__] = cause
+        self._traces.setdefault(call.signature, []).append(_Trace(call.plain, plans))
+
+    def _nearest(self, call: Call) -> _Trace:
+        traces = self._traces[call.signature]
+        return min(traces, key=lambda t: abs(t.eager.backward - call.plain.backward))
+
+    def _plans_in(
+        self, call: Call, runs: int, stock: StockChoice, joint: JointGraph
+    ) -> list[BlockCost]:
+        costs = dataclasses.replace(
+            own_costs(call.accumulates), cpu_stands_for_gpu=self._traced.stands_in
+        )
+        time = graph_time(joint, costs)
+        if call.accumulates:
+            shapes = {each.shape for each in call.block.parameters()}
+            weights = (n for n in joint.gradient_of if tensors_of(n)[0].shape in shapes)
+            joint = with_offers(joint, set(weights))
+        order = Frugal.first(runs, self._limit)
+        surround = functools.partial(surrounded, order=order)
+
+        def plan(form: JointGraph, is_tiled: bool) -> PeakPlanning:
+            solver, obligations = dp_knapsack_sliding_hirschberg, obligations_of(form)
+            return PeakPlanning(form, obligations, costs, stock, solver, None, surround)
+
+        forms = Forms(joint, plan)
+        planning = forms.plain.planning
+        low, high = planning.planner.skeletons[0].peak, planning.planner.default.peak
+        limits = (low + int(share * (high - low)) for share in _BETWEEN)
+        further = (*map(planning.planner.within, limits), planning.planner.default)
+        choices = [planning.choice_of(each, None) for each in further]
+        found = [_cost(forms.choose_frugal(order.limit), time)]
+        for each in (_cost(choice, time) for choice in choices):
+            if each.time < found[-1].time:
+                found.append(each)
+        return found
+
+
+def _cost(choice: PeakChoice, time: float) -> BlockCost:
+    joint, (forward, held, backward) = choice.joint, choice.phases
+    given = joint.sizes.storages(joint.inputs)
+    ends = joint.sizes.storages([*joint.outputs, *joint.tangents])
+    outside = sum(size for storage, size in ends.items() if storage not in given)
+    return BlockCost(forward, held, backward - outside, time + choice.time)
