@@ -5,7 +5,7 @@ from support import python
 
 import torch
 import torch_overlay
-from torch_overlay._options import checked_options
+from torch_overlay._options import checked_options, parse_count
 from torch_overlay._step import capacity
 
 
@@ -156,3 +156,16 @@ def test_a_bad_value_of_compile_changes_nothing(value):
     with pytest.raises((TypeError, ValueError), match="compile must be True, False"):
         torch_overlay.apply(compile=value)
     assert not torch_overlay.status().active
+
+
+@pytest.mark.parametrize(
+    "given", [4096, 4096.0, "4096", " 4,096 ", "4_096", "4K"]
+)
+def test_a_count_is_read_as_people_type_it(given):
+    assert parse_count(given, "length") == 4096
+
+
+@pytest.mark.parametrize("given", [0, -1, 1.5, True, None, "", "4,09", "4.096", "many"])
+def test_what_is_no_count_is_refused(given):
+    with pytest.raises(ValueError, match="length must be a whole number"):
+        parse_count(given, "length")

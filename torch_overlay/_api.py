@@ -173,15 +173,15 @@ class Target:
         accumulate: int = 1,
         ranks: int = 1,
     ) -> WhatFits:
-        """Return the largest batch at ``length``, and the longest sequence at ``batch``.
+        """Return the largest batch at ``length``, and the longest length at ``batch``.
 
         It answers for a device of ``size``, with no recomputation, with every block
         checkpointed, and with ``compile=True``. The model may be on the meta device.
 
         ``loss(batch, length)`` makes inputs of those sizes on the CPU, calls the model
         and returns the loss. The default passes ``input_ids`` and ``labels``. For
-        inputs that have no length, ``length`` is None. ``accumulate`` counts the batches
-        in a step, and ``ranks`` those that shard the weights and the optimizer's state.
+        inputs that have no length, ``length`` is None. ``accumulate`` counts a step's
+        batches, and ``ranks`` those that shard the weights and the optimizer's state.
         """
         counts = {"batch": batch, "accumulate": accumulate, "ranks": ranks}
         counts |= {} if length is None and loss else {"length": length}  # type: ignore[dict-item]

@@ -10,6 +10,7 @@ import torch_overlay
 from torch.testing._internal.two_tensor import TwoTensor
 from torch_overlay._cli.models import build
 from torch_overlay._cli.probe import observe, Probe
+from torch_overlay._report.text import typed_size
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +149,7 @@ def test_an_unknown_target_is_named(settings):
 def test_a_plan_that_fits_is_what_training_takes(frontier, optimizer, given):
     size = frontier.fit("1GiB", given).total * 2 // 3
     fit = frontier.fit(size, given)
+    assert f'memory_limit="{typed_size(size)}"' in str(fit)
     assert fit and 0 < fit.point.recomputed < frontier.points[0].recomputed
 
     def train():

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,7 @@ def _answer(arguments: argparse.Namespace) -> bool:
     if getattr(config, "quantization_config", None):
         print("Its quantization is not modelled, so its weights are overstated.")
     optimizer = _optimizer(arguments.optimizer)
+    gc.freeze()  # or each collection would pass over all that was imported
     fits = target.what_fits(model, size, optimizer, length=length, loss=loss, **counts)
     if positions and any((w.length or 0) > positions > 0 for w in fits.ways.values()):
         print(f"Its config allows {positions:,} positions, and memory may allow more.")

@@ -80,11 +80,9 @@ def build(config: Any, dtype: torch.dtype) -> Any:
 def loss_of(model: Any) -> tuple[Callable[[int, Any], Tensor], bool]:
     """Return it, and whether its inputs have a length."""
     config, name = model.config, model.main_input_name
-    side = getattr(config, "image_size", None) or 224
-    image = (
-        getattr(config, "num_channels", 3),
-        *([side] * 2 if type(side) is int else side),
-    )
+    side: Any = getattr(config, "image_size", None) or 224
+    sides = [side] * 2 if isinstance(side, int) else list(side)
+    image = [getattr(config, "num_channels", 3), *sides]
     is_text = name == "input_ids"
     is_whole = type(model).__name__.endswith(
         ("SequenceClassification", "ImageClassification")
@@ -115,8 +113,8 @@ class _Adapted(nn.Module):
         super().__init__()
         widths = base.weight.shape[:: -1 if isinstance(base, nn.Linear) else 1]
         self.base = base
-        self.down = nn.Linear(widths[0], rank, bias=False, device="meta")
-        self.up = nn.Linear(rank, widths[1], bias=False, device="meta")
+        self.down = nn.Linear(widths[0], rank, bias=False, device=base.weight.device)
+        self.up = nn.Linear(rank, widths[1], bias=False, device=base.weight.device)
 
     @property
     def weight(self) -> Tensor:

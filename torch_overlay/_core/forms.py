@@ -20,7 +20,7 @@ from .rewrites.tiling import Request, Tiled, tiled
 _GPU_TILE_SHARES, _CPU_TILE_SHARES = (0.6, 0.3, 0.15, 0), (0.15, 0)
 # The time model is rough, so a form must lower a peak or a time at least to this.
 _WORTHWHILE = 0.95
-# A frugal plan tiles an MLP only if one of its wide tensors is this share of the limit.
+# A frugal plan tiles an MLP only if one of its wide tensors is this share of the room.
 _FELT_SHARE = 1 / 32
 
 
@@ -77,11 +77,11 @@ class Forms:
                 form = lowest
         return self._finish(form, form.planning.choose(limit))
 
-    def choose_frugal(self, limit: int) -> PeakChoice:
+    def choose_frugal(self, room: int) -> PeakChoice:
         """Return the lowest skeleton, with none of its room spent."""
         sizes = self._joint.sizes
         wide = (sizes.dense_bytes(n.meta["val"]) for n in mlps_in(self._joint))
-        mlps = self._has_mlps and max(wide) >= _FELT_SHARE * limit
+        mlps = self._has_mlps and max(wide) >= _FELT_SHARE * room
         form = self._lowest_by(lambda f: f.planning.planner.skeletons[0].peak, mlps)
         skeleton = form.planning.planner.skeletons[0]
         return self._finish(form, form.planning.choice_of(skeleton, None))

@@ -13,18 +13,21 @@ from .planner.surroundings import Load, Phase, Surroundings
 # A frugal plan allows for this many more runs than are expected, such as a second
 # forward or a loss outside the graph. That costs a single run little.
 _UNEXPECTED_RUNS = 0.5
+# It takes its room to be one part in this many of the limit, at least.
+_LEAST_ROOM = 16
 
 
 class Frugal(NamedTuple):
     """Keep an unknown step low, whatever that recomputes."""
 
     runs: int  # that are expected to hold their saved tensors at once
-    limit: int  # of the step; dynamic sizes are planned where it would be felt
+    room: int  # beside weights and state; dynamic sizes are planned where it is felt
 
     @classmethod
-    def first(cls, runs: int, limit: int) -> "Frugal":
+    def first(cls, runs: int, limit: int, taken: int) -> "Frugal":
+        room = max(limit - taken, limit // _LEAST_ROOM, 1)
         # Rounded, since "auto" may differ a little from one process to the next.
-        return cls(runs, 2 ** limit.bit_length() // 2)
+        return cls(runs, 2 ** room.bit_length() // 2)
 
 
 class Repeated(NamedTuple):

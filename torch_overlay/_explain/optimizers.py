@@ -35,9 +35,9 @@ def optimizer_bytes(
             is_fused, group["fused"] = True, False
         elif on_gpu and group.get("foreach", False) is None:
             group["foreach"] = True
-    stepper.step()
-    with _Allocations() as allocations:
-        stepper.step()
+    for _ in range(2):  # the first makes the state
+        with _Allocations() as allocations:
+            stepper.step()
     held = (
         t for t in tree_leaves(list(stepper.state.values())) if isinstance(t, Tensor)
     )
@@ -77,6 +77,8 @@ class _Allocations(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return 1.0  # Adafactor reads each weight's norm
         results = op(*args, **kwargs or {})
         if not any(each.alias_info for each in op._schema.returns):
             for result in tree_leaves(results):

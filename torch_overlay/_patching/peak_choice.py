@@ -78,7 +78,7 @@ def choose_for_peak(
         if limit is not None:
             return limiter.for_all_sizes(limit, choose)
         if isinstance(order, Frugal):
-            return choose(_sizes_near(order.limit, current))
+            return choose(_sizes_near(order.room, current))
         return choose(joint.sizes)
     except CannotModel as cause:
         _raise_if_bug(cause)
@@ -141,7 +141,7 @@ def _choose_at(
                 return safe
         return within(order, order.limit)
     if isinstance(order, Frugal):
-        choice = forms(order).choose_frugal(order.limit)
+        choice = forms(order).choose_frugal(order.room)
     elif isinstance(order, Repeated) and order.runs > 1:
         choice = forms(order).choose(None, budget)
     else:
@@ -151,7 +151,7 @@ def _choose_at(
     return forms(None).choose(limit, 0 if isinstance(order, Frugal) else None)
 
 
-def _sizes_near(limit: int, current: Partitioning) -> Sizes:
+def _sizes_near(room: int, current: Partitioning) -> Sizes:
     """At a small batch, the gradients hide what a plan saves. Return a large one."""
     joint = current.joint
     varying = DynamicSizes(joint).varying
@@ -162,7 +162,7 @@ def _sizes_near(limit: int, current: Partitioning) -> Sizes:
             {s: int(min(v.traced * each, v.most)) for s, v in varying.items()}
         )
         made = (node for node in current.default if node.op != "placeholder")
-        if sizes.total_bytes(made) * current.order.runs >= limit:
+        if sizes.total_bytes(made) * current.order.runs >= room:
             break
     return sizes
 

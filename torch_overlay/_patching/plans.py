@@ -65,7 +65,9 @@ def compile_graph(
     owner, runs = traced_frame.like_modules()
     runs = getattr(state.block.get(), "runs", runs)
     trace = Trace(functools.partial(stock, backend, **kwargs), module, inputs)
-    first = Compiling(name, runner.first_order(runs), traced_inputs())
+    weights = (each for each in inputs if isinstance(each, torch.nn.Parameter))
+    trained = sum(w.numel() * w.itemsize for w in weights if w.requires_grad)
+    first = Compiling(name, runner.first_order(runs, trained), traced_inputs())
     first.may_skip_inductor = _may_skip_inductor(training, trace, devices)
     plan = _plan(first, compile)
     if first.footprint is None:

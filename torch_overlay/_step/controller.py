@@ -63,8 +63,11 @@ class Controller:
         self._trains_in_backward = False
         self._begin_pass()
 
-    def first_order(self, expected_runs: int) -> Order:
-        return Frugal.first(expected_runs, self._limit)
+    def first_order(self, expected_runs: int, trained_bytes: int) -> Order:
+        """``trained_bytes`` are those of one run's weights."""
+        to_come = self.monitor.copies_to_come * expected_runs * trained_bytes
+        taken = self.monitor.live_bytes() + to_come
+        return Frugal.first(expected_runs, self._limit, taken)
 
     def evaluation_order(self) -> Order:
         """It is compiled once, so it leaves most of the room to what may come."""

@@ -16,7 +16,7 @@ class RepeatCounter:
         self._in_pass: set[Graph] = set()
         self._due: dict[Graph, int] = {}
 
-    def first_order(self, expected_runs: int) -> Order:
+    def first_order(self, expected_runs: int, trained_bytes: int) -> Order:
         return Repeated(expected_runs)
 
     def run(self, graph: Graph, sizes: Values, args: Sequence[Any]) -> Any:

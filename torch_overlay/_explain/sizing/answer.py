@@ -35,7 +35,8 @@ class WhatFits:
 
     def __repr__(self) -> str:
         parts = [self._heading, self._table() * bool(self), "\n".join(self._notes)]
-        line = f'torch_overlay.apply(compile=True, memory_limit="{typed_size(self.limit)}")'
+        limit = typed_size(self.limit)
+        line = f'torch_overlay.apply(compile=True, memory_limit="{limit}")'
         return "\n\n".join(filter(None, [*parts, line * bool(self)]))
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:

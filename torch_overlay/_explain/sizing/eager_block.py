@@ -110,7 +110,7 @@ def signature_of(inputs: Any) -> tuple[Hashable, Hashable]:
     """Return what decides a graph apart from its sizes, and those sizes."""
     leaves, layout = tree_flatten(inputs)
 
-    def trait(item: Any) -> Hashable:
+    def trait(item: Any) -> Any:
         if isinstance(item, Tensor):
             return item.dtype, item.dim(), item.requires_grad
         return item if isinstance(item, (bool, str)) else type(item)

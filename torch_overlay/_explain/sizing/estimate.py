@@ -34,6 +34,8 @@ class Sizes(NamedTuple):
 _GATHERED_BLOCKS = 3
 # A block is traced again if more of the pass's bytes than this share were scaled.
 _MOST_EXTRAPOLATED = 0.03
+# Measured on the CPU, a pass takes up to this share more than its moments add up to.
+_MARGIN = 0.025
 
 
 @dataclass
@@ -50,7 +52,7 @@ class Estimator:
         """Return the least that the forward and backward need, with all that rests."""
         outline = self.outliner.outline(*sizes)
         lowest = [each[0] for each in self._options(way, outline)]
-        return self._walk(way, outline, lowest, 0, {})
+        return self._with_margin(self._walk(way, outline, lowest, 0, {}))
 
     def peak(self, way: Way, sizes: Sizes) -> int:
         return max(self.pass_peak(way, sizes), self.resting.least)
@@ -59,7 +61,7 @@ class Estimator:
         """Return the peak of ``compile=True`` with PyTorch's default plans."""
         outline = self.outliner.outline(*sizes)
         default = [each[-1] for each in self._options(Way.COMPILE, outline)]
-        return self._walk(Way.COMPILE, outline, default, 0, {})
+        return self._with_margin(self._walk(Way.COMPILE, outline, default, 0, {}))
 
     def time(self, way: Way, sizes: Sizes) -> float:
         """Return a token's share of a step on the quickest plans that fit."""
@@ -101,6 +103,9 @@ class Estimator:
     def _rest(self) -> int:
         weights, trained, state, _ = self.resting
         return weights + state + trained * (self.accumulate > 1)
+
+    def _with_margin(self, peak: int) -> int:
+        return peak + int(_MARGIN * (peak - self._rest))
 
     def _options(self, way: Way, outline: Outline) -> list[Sequence[BlockCost]]:
         runs = Counter(run.call for run in outline.runs)

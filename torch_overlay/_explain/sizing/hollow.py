@@ -1,8 +1,8 @@
 """Running a model eagerly on tensors with no values, and counting their bytes.
 
 Fake tensors would not do. A library that sees one takes its path for tracing, where
-``transformers`` builds a mask that grows with the square of the length. Here small
-integer tensors are real, so the model decides as it does in training.
+``transformers`` builds a mask that grows with the square of the length. Here the
+tokens, positions and masks are real, so the model decides as it does in training.
 """
 
 import weakref
@@ -16,7 +16,7 @@ from torch import fx, nn, Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._python_dispatch import return_and_correct_aliasing, TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from ..._core.costs.model import CostModel
 from ..._core.graph.sizes import Sizes
@@ -24,8 +24,8 @@ from ..gpu_stand_in import cpu_as_gpu
 from .op_times import eager_time, is_gpu
 
 
-# Results up to these sizes are computed. Integers are tokens, positions and masks.
-_MOST_INTEGER_BYTES, _MOST_FLOAT_BYTES = 2**24, 2**12
+# Results up to this size are computed, if no weight goes into them.
+_MOST_REAL_BYTES = 2**24
 
 
 class NeedsValues(ValueError):
@@ -39,10 +39,9 @@ class Hollow(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, meta: Tensor) -> "Hollow":
-        layout: Any = meta.shape, meta.stride(), meta.storage_offset()
-        made: Any = Tensor._make_wrapper_subclass(
-            cls, *layout, dtype=meta.dtype, device="cpu"
-        )
+        wrap: Any = Tensor._make_wrapper_subclass
+        layout = meta.shape, meta.stride(), meta.storage_offset()
+        made = wrap(cls, *layout, dtype=meta.dtype, device="cpu")
         made.meta = meta
         return made
 
@@ -120,9 +119,9 @@ class Tape(TorchDispatchMode):
         self, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         results = _run(op, args, kwargs := kwargs or {})
-        if op.is_view or not (made := tensors_in(results)):
+        if op.is_view or not (made := _operands(results)):
             return results
-        given = {id(storage_of(each)) for each in tensors_in((args, kwargs))}
+        given = {id(storage_of(each)) for each in _operands((args, kwargs))}
         is_new = [id(storage_of(each)) not in given for each in made]
         if any(is_new) or op._schema.is_mutable:
             with _as_a_node(op, args, kwargs, results) as node:
@@ -170,7 +169,7 @@ def _as_a_node(op: Any, args: Any, kwargs: Any, results: Any) -> Iterator[fx.Nod
         source.meta["val"] = tensor
         return source
 
-    node = graph.call_function(op, *tree_map_only(Tensor, given, (args, kwargs)))
+    node = graph.call_function(op, *_mapped(given, (args, kwargs)))
     node.meta["val"] = results
     try:
         yield node
@@ -181,12 +180,12 @@ def _as_a_node(op: Any, args: Any, kwargs: Any, results: Any) -> Iterator[fx.Nod
 
 
 def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    is_real = all(map(_has_values, tensors_in((args, kwargs))))
+    is_real = all(map(_has_values, _operands((args, kwargs))))
     is_real &= torch.device(kwargs.get("device") or "cpu").type == "cpu"
     needs_values = torch.Tag.data_dependent_output in op.tags
     if is_real and (op.is_view or op._schema.is_mutable or needs_values):
         return op(*args, **kwargs)
-    on_meta = tree_map_only(Tensor, _meta_of, (args, kwargs))
+    on_meta = _mapped(_meta_of, (args, kwargs))
     if any(each.name == "device" and each.kwarg_only for each in op._schema.arguments):
         on_meta[1]["device"] = torch.device("meta")
     try:
@@ -196,16 +195,17 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise
         if is_real:
             return op(*args, **kwargs)
-        raise NeedsValues(f"{op} needs the values of an activation") from None
-    if is_real and all(map(_is_small, tensors_in(results))):
+        raise NeedsValues(
+            f"{op} needs the values of an activation, and none are computed. Control "
+            "flow or sizes that depend on them cannot be estimated."
+        ) from None
+    if is_real and all(map(_is_small, _operands(results))):
         return op(*args, **kwargs)
     if torch.Tag.inplace_view in op.tags:
         return return_and_correct_aliasing(op, args, kwargs, Hollow(results))
-    written = zip(tensors_in(on_meta), tensors_in((args, kwargs)))
+    written = zip(_operands(on_meta), _operands((args, kwargs)))
     same = {id(meta): own for meta, own in written} if op._schema.is_mutable else {}
-    return tree_map_only(
-        Tensor, lambda t: same[id(t)] if id(t) in same else Hollow(t), results
-    )
+    return _mapped(lambda t: same[id(t)] if id(t) in same else Hollow(t), results)
 
 
 def _meta_of(tensor: Tensor) -> Tensor:
@@ -217,5 +217,22 @@ def _has_values(tensor: Tensor) -> bool:
 
 
 def _is_small(tensor: Tensor) -> bool:
-    is_float = tensor.is_floating_point() or tensor.is_complex()
-    return tensor.nbytes <= (_MOST_FLOAT_BYTES if is_float else _MOST_INTEGER_BYTES)
+    return tensor.nbytes <= _MOST_REAL_BYTES
+
+
+def _mapped(function: Callable[[Tensor], Any], item: Any) -> Any:
+    """An op's arguments nest only plainly, and this is quicker than a pytree."""
+    if isinstance(item, Tensor):
+        return function(item)
+    if isinstance(item, (list, tuple)):
+        parts = [_mapped(function, each) for each in item]
+        return parts if isinstance(item, list) else tuple(parts)
+    if isinstance(item, dict):
+        return {name: _mapped(function, each) for name, each in item.items()}
+    return item
+
+
+def _operands(item: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    _mapped(found.append, item)
+    return found

@@ -1,5 +1,6 @@
 """Finding the largest size whose peak is within a limit, in few tries."""
 
+import math
 from collections.abc import Callable
 
 
@@ -9,22 +10,23 @@ _DIGITS = 7
 _MOST_GROWTH = 1024
 
 
-def largest(peak: Callable[[int], float], limit: int, start: int) -> int:
+def largest(peak: Callable[[int], float], limit: int, starts: list[int]) -> int:
     """Return 0 if even 1 is over. The peak must not fall as the size grows.
 
     Peaks are nearly linear, so a secant lands beside the answer.
     """
-    tried = [(start, peak(start))]
-    low, high = (start, None) if tried[0][1] <= limit else (0, start)
-    while high is None or _next(low) < high:
+    tried = [(start, peak(start)) for start in dict.fromkeys(starts)]
+    high = min((size for size, at in tried if at > limit), default=None)
+    low = max((size for size, _ in tried if size < (high or math.inf)), default=0)
+    while high is None or next_size(low) < high:
         guess = 2 * low if high is None else (low + high) // 2
         (a, at_a), (b, at_b) = tried[-2:] if tried[1:] else 2 * tried
         # Every fourth try halves, so that a kink cannot stall the search.
         is_due = high is not None and len(tried) % 4 == 0
-        if at_a != at_b and at_a + at_b < float("inf") and not is_due:
+        if at_a != at_b and at_a + at_b < math.inf and not is_due:
             guess = int(b + (limit - at_b) * (b - a) / (at_b - at_a))
         most = _MOST_GROWTH * low if high is None else high - 1
-        size = max(rounded_down(max(min(guess, most), 1)), _next(low))
+        size = max(rounded_down(max(min(guess, most), 1)), next_size(low))
         tried.append((size, peak(size)))
         low, high = (size, high) if tried[-1][1] <= limit else (low, size)
     return low
@@ -34,7 +36,7 @@ def rounded_down(size: int) -> int:
     return size - size % _grain(size)
 
 
-def _next(size: int) -> int:
+def next_size(size: int) -> int:
     return rounded_down(size) + _grain(size)
 
 

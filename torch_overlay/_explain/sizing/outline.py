@@ -32,7 +32,7 @@ class Run(NamedTuple):
 class Moment(NamedTuple):
     live: Counter[str]  # the bytes outside the blocks, by their labels
     event: Literal["", "forward", "head", "middle", "head's backward", "backward"] = ""
-    index: int = 0  # of the run or the head
+    number: int = 0  # of the run or the head
 
 
 @dataclass
@@ -61,9 +61,8 @@ class Outliner:
         inside = {id(m) for block in self._blocks for m in block.modules()}
         every = dict.fromkeys(each for model in models for each in model.modules())
         self._outside = outside = [each for each in every if id(each) not in inside]
-        self._heads = [each.weight for each in outside if finding.is_head(each)] or [
-            table for each in outside for _, table in finding.tables_in(each)
-        ]
+        heads: list[Any] = [each.weight for each in outside if finding.is_head(each)]
+        self._heads = heads or [t for m in outside for _, t in finding.tables_in(m)]
         self._tables = [m.weight for m in outside if isinstance(m, nn.Embedding)]
         self.outer_weights = list({w: 0 for m in outside for w in m.parameters(False)})
         self.outline = functools.cache(self._outline)

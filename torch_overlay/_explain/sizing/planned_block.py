@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..._core.budget import StockChoice
+from ..._core.costs.model import CostModel
 from ..._core.forms import Forms
 from ..._core.graph.joint import JointGraph
 from ..._core.graph.nodes import tensors_of
@@ -22,24 +24,35 @@ from ..._regions.compiled import cause_of
 from ...solver import dp_knapsack_sliding_hirschberg
 from ..tracing import study, Traced
 from .eager_block import BlockCost, Call
-from .hollow import meta_like
+from .hollow import meta_like, tensors_in
 from .op_times import graph_time
 
 
 # Plans are made at these shares of the way from the lowest peak to the default plan's.
 _BETWEEN = (0, 0.25, 0.5, 0.75)
+# Inductor's kernels were measured to hold up to this much more than their simulation.
+_INDUCTOR_MARGIN = 0.3
 
 
 class _Trace(NamedTuple):
-    eager: BlockCost
+    call: Call
     plans: list[BlockCost]  # none if the block cannot be compiled
+
+    def distance(self, other: Call) -> float:
+        """A few long rows are unlike many short ones that take as much."""
+        pairs = zip(_measures(other), _measures(self.call))
+        return max(abs(new / (old or 1) - 1) for new, old in pairs)
+
+
+def _measures(call: Call) -> tuple[int, ...]:
+    return call.plain.backward, *(each.numel() for each in tensors_in(call.inputs)[:1])
 
 
 class PlannedBlocks:
     """A trace takes seconds, so its plans are scaled to other sizes as eager's are."""
 
-    def __init__(self, traced: Traced, limit: int) -> None:
-        self._traced, self._limit = traced, limit
+    def __init__(self, traced: Traced, limit: int, taken: int) -> None:
+        self._traced, self._limit, self._taken = traced, limit, taken
         self._traces: dict[Hashable, list[_Trace]] = {}
         self.failures: dict[str, str] = {}  # by the block's type
 
@@ -49,10 +62,10 @@ class PlannedBlocks:
             return [call.plain]
         if call.signature not in self._traces:
             self.trace(call, runs)
-        eager, plans = self._nearest(call)
+        traced, plans = self._nearest(call)
         if not plans:
             return [call.checkpointed, call.plain]
-        scales = [new / (old or 1) for new, old in zip(call.plain, eager)]
+        scales = [new / (old or 1) for new, old in zip(call.plain, traced.plain)]
         cached = call.plain.cached
         scaled = ([int(a * b) for a, b in zip(plan, scales)] for plan in plans)
         return [BlockCost._make(each)._replace(cached=cached) for each in scaled]
@@ -61,23 +74,23 @@ class PlannedBlocks:
         """Return how many bytes of the frugal plan's peak were scaled, not traced."""
         if not call.has_backward or not (trace := self._nearest(call)).plans:
             return 0
-        growth = call.plain.backward / (trace.eager.backward or 1)
-        return int(abs(growth - 1) * trace.plans[0].backward)
+        return int(trace.distance(call) * trace.plans[0].backward)
 
     def trace(self, call: Call, runs: int) -> None:
         args, kwargs = tree_map_only(Tensor, meta_like, call.inputs_without_cache)
         traced = self._traced._replace(autocast=call.autocast)
         analyse = functools.partial(self._plans_in, call, runs)
         try:
-            plans = study(call.block.forward, args, kwargs, analyse, traced)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module="torch._dynamo")
+                plans = study(call.block.forward, args, kwargs, analyse, traced)
         except (ValueError, CannotModel) as error:
             plans, cause = [], cause_of(error.__cause__ or error)
             self.failures[type(call.block).__name__] = cause
-        self._traces.setdefault(call.signature, []).append(_Trace(call.plain, plans))
+        self._traces.setdefault(call.signature, []).append(_Trace(call, plans))
 
     def _nearest(self, call: Call) -> _Trace:
-        traces = self._traces[call.signature]
-        return min(traces, key=lambda t: abs(t.eager.backward - call.plain.backward))
+        return min(self._traces[call.signature], key=lambda each: each.distance(call))
 
     def _plans_in(
         self, call: Call, runs: int, stock: StockChoice, joint: JointGraph
@@ -90,7 +103,7 @@ class PlannedBlocks:
             shapes = {each.shape for each in call.block.parameters()}
             weights = (n for n in joint.gradient_of if tensors_of(n)[0].shape in shapes)
             joint = with_offers(joint, set(weights))
-        order = Frugal.first(runs, self._limit)
+        order = Frugal.first(runs, self._limit, self._taken)
         surround = functools.partial(surrounded, order=order)
 
         def plan(form: JointGraph, is_tiled: bool) -> PeakPlanning:
@@ -103,16 +116,18 @@ class PlannedBlocks:
         limits = (low + int(share * (high - low)) for share in _BETWEEN)
         further = (*map(planning.planner.within, limits), planning.planner.default)
         choices = [planning.choice_of(each, None) for each in further]
-        found = [_cost(forms.choose_frugal(order.limit), time)]
-        for each in (_cost(choice, time) for choice in choices):
+        found = [_cost(forms.choose_frugal(order.room), time, costs)]
+        for each in (_cost(choice, time, costs) for choice in choices):
             if each.time < found[-1].time:
                 found.append(each)
         return found
 
 
-def _cost(choice: PeakChoice, time: float) -> BlockCost:
+def _cost(choice: PeakChoice, time: float, costs: CostModel) -> BlockCost:
     joint, (forward, held, backward) = choice.joint, choice.phases
     given = joint.sizes.storages(joint.inputs)
     ends = joint.sizes.storages([*joint.outputs, *joint.tangents])
     outside = sum(size for storage, size in ends.items() if storage not in given)
+    margin = _INDUCTOR_MARGIN * costs.inductor
+    forward, backward = (n + int(margin * (n - held)) for n in (forward, backward))
     return BlockCost(forward, held, backward - outside, time + choice.time)

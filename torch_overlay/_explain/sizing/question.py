@@ -21,7 +21,7 @@ from ..tracing import modules_used_by, Traced
 from .answer import WayToTrain, WhatFits
 from .estimate import Estimator, Sizes, Way
 from .hollow import NeedsValues
-from .largest import largest
+from .largest import largest, next_size
 from .outline import Outliner, replaced, Step
 from .planned_block import PlannedBlocks
 from .resting import Resting, resting_of
@@ -55,7 +55,7 @@ class Question:
         step = functools.partial(_under_autocast, loss, self.traced.autocast)
         self._estimator = Estimator(
             Outliner(self._models, step, costs, adds_in_place),
-            PlannedBlocks(self.traced, self._limit),
+            PlannedBlocks(self.traced, self._limit, sum(resting[:3])),
             resting,
             dataclasses.replace(costs, inductor=self.traced.backend == "inductor"),
             *(self._limit, self.accumulate, self.ranks),
@@ -65,8 +65,8 @@ class Question:
     def answer(self) -> WhatFits:
         resting = self._estimator.resting
         if resting.least > self._limit:
-            notes = (_shortfall(resting, self._limit, self.size),)
-            return WhatFits(self._limit, *self.given, {}, self._heading(), notes, dict)
+            why = (_shortfall(resting, self._limit, self.size),)
+            return WhatFits(self._limit, *self.given, {}, self._heading(), why, dict)
         with self._in_training():
             self._estimator.outliner.outline(*self.given)  # raises the model's errors
             batches, lengths = self._search("batch"), self._search("length")
@@ -133,7 +133,7 @@ class Question:
                     self._refusals[sizes] = str(error) or "an assertion fails"
             return math.inf if sizes in self._refusals else peak(sizes)
 
-        return largest(at, self._limit, start)
+        return largest(at, self._limit, [getattr(self.given, axis), start])
 
     def _timed(self, column: dict[Way, Sizes]) -> dict[Way, float | None]:
         unit = self._unit(column)
@@ -197,14 +197,14 @@ class Question:
             yield f"compile=True checkpoints {name} eagerly, since {cause}."
         if read_by := estimator.outliner.outline(*self.given).logits.read_by:
             yield f"The loss is not tiled, since {read_by} needs all of the logits."
-        for axis, column in enumerate((batches, lengths)):
-            top = max(column.values(), key=lambda sizes: sizes[axis] or 0)
-            above = [s for s in self._refusals if s[1 - axis] == top[1 - axis]]
-            if above and (first := min(above))[axis] <= 1.02 * top[axis] + 1:  # type: ignore[operator]
-                yield (
-                    f"The search stops where the model fails, at a {Sizes._fields[axis]} "
-                    f"of {first[axis]:,}: {self._refusals[first]:.200}"
-                )
+        yield from self._ends_of_searches(batches, "batch")
+        yield from self._ends_of_searches(lengths, "length")
+
+    def _ends_of_searches(self, column: dict[Way, Sizes], axis: str) -> Iterator[str]:
+        for size in sorted({getattr(each, axis) or 0 for each in column.values()}):
+            above = self.given._replace(**{axis: next_size(size)})
+            if cause := self._refusals.get(above):
+                yield f"The search ends at a {axis} of {size:,}. Above it: {cause:.200}"
 
 
 def _under_autocast(loss: Step, dtype: torch.dtype | None, *sizes: Any) -> Tensor:

@@ -79,7 +79,7 @@ class Head(NamedTuple):
 
 
 class Logits:
-    """Labels ops as they run. The first heads of a pass are taken to be its only ones."""
+    """Labels the ops outside the blocks, as they run."""
 
     def __init__(
         self, weights: Iterable[Tensor], tables: Iterable[Tensor], accumulates: bool

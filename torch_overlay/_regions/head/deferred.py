@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..._step.runs import retains_graph
 from .expression import has_changed, Product, Source, without_gradient
-from .reductions import REDUCTIONS
 from .history import Call, replayed
+from .reductions import REDUCTIONS
 from .row_rules import classes_mask, extended, functional_of, Trained, Wide
 from .snapshots import snapshot
 from .tiles import SECOND_BACKWARD, Subject

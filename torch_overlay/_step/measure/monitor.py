@@ -90,11 +90,15 @@ class Monitor:
         """False while gradients await the first update, which makes the state."""
         return set(self._state_sizes.values()) != {None} or not self._awaits_update()
 
-    def bytes_to_come(self) -> int:
+    @property
+    def copies_to_come(self) -> int:
         """Allow for the gradients, and for Adam's state until an optimizer steps."""
+        return 1 if any(self._state_sizes.values()) else 3
+
+    def bytes_to_come(self) -> int:
         if not self._is_metered or self._refusals:
             return self.limit
-        return self._trained_bytes * (1 if any(self._state_sizes.values()) else 3)
+        return self._trained_bytes * self.copies_to_come
 
     def may_hold_gradients(self) -> bool:
         return not self._state_sizes or self._awaits_update()

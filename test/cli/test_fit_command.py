@@ -1,0 +1,111 @@
+import json
+import re
+import sys
+
+import pytest
+from support import needs_transformers
+
+import torch
+import torch_overlay
+from torch_overlay._cli import from_config
+from torch_overlay._cli.main import main
+
+
+pytestmark = needs_transformers
+
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 256,
+    "intermediate_size": 1024,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 4,
+    "max_position_embeddings": 512,
+    "vocab_size": 4096,
+    "torch_dtype": "bfloat16",
+}
+
+
+@pytest.fixture
+def fit(tmp_path, monkeypatch, capsys):
+    """Returns the exit status or message, and what was printed."""
+
+    def run(*words, config=CONFIG, encoding="utf-8", path=tmp_path):
+        text = config if isinstance(config, str) else json.dumps(config)
+        (tmp_path / "config.json").write_text(text, encoding)
+        monkeypatch.setattr(sys, "argv", ["", "fit", str(path), *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, capsys.readouterr().out
+
+    return run
+
+
+def test_it_prints_a_table_and_the_line_to_paste(fit, tmp_path):
+    pytest.importorskip("matplotlib")
+    flags = "--lora", 8, "--accumulate", 4, "--ranks", 2, "--plot", tmp_path / "a.png"
+    status, printed = fit("1 GiB", *flags)
+    assert status == 0 and (tmp_path / "a.png").exists()
+    assert "LlamaForCausalLM in bfloat16 with LoRA of rank 8" in printed
+    assert "4 batches to a step, one of 2 ranks" in printed
+    assert "batch x 512" in printed and "allows 512 positions" in printed
+    assert printed.endswith('apply(compile=True, memory_limit="912MiB")\n')
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_weights_that_do_not_fit_are_told_by_how_much(fit, encoding, tmp_path):
+    status, printed = fit("10MiB", encoding=encoding, path=tmp_path / "config.json")
+    weights = 2 * (2 * 4096 * 256 + 4 * (4 * 256**2 + 3 * 256 * 1024 + 512) + 256)
+    assert status == 1 and "The weights alone do not fit" in printed
+    assert f"{weights / 2**20 - 10:.2f} MiB over the device" in printed
+
+
+def test_the_type_can_be_chosen_and_quantization_is_owned_up_to(fit):
+    config = CONFIG | {"quantization_config": {"quant_method": "awq"}}
+    printed = fit("10MiB", "--dtype", "FP32", config=config)[1]
+    assert "Weights take 24.01 MiB" in printed
+    assert "quantization is not modelled" in printed
+
+
+@pytest.mark.parametrize(
+    "words, config, cause",
+    [
+        (["1GiB"], "hidden_size: 64", "cannot be read as JSON"),
+        (["1GiB"], [CONFIG], "it has no model_type"),
+        (["1GiB"], {"peft_type": "LORA"}, "it has no model_type"),
+        (["1GiB"], {"model_type": "nobodys"}, "'nobodys', which transformers"),
+        (["1GiB"], CONFIG | {"hidden_size": "wide"}, "transformers (refuses|cannot)"),
+        (["1GiB"], {"model_type": "encodec"}, "no encodec model with a loss"),
+        (["1GiB", "--length", 8], {"model_type": "vit"}, "have no --length"),
+        (["80"], CONFIG, "has no unit: write 80GiB"),
+        (["80Gb"], CONFIG, "could mean bits"),
+        (["1GiB", "--batch", "two"], CONFIG, "--batch must be a whole number"),
+        (["1GiB", "--dtype", "int4"], CONFIG, "--dtype must be one of"),
+        (["1GiB", "--optimizer", "adamw_8bit"], CONFIG, "optimizer must be"),
+    ],
+)
+def test_bad_input_gets_one_line(fit, words, config, cause):
+    message, _ = fit(*words, config=config)
+    assert re.search(cause, message) and "\n" not in message
+
+
+def test_a_missing_file_or_package_is_named(fit, monkeypatch):
+    assert "Qwen/Qwen3-4B does not exist" in fit("1GiB", path="Qwen/Qwen3-4B")[0]
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install transformers" in fit("1GiB")[0]
+
+
+@pytest.mark.slow
+def test_its_lora_takes_what_pefts_does(tmp_path):
+    peft = pytest.importorskip("peft")
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    config = from_config.read_config(tmp_path)
+    own, theirs = (from_config.build(config, torch.bfloat16) for _ in range(2))
+    from_config.add_lora(own, 8)
+    peft.get_peft_model(theirs, peft.LoraConfig(r=8, target_modules="all-linear"))
+    found = [
+        torch_overlay.Target().what_fits(each, "1GiB", batch=8, length=512).ways
+        for each in (own, theirs)
+    ]
+    peaks = [[way.peak for way in each.values()] for each in found]
+    assert peaks[0] == pytest.approx(peaks[1], rel=0.02)

@@ -1,0 +1,142 @@
+"""Trains small models at the sizes that what_fits() names, counting every byte."""
+
+import json
+import math
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import transformers as hf
+from benchmarks.tensor_bytes import start_afresh, take_peak
+from support import avoid_gloos_deadlock
+
+import torch
+import torch_overlay
+from torch_overlay._cli.from_config import add_lora, loss_of
+from torch_overlay._regions.finding import blocks_in
+
+
+RANKS = int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def llama():
+    """Its head is tied, and its logits are the floor of checkpointing."""
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
+    config = hf.LlamaConfig(
+        vocab_size=4096, num_hidden_layers=4, tie_word_embeddings=True, **sizes
+    )
+    return hf.LlamaForCausalLM(config), {"size": "24MiB", "length": 64}
+
+
+def wide_llama():
+    """Its weights and their state take most of the limit."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+    config = hf.LlamaConfig(vocab_size=2048, num_hidden_layers=6, **sizes)
+    return hf.LlamaForCausalLM(config), {"size": "128MiB", "length": 64}
+
+
+def gpt2():
+    """With dropout, the CPU's attention holds its scores."""
+    config = hf.GPT2Config(vocab_size=1024, n_embd=64, n_layer=3, n_head=4)
+    return hf.GPT2LMHeadModel(config), {"size": "40MiB", "length": 64, "accumulate": 2}
+
+
+def vit():
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
+    config = hf.ViTConfig(num_hidden_layers=4, image_size=32, patch_size=4, **sizes)
+    return hf.ViTForImageClassification(config), {"size": "20MiB", "length": None}
+
+
+def qwen_with_lora():
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4}
+    config = hf.Qwen3Config(
+        vocab_size=2048,
+        num_hidden_layers=5,
+        num_key_value_heads=2,
+        head_dim=16,
+        **sizes,
+    )
+    add_lora(model := hf.Qwen3ForCausalLM(config), 4)
+    return model, {"size": "24MiB", "length": 64}
+
+
+def t5():
+    sizes = {
+        "d_model": 64,
+        "d_ff": 256,
+        "d_kv": 16,
+        "num_heads": 4,
+        "dropout_rate": 0.0,
+    }
+    config = hf.T5Config(
+        vocab_size=2048, num_layers=3, decoder_start_token_id=0, **sizes
+    )
+    return hf.T5ForConditionalGeneration(config), {"size": "48MiB", "length": 32}
+
+
+def peaks(make, batch, length, way, limit=None):
+    model, settings = make()
+    loss = loss_of(model)[0]
+    if RANKS > 1:
+        for each in (*blocks_in(model), model):
+            torch.distributed.fsdp.fully_shard(each)
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer, found = torch.optim.AdamW(trained), []
+    if way == "checkpointing":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    elif way == "compile=True":
+        torch.compiler.reset()
+        torch_overlay.apply(compile=BACKEND, memory_limit=limit)
+    start_afresh()
+    for _ in range(4 if limit else 2):
+        for _ in range(settings.get("accumulate", 1)):
+            loss(batch, length).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        found.append(take_peak())
+    if limit:
+        assert all(b.is_compiled for b in torch_overlay.status().models[0].blocks)
+        torch_overlay.revert()
+        torch.compiler.reset()
+    return found
+
+
+def shares_of_the_limit(make, axes):
+    """For each way, the peak at the named size, and the least at 15% more."""
+    with torch.device("meta"):
+        model, settings = make()
+    target = torch_overlay.Target("cpu", BACKEND)
+    fits = target.what_fits(
+        model, batch=4, loss=loss_of(model)[0], ranks=RANKS, **settings
+    )
+    shares = {}
+    for name in ("no recomputation", "checkpointing", "compile=True"):
+        way, is_ours = fits.ways[name], name == "compile=True"
+        for axis in axes if fits.length else axes[:1]:
+            named = {
+                "batch": fits.batch,
+                "length": fits.length,
+                axis: getattr(way, axis),
+            }
+            larger = named | {axis: math.ceil(1.15 * named[axis])}
+            at_named = peaks(make, **named, way=name, limit=is_ours and fits.limit)
+            at_larger = peaks(make, **larger, way=name, limit=is_ours and "1KiB")
+            shares[f"{name}, {axis} {named[axis]}"] = (
+                max(at_named) / fits.limit,
+                min(at_larger[1:]) / fits.limit,
+            )
+    return shares
+
+
+if __name__ == "__main__":
+    out, BACKEND, axes, *names = sys.argv[1:]
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    if RANKS > 1:
+        import torch.distributed.fsdp
+
+        avoid_gloos_deadlock()
+        torch.distributed.init_process_group("gloo")
+    found = {n: shares_of_the_limit(globals()[n], axes.split(",")) for n in names}
+    Path(out, f"{os.environ.get('RANK', '0')}.json").write_text(json.dumps(found))
