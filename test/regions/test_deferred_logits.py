@@ -294,6 +294,20 @@ def test_logits_smaller_than_the_weight_do_not_keep_it():
     torch.testing.assert_close(logits.detach() + 0, expected)
 
 
+@pytest.mark.parametrize("keeps_logits", [False, True])
+def test_the_weights_storage_may_be_freed_and_refilled_as_fsdp_does(keeps_logits):
+    def use(head, hidden, labels):
+        values, logits = head.weight.detach().clone(), head(hidden)
+        entropy(logits, labels).backward()
+        logits = logits.detach() if keeps_logits else 0
+        head.weight.untyped_storage().resize_(0)
+        head.weight.untyped_storage().resize_(values.nbytes)
+        head.weight.data.copy_(2 * values)
+        return entropy(head(hidden), labels) + logits
+
+    compare(use)
+
+
 def test_an_update_leaves_the_weight_where_it_was():
     head, hidden, labels = setting()
     address = head.weight.data_ptr()

@@ -109,3 +109,16 @@ def test_the_trainer_fits_in_less_than_one_copy_of_the_logits(train, backend):
     limit = int(0.9 * tiny_llama.BATCH * tiny_llama.LONGEST * words * 4)
     ours = train(script, runner=under_the_overlay(backend, limit))
     assert_trains_within(limit, ours, train(script), script)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_ranks_fit_in_less_than_one_copy_of_the_logits(train, wrapper, backend):
+    import tiny_llama
+
+    if wrapper == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this release has no FSDP2 on the CPU")
+    words, usual = 8000, SCRIPTS[wrapper]
+    script = usual._replace(command=f"{usual.command} --words {words}")
+    limit = int(0.9 * tiny_llama.BATCH * tiny_llama.LONGEST * words * 4)
+    ours = train(script, runner=under_the_overlay(backend, limit))
+    assert_trains_within(limit, ours, train(script), script)

@@ -9,17 +9,17 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 
-WORDS = 256
 FIRST_LENGTHS = [64, 96, 96, 128, 64], [128, 128, 64, 64, 96]
 
 parser = recorder.parser()
 parser.add_argument("--wrapper", choices=["ddp", "fsdp2"], required=True)
+parser.add_argument("--words", type=int, default=256)
 arguments = parser.parse_args()
 dist.init_process_group("gloo")
 lengths = FIRST_LENGTHS[dist.get_rank()] + [128] * 6
 record = recorder.Recorder(arguments.out, len(lengths))
 
-model = tiny_llama.model(WORDS)
+model = tiny_llama.model(arguments.words)
 if arguments.checkpointing:
     model.gradient_checkpointing_enable()
 if arguments.wrapper == "ddp":
@@ -31,7 +31,7 @@ else:
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 torch.manual_seed(dist.get_rank())
 for length in lengths:
-    tokens = torch.randint(3, WORDS, (tiny_llama.BATCH, length))
+    tokens = torch.randint(3, arguments.words, (tiny_llama.BATCH, length))
     model(input_ids=tokens, labels=tokens).loss.backward()
     optimizer.step()
     optimizer.zero_grad()

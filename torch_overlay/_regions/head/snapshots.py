@@ -1,5 +1,7 @@
 """Keeping a tensor's present values for logits that may be read much later."""
 
+import functools
+import weakref
 from typing import Any
 
 import torch
@@ -19,6 +21,14 @@ def part_from_original(copy: Tensor) -> None:
     copy.untyped_storage().data_ptr()
 
 
+def _resize(reference: Any, size: int) -> Any:
+    """FSDP frees a weight by resizing its storage, which breaks a copy-on-write one."""
+    storage = reference()
+    del vars(storage)["resize_"]
+    storage.data_ptr()
+    return storage.resize_(size)
+
+
 class _Snapshot(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, is_tied: bool) -> Tensor:
@@ -29,6 +39,7 @@ class _Snapshot(torch.autograd.Function):
         is_own = storage.resizable() and storage.nbytes() == weight.nbytes
         is_shared = weight.is_cpu and storage.is_shared()
         if is_own and not is_shared and is_on_the_default_stream(weight):
+            vars(storage)["resize_"] = functools.partial(_resize, weakref.ref(storage))
             return weight._lazy_clone()
         return weight.clone()
 
