@@ -158,9 +158,7 @@ def test_a_bad_value_of_compile_changes_nothing(value):
     assert not torch_overlay.status().active
 
 
-@pytest.mark.parametrize(
-    "given", [4096, 4096.0, "4096", " 4,096 ", "4_096", "4K"]
-)
+@pytest.mark.parametrize("given", [4096, 4096.0, "4096", " 4,096 ", "4_096", "4K"])
 def test_a_count_is_read_as_people_type_it(given):
     assert parse_count(given, "length") == 4096
 
