@@ -12,12 +12,12 @@ from reporting import describe_machine, markdown_table, RESULTS
 import torch
 from torch import fx, Tensor
 from torch_overlay._cli.models import build
-from torch_overlay._core.budget import StockChoice
 from torch_overlay._core.costs.model import CostModel
-from torch_overlay._core.forms import Forms
 from torch_overlay._core.graph.joint import JointGraph
-from torch_overlay._core.peak import peak_of, PeakPlanning
-from torch_overlay._core.rules.obligations import find_obligations
+from torch_overlay._core.policy.budget import StockChoice
+from torch_overlay._core.policy.peak import peak_of, PeakPlanning
+from torch_overlay._core.policy.variants import Variants
+from torch_overlay._core.rules.constraints import find_constraints
 from torch_overlay._explain import tracing
 from torch_overlay.solver import dp_knapsack_sliding_hirschberg
 
@@ -38,14 +38,16 @@ def time_planners(stock: StockChoice, joint: JointGraph) -> list[str]:
         return stock(joint.graph, joint.node_info, BUDGET)
 
     def ours(limit: int | None, budget: float | None) -> object:
-        obligations = find_obligations(joint, forced_saves=True)
+        constraints = find_constraints(joint, forced_saves=True)
         planning = PeakPlanning(
-            joint, obligations, CostModel(), stock, dp_knapsack_sliding_hirschberg
+            joint, constraints, CostModel(), stock, dp_knapsack_sliding_hirschberg
         )
-        return Forms(joint, lambda *_: planning, may_tile=False).choose(limit, budget)
+        return Variants(joint, lambda *_: planning, may_tile=False).choose(
+            limit, budget
+        )
 
-    obligations = find_obligations(joint, forced_saves=True)
-    stock_peak = peak_of(stock_choice(), joint, obligations, CostModel())
+    constraints = find_constraints(joint, forced_saves=True)
+    stock_peak = peak_of(stock_choice(), joint, constraints, CostModel())
     planners: list[Callable[[], object]] = [
         stock_choice,
         lambda: ours(stock_peak, None),

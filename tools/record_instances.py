@@ -20,8 +20,8 @@ from benchmarks.transformers_models import Loss
 import torch
 from torch import Tensor
 from torch._functorch import partitioners
-from torch_overlay._core.budget import StockChoice
 from torch_overlay._core.graph.joint import JointGraph
+from torch_overlay._core.policy.budget import StockChoice
 from torch_overlay._explain import tracing
 
 

@@ -43,11 +43,11 @@ class Partitioning:
     """What the wrappers share about the graph that one thread is partitioning."""
 
     joint: Any  # a JointGraph
-    obligations: Any
+    constraints: Any
     budget: float
     limiter: Any = None  # the core's, if the peak is planned
     traced: Any = None  # the JointGraph before tiling, if it was tiled
-    order: Any = None  # what the whole step asks of the plan
+    request: Any = None  # what the whole step asks of the plan
     default: list[Any] = field(default_factory=list)  # what PyTorch's own plan saves
     choice: Any = None  # the core's BudgetChoice or PeakChoice
     unplanned_because: str = ""
@@ -61,7 +61,7 @@ class Compiling:
     """What the wrappers share about the plan that one thread compiles for a step."""
 
     name: str
-    order: Any
+    request: Any
     inputs: Any  # what is known of the graph's real inputs, by their fake storages
     may_skip_inductor: bool = False
     skips_inductor: bool = False

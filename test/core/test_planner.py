@@ -7,13 +7,13 @@ import random
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from torch_overlay._core.orders import among
 from torch_overlay._core.planner.checked import checked_within
 from torch_overlay._core.planner.liveness import simulate
 from torch_overlay._core.planner.op_graph import Op, OpGraph
+from torch_overlay._core.planner.other_memory import Load, OtherMemory
 from torch_overlay._core.planner.search import Planner
-from torch_overlay._core.planner.surroundings import Load, Surroundings
 from torch_overlay._core.planner.sweeps import plan_for_budget
+from torch_overlay._core.policy.requests import among
 from torch_overlay.solver import dp_knapsack_sliding_hirschberg
 
 
@@ -46,7 +46,7 @@ def random_step(seed, length):
     )
 
 
-def surrounded(seed, length):
+def with_other_memory(seed, length):
     rng = random.Random(seed)
     copies = rng.choice([0, 1, 5])
     loads = (
@@ -55,8 +55,8 @@ def surrounded(seed, length):
         Load("backward", copies, rng.randrange(30)),
         Load("backward", 0, rng.randrange(60)),
     )
-    surroundings = Surroundings(loads, rng.random() < 0.5, rng.random() < 0.3)
-    return dataclasses.replace(random_step(seed, length), surroundings=surroundings)
+    other_memory = OtherMemory(loads, rng.random() < 0.5, rng.random() < 0.3)
+    return dataclasses.replace(random_step(seed, length), other_memory=other_memory)
 
 
 def played_out(graph, saved):
@@ -117,7 +117,7 @@ def test_a_limit_is_met_or_gives_the_lowest_plan(seed, limit):
     assert limit < planner.default.peak or plan.cost == 0
 
 
-@pytest.mark.parametrize("make, spacing", [(random_step, 4), (surrounded, 8)])
+@pytest.mark.parametrize("make, spacing", [(random_step, 4), (with_other_memory, 8)])
 def test_plans_are_close_to_brute_force(make, spacing):
     peaks, costs = [], []
     for seed in range(25):
@@ -149,7 +149,7 @@ def test_a_checked_plan_fits_whenever_the_lowest_does(seed, limit, error):
 @given(st.integers(0, 10**6), st.sets(st.integers(0, 8)), st.integers(2, 6))
 def test_each_further_run_adds_what_it_saves(seed, saved, runs):
     alone = random_step(seed, 10)
-    plan = simulate(dataclasses.replace(alone, surroundings=among(runs)), saved)
+    plan = simulate(dataclasses.replace(alone, other_memory=among(runs)), saved)
     held = sum(alone.sizes[tensor] for tensor in plan.saved - alone.outputs)
     assert plan.peak == played_out(alone, saved)[0] + (runs - 1) * held
 
@@ -158,7 +158,7 @@ def test_each_further_run_adds_what_it_saves(seed, saved, runs):
 @given(st.integers(0, 10**6), st.sets(st.integers(0, 8)))
 def test_a_retained_graph_ends_with_all_that_it_saved(seed, saved):
     alone = random_step(seed, 10)
-    graph = dataclasses.replace(alone, surroundings=Surroundings(retains_graph=True))
+    graph = dataclasses.replace(alone, other_memory=OtherMemory(retains_graph=True))
     plan, last = simulate(graph, saved), alone.ops[-1]
     live = plan.saved | alone.outputs | {*last.reads, *last.makes}
     assert plan.memory[-1] == sum(alone.sizes[tensor] for tensor in live)

@@ -8,7 +8,7 @@ from support import last_plan
 
 import torch
 import torch_overlay
-from torch_overlay._core import forms
+from torch_overlay._core.policy import variants
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_overlay. peak_limit is")
@@ -31,7 +31,7 @@ def outcome(loss, inputs, scale):
 
 @pytest.mark.parametrize("seed, backend", CASES)
 def test_a_random_head_matches_eager(seed, backend, monkeypatch):
-    monkeypatch.setattr(forms, "_WORTHWHILE", 1)
+    monkeypatch.setattr(variants, "_WORTHWHILE", 1)
     loss, inputs = random_loss(seed), make_inputs()
     torch_overlay.apply(peak_limit=1)
     compiled = torch.compile(loss, backend=backend, fullgraph=True)

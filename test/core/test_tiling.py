@@ -254,7 +254,11 @@ def test_the_forwards_tiles_never_run_again():
     with torch.profiler.profile() as profiler:
         loss.backward()
     # A tangent that takes no memory makes the op dispatch again, within itself.
-    runs = [event for event in profiler.events() if event.name == "row_tiles::run"]
+    runs = [
+        event
+        for event in profiler.events()
+        if event.name == "torch_overlay::run_in_tiles"
+    ]
     assert sum(run.cpu_parent.name != run.name for run in runs) == 1
 
 

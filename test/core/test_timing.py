@@ -5,18 +5,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch_overlay._core.costs.model import CostModel
-from torch_overlay._core.peak import PeakPlanning
 from torch_overlay._core.planner.liveness import simulate
-from torch_overlay._core.rules.obligations import find_obligations
+from torch_overlay._core.policy.peak import PeakPlanning
+from torch_overlay._core.rules.constraints import find_constraints
 from torch_overlay._explain import tracing
 from torch_overlay.solver import dp_knapsack_sliding_hirschberg
 
 
 def planning_of(function, *shapes, backend="aot_eager", dtype=None, **costs):
     def plan(stock, joint):
-        obligations, model = find_obligations(joint, True), CostModel(**costs)
+        constraints, model = find_constraints(joint, True), CostModel(**costs)
         return PeakPlanning(
-            joint, obligations, model, stock, dp_knapsack_sliding_hirschberg
+            joint, constraints, model, stock, dp_knapsack_sliding_hirschberg
         )
 
     inputs = [torch.ones(shape, dtype=dtype, requires_grad=True) for shape in shapes]

@@ -364,7 +364,7 @@ def check_an_unaligned_head_is_padded_untimed_and_tiled():
         if limit == "1T":
             assert 50_304 in sides(graphs) and 50_257 not in sides(graphs)
     assert tile_rows() and last_record().predicted_peak <= 1.5 * 1024 * MIB
-    assert len(calls(graphs[0], "row_tiles")) == 1 and not calls(graphs[1], "row_tiles")
+    assert [len(calls(each, "run_in_tiles")) for each in graphs[:2]] == [1, 0]
 
 
 def check_explain_without_a_gpu_models_the_same_graph():

@@ -110,20 +110,20 @@ class TestPeakLimit(TestCase):
             count.add_(1)
             return (y * torch.rand(WIDTH)).sum()
 
-        def obligations(joint, saved):
-            found = planning("rules.obligations").find_obligations(joint, True)
+        def constraints(joint, saved):
+            found = planning("rules.obligations").find_constraints(joint, True)
             copied = [joint.sizes.shape(n.meta["val"]) for n in found.inputs.copied]
             return [node.target for node in found.records], [1] in copied
 
         inputs = *chain_inputs(layers=1), torch.ones(1)
         function = torch.ops.aten.rand.default
-        self.assertEqual(study(obligations, loss, inputs)[0], ([function], True))
+        self.assertEqual(study(constraints, loss, inputs)[0], ([function], True))
 
     def test_reader_predicts_the_allocators_peak(self):
         def peak(joint, saved):
-            obligations = planning("rules.obligations").find_obligations(joint, True)
+            constraints = planning("rules.obligations").find_constraints(joint, True)
             costs = planning("costs.model").CostModel()
-            reader = planning("reader").GraphReader(joint, obligations, costs)
+            reader = planning("reader").GraphReader(joint, constraints, costs)
             simulate = planning("planner.liveness").simulate
             return simulate(reader.graph, reader.tensors_in(saved)).peak
 
@@ -193,7 +193,7 @@ class TestPeakLimit(TestCase):
                 joint,
                 planning("graph.halves").Halves(*modules, 1),
                 planning("costs.model").CostModel(inductor=True),
-                planning("planner.surroundings").Surroundings(),
+                planning("planner.surroundings").OtherMemory(),
             )
             return phases.peak
 

@@ -9,7 +9,7 @@ from torch._functorch import config
 from torch_overlay._cli.models import build
 from torch_overlay._cli.probe import Probe
 from torch_overlay._core.inductor import barrier
-from torch_overlay._core.limits import Limiter
+from torch_overlay._core.policy.limits import Limiter
 
 
 class Branches(nn.Module):

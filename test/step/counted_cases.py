@@ -532,7 +532,9 @@ def check_a_kernel_that_takes_more_than_predicted_is_corrected():
             yield task.update()
 
     # With its MLPs in tiles, the frugal plan would show all of the surprise at once.
-    untiled = mock.patch("torch_overlay._core.forms.mlps_in", lambda joint: [])
+    untiled = mock.patch(
+        "torch_overlay._core.policy.variants.mlps_in", lambda joint: []
+    )
     with warnings.catch_warnings(), untiled:
         warnings.simplefilter("ignore")
         trial = loops.trial(loop, Task, BACKEND)

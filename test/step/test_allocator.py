@@ -12,8 +12,9 @@ import torch_overlay
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch_overlay._cli.probe import observe
 from torch_overlay._patching import plans, traced_frame
-from torch_overlay._step import segments, training
+from torch_overlay._step import training
 from torch_overlay._step.controller import Controller
+from torch_overlay._step.device import segments
 from torch_overlay._step.measure import allocator, meter
 from torch_overlay._step.measure.monitor import Monitor
 

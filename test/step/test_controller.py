@@ -9,9 +9,9 @@ from support import live_bytes
 
 import torch
 from torch_overlay._cli.probe import observe
-from torch_overlay._core.footprint import Footprint
-from torch_overlay._core.orders import Frugal, Share
-from torch_overlay._core.profile import Profile
+from torch_overlay._core.policy.requests import Frugal, Share
+from torch_overlay._core.prediction.footprint import Footprint
+from torch_overlay._core.prediction.profile import Profile
 from torch_overlay._step.controller import Controller, State
 from torch_overlay._step.graphs import CannotAdd, Graph, Plan
 from torch_overlay._step.measure.monitor import Monitor
@@ -49,17 +49,19 @@ class Script:
         self.optimizer = torch.optim.SGD([self.weight], 0, momentum=0.9)
         self.layers, self.room, self.errors = layers, int(room * RUN), []
         self.controller = Controller(Monitor(CPU, live_bytes() + self.room))
-        self.monitor, order = self.controller.monitor, Frugal(layers, 0)
-        self.graph = Graph(CPU, "layer", layers, [self.plan(order)], self.plan, [order])
+        self.monitor, request = self.controller.monitor, Frugal(layers, 0)
+        self.graph = Graph(
+            CPU, "layer", layers, [self.plan(request)], self.plan, [request]
+        )
 
-    def plan(self, order):
-        saved = TENSORS if order is None else 1
-        if isinstance(order, Share):
-            size = dict(order.sizes)[ROWS] * KIB
+    def plan(self, request):
+        saved = TENSORS if request is None else 1
+        if isinstance(request, Share):
+            size = dict(request.sizes)[ROWS] * KIB
             own = {"forward": TENSORS, "backward": TENSORS, "between": 0}
             bounds = (
                 (room.bytes // size - own[room.phase]) // room.copies
-                for room in order.rooms
+                for room in request.rooms
                 if room.copies
             )
             saved = max(min(TENSORS, *bounds), 1)
@@ -77,7 +79,7 @@ class Script:
             self.saved.append(saved)
             return [Layer.apply(x, rows, saved, self.fail)]
 
-        return Plan(f"saves {saved}", order, footprint, function)
+        return Plan(f"saves {saved}", request, footprint, function)
 
     def fail(self):
         if self.errors and len(self.saved) == self.layers:
@@ -192,8 +194,8 @@ def test_an_error_between_two_runs_also_leads_to_a_frugal_pass(script):
 
 
 def test_a_graph_that_cannot_be_compiled_again_stays_frugal_and_says_why(script):
-    def refuse(order):
-        refusals.append(order)
+    def refuse(request):
+        refusals.append(request)
         raise CannotAdd("it may not")
 
     script.graph.compile, refusals = refuse, []

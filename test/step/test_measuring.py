@@ -6,7 +6,7 @@ import pytest
 from support import live_bytes
 
 import torch
-from torch_overlay._step import capacity
+from torch_overlay._step.device import capacity
 from torch_overlay._step.measure import meter
 from torch_overlay._step.measure.census import Census
 from torch_overlay._step.measure.gauges import CpuGauge, GpuGauge

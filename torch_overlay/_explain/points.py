@@ -4,16 +4,18 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterable
 
-from .._core.budget import StockChoice
-from .._core.forms import Form, Forms
+from .._core.costs.model import CostModel
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
-from .._core.peak import PeakPlanning
 from .._core.planner.liveness import forward_order, Plan
 from .._core.planner.op_graph import OpGraph
-from .._core.reader import CannotModel, GraphReader
+from .._core.policy.budget import StockChoice
+from .._core.policy.choose import Policy
+from .._core.policy.limits import Limiter
+from .._core.policy.variants import Variant
+from .._core.prediction.reader import CannotModel, GraphReader
 from .._core.rewrites.own_costs import own_costs
-from .._core.rewrites.tiling import obligations_of
+from .._core.rewrites.tiling import constraints_of
 from .._report.text import dotted_path
 from ..solver import dp_knapsack_sliding_hirschberg
 from .frontier import Frontier, FrontierPoint, HeldTensor, TracedWeight
@@ -28,20 +30,14 @@ def frontier_of(
 ) -> Frontier:
     costs = dataclasses.replace(own_costs(), cpu_stands_for_gpu=traced.stands_in)
 
-    def plan(form: JointGraph, is_tiled: bool) -> PeakPlanning:
-        obligations = obligations_of(form)
-        return PeakPlanning(
-            form, obligations, costs, stock, dp_knapsack_sliding_hirschberg
-        )
-
     try:
-        forms = Forms(joint, plan)
+        variants = simulated_policy(stock, joint, costs).variants(joint, check="none")
     except CannotModel as cause:
         raise ValueError(f"explain() cannot model this step: {cause}") from None
-    graph = forms.plain.planning.reader.graph
+    graph = variants.plain.planning.reader.graph
     progress(f"planning {len(graph.ops)} ops")
     points = tuple(
-        _point(*each, graph.forward_cost) for each in forms.frontier(progress)
+        _point(*each, graph.forward_cost) for each in variants.frontier(progress)
     )
     autocast = traced.autocast
     # An effect's token is among the gradients, and is empty.
@@ -53,27 +49,32 @@ def frontier_of(
         autocast=_name_of(autocast) if autocast else None,
         weight_bytes=joint.sizes.total_bytes(joint.inputs),
         trained=tuple(TracedWeight(tuple(w.shape), _name_of(w.dtype)) for w in trained),
-        tiling=forms.lowest().description or forms.refusal,
+        tiling=variants.lowest().description or variants.refusal,
     )
+
+
+def simulated_policy(stock: StockChoice, joint: JointGraph, costs: CostModel) -> Policy:
+    solve = dp_knapsack_sliding_hirschberg
+    return Policy(Limiter(joint, constraints_of(joint), 1, stock, costs, solve))
 
 
 def _name_of(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _point(form: Form, plan: Plan, forward_cost: float) -> FrontierPoint:
-    reader = form.planning.reader
+def _point(variant: Variant, plan: Plan, forward_cost: float) -> FrontierPoint:
+    reader = variant.planning.reader
     at_peak = _describe(reader, _live_at_peak(reader.graph, plan))
     if (scratch := plan.peak - sum(tensor.bytes for tensor in at_peak)) > 0:
         at_peak += (HeldTensor("(within the op)", "scratch", (), scratch),)
     return FrontierPoint(
         peak=plan.peak,
-        recomputed=form.cost(plan) / (forward_cost or 1),
+        recomputed=variant.cost(plan) / (forward_cost or 1),
         saved=_describe(reader, plan.saved),
         memory=tuple(plan.memory),
         backward_begins=plan.backward_begins,
         at_peak=at_peak,
-        is_tiled=form.is_tiled,
+        is_tiled=variant.is_tiled,
     )
 
 

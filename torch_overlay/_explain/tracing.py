@@ -14,8 +14,8 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._core.budget import StockChoice
 from .._core.graph.joint import JointGraph
+from .._core.policy.budget import StockChoice
 from .._patching import switch
 from .._state import Observer
 from .gpu_stand_in import cpu_as_gpu

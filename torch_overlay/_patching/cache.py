@@ -12,8 +12,8 @@ import torch
 from torch._functorch import config
 from torch._guards import TracingContext
 
-from .._core import setting
-from .._core.footprint import Footprint
+from .._core.policy import setting
+from .._core.prediction.footprint import Footprint
 from .._report.status import GraphRecord
 from .._state import CacheLookup, state
 from . import compiles, plans
@@ -36,7 +36,7 @@ def extend_key(
     details.torch_overlay = (
         source_digest(),
         repr(state.options),
-        repr(plans.current_order()),
+        repr(plans.current_request()),
         solver_in_effect(),
         estimator if isinstance(estimator, str) else "custom",
         str(setting.current_accelerators()),

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._core import inference, setting
-from .._core.orders import Evaluation
+from .._core.policy import inference, setting
+from .._core.policy.requests import Evaluation
 from .._core.rewrites.own_costs import own_costs
 from .._report.status import GraphRecord
 from .._state import state
@@ -13,9 +13,9 @@ from .traced_frame import raise_if_strict
 
 
 def trace_inference(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    traced, order = stock(*args, **kwargs), plans.current_order()
+    traced, request = stock(*args, **kwargs), plans.current_request()
     rooms = [state.options.peak_limit] if state.options else []
-    rooms += [order.room] if isinstance(order, Evaluation) else []
+    rooms += [request.room] if isinstance(request, Evaluation) else []
     if not (any(rooms) and state.frame.get()) or setting.uses_cuda_graphs():
         return traced
     module, room = traced[0], min(filter(None, rooms))

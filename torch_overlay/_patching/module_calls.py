@@ -10,8 +10,8 @@ from torch._dynamo.eval_frame import skip_code
 from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._regions.blocks.own_checkpoints import calls_a_block
 from .._regions.finding import blocks_in
-from .._regions.own_checkpoints import calls_a_block
 from .._regions.registry import Regions
 from .._state import Observer, state
 from .._step.callbacks import untraced

@@ -8,18 +8,18 @@ from typing import Any
 from torch import fx
 from torch._dynamo.utils import dynamo_timed
 
-from .._core import limits, setting
-from .._core.budget import choose_for_budget, StockChoice
-from .._core.footprint import unknown_footprint
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import tensors_of
-from .._core.orders import logits_get_gradients, offers_gradients
-from .._core.peak import PeakChoice
+from .._core.policy import limits, setting
+from .._core.policy.budget import choose_for_budget, StockChoice
+from .._core.policy.peak import PeakChoice
+from .._core.policy.requests import accumulates_in_place, logits_get_gradients
+from .._core.prediction.footprint import unknown_footprint
 from .._core.rewrites.absent_tangents import accept_zero_tensors, without_logits_tangent
-from .._core.rewrites.accumulation import with_offers
-from .._core.rules.obligations import find_obligations
+from .._core.rewrites.accumulation import with_accumulation
+from .._core.rules.constraints import find_constraints
 from .._core.rules.replay import clear_checkpoint_marks
-from .._core.split import split
+from .._core.rules.split import split
 from .._options import Options
 from .._state import Observer, Partitioning, state
 from . import cache, compiles, our_series, peak_choice, plans, records
@@ -53,26 +53,26 @@ def _choose_saved_values(
         return stock(joint_graph, node_info, memory_budget)
     if math.isnan(memory_budget):
         raise ValueError("activation_memory_budget must be from 0 to 1, got nan")
-    order = plans.current_order()
+    request = plans.current_request()
     # A replay of a CUDA graph would not run the op that offers them.
-    if offers_gradients(order) and not setting.uses_cuda_graphs():
-        joint = with_offers(joint, leaves_among(joint.inputs))
+    if accumulates_in_place(request) and not setting.uses_cuda_graphs():
+        joint = with_accumulation(joint, leaves_among(joint.inputs))
     if _expects_no_gradient_for_logits(options):
         joint = without_logits_tangent(joint)
     # The default plan already keeps what is forced.
     forced_saves = memory_budget < 1 or options.plans_peak
-    obligations = find_obligations(joint, forced_saves, setting.replay_devices(joint))
-    current = Partitioning(joint, obligations, memory_budget)
-    current.order = order
+    constraints = find_constraints(joint, forced_saves, setting.replay_devices(joint))
+    current = Partitioning(joint, constraints, memory_budget)
+    current.request = request
     state.partitioning.set(current)
     try:
         if options.plans_peak:
             current.choice = peak_choice.choose_for_peak(stock, current, options)
         if current.choice and current.choice.joint.graph is not joint_graph:
-            current.traced, current.obligations = joint, current.choice.obligations
+            current.traced, current.constraints = joint, current.choice.constraints
             current.joint = dataclasses.replace(current.choice.joint, sizes=joint.sizes)
         if current.choice is None:
-            current.choice = choose_for_budget(joint, obligations, memory_budget, stock)
+            current.choice = choose_for_budget(joint, constraints, memory_budget, stock)
     except BaseException:
         state.partitioning.set(None)
         raise
@@ -86,7 +86,7 @@ def _expects_no_gradient_for_logits(options: Options) -> bool:
         and options.peak_limit is None
         and state.compiling.get() is not None
         and not setting.uses_cuda_graphs()
-        and not logits_get_gradients(plans.current_order())
+        and not logits_get_gradients(plans.current_request())
     )
 
 
@@ -131,7 +131,7 @@ def extract_modules(
         footprint = unknown_footprint(joint)
     halves = split(
         joint,
-        current.obligations,
+        current.constraints,
         stock,
         saved_values,
         saved_sym_nodes,

@@ -11,10 +11,10 @@ import torch
 from torch import fx
 from torch._guards import TracingContext
 
-from .._core import setting
-from .._core.footprint import Footprint
-from .._core.orders import Frugal, Order
-from .._regions.compiled import CannotCompile, cause_of
+from .._core.policy import setting
+from .._core.policy.requests import Frugal, Request
+from .._core.prediction.footprint import Footprint
+from .._regions.blocks.compiled import CannotCompile, cause_of
 from .._report import step as words
 from .._state import Compiling, state
 from .._step.controller import Controller
@@ -35,9 +35,9 @@ def current_training() -> Training | None:
     return state.trainings.setdefault(options, training)
 
 
-def current_order() -> Order:
+def current_request() -> Request:
     compiling = state.compiling.get()
-    return None if compiling is None else compiling.order
+    return None if compiling is None else compiling.request
 
 
 def keep_footprint(footprint: Footprint | None) -> None:
@@ -67,12 +67,12 @@ def compile_graph(
     trace = Trace(functools.partial(stock, backend, **kwargs), module, inputs)
     weights = (each for each in inputs if isinstance(each, torch.nn.Parameter))
     trained = sum(w.numel() * w.itemsize for w in weights if w.requires_grad)
-    first = Compiling(name, runner.first_order(runs, trained), traced_inputs())
+    first = Compiling(name, runner.first_request(runs, trained), traced_inputs())
     first.may_skip_inductor = _may_skip_inductor(training, trace, devices)
     plan = _plan(first, compile)
     if first.footprint is None:
         return plan.function
-    graph = Graph(devices[0], (code, owner), runs, [plan], orders=[first.order])
+    graph = Graph(devices[0], (code, owner), runs, [plan], requests=[first.request])
     graph.compile = functools.partial(_further_plan, graph, trace, first)
     because = traced_frame.why_pinned(devices, first.is_replayed)
     graph.is_pinned = bool(because)
@@ -126,17 +126,19 @@ def _plan(compiling: Compiling, compile: Callable[[], Any]) -> Plan:
     # Dynamo disables itself around the dispatcher, and need not again at each run.
     if getattr(function, "_torchdynamo_disable", False):
         function = function._torchdynamo_orig_callable
-    name, order, skips = compiling.name, compiling.order, compiling.skips_inductor
-    return Plan(name, order, compiling.footprint, function, skips)
+    name, request, skips = compiling.name, compiling.request, compiling.skips_inductor
+    return Plan(name, request, compiling.footprint, function, skips)
 
 
-def _further_plan(graph: Graph, trace: Trace, first: Compiling, order: Order) -> Plan:
-    is_needed = isinstance(order, Frugal)
+def _further_plan(
+    graph: Graph, trace: Trace, first: Compiling, request: Request
+) -> Plan:
+    is_needed = isinstance(request, Frugal)
     stance = torch._dynamo.eval_frame._stance.stance
     is_barred = stance in ("eager_on_recompile", "fail_on_recompile")
     if not is_needed and (is_barred or torch._dynamo.config.error_on_recompile):
         raise CannotAdd("the script bars further compiles")
-    compiling = Compiling(f"{first.name}.{len(graph.orders)}", order, first.inputs)
+    compiling = Compiling(f"{first.name}.{len(graph.requests)}", request, first.inputs)
     try:
         plan = _plan(compiling, trace.compile)
     except Exception as error:
@@ -185,7 +187,7 @@ def _evaluation(
 ) -> Any:
     if not isinstance(runner, Controller):
         return compile()
-    compiled = _plan(Compiling(name, runner.evaluation_order(), {}), compile).function
+    compiled = _plan(Compiling(name, runner.evaluation_request(), {}), compile).function
     is_new = True
 
     @functools.wraps(compiled, updated=())

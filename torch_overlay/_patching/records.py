@@ -2,14 +2,14 @@
 
 from torch import fx
 
-from .._core.budget import BudgetChoice
 from .._core.graph.halves import Halves
 from .._core.graph.joint import JointGraph
 from .._core.graph.nodes import base_of
-from .._core.orders import Frugal, Order, Repeated, Share
-from .._core.peak import PeakChoice
-from .._core.rewrites.accumulation import has_offers
-from .._core.rules.obligations import Obligations
+from .._core.policy.budget import BudgetChoice
+from .._core.policy.peak import PeakChoice
+from .._core.policy.requests import Frugal, Repeated, Request, Share
+from .._core.rewrites.accumulation import has_accumulation
+from .._core.rules.constraints import Constraints
 from .._options import Options
 from .._report.status import GraphRecord
 from .._report.text import format_bytes
@@ -25,10 +25,10 @@ def describe(
     choice, saved_bytes = current.choice, _saved_bytes(current.joint, halves)
     is_peak_planned = isinstance(choice, PeakChoice)
     if is_peak_planned:
-        reason, warnings = _peak_reason(choice, current.order)
+        reason, warnings = _peak_reason(choice, current.request)
         region_bytes = current.limiter.region_bytes
         largest = current.limiter.largest_sizes.items()
-        if largest and isinstance(current.order, Share):
+        if largest and isinstance(current.request, Share):
             sizes = " and ".join(f"{name} = {size}" for name, size in largest)
             reason += f", in batches no larger than {sizes}"
         elif largest:
@@ -43,7 +43,7 @@ def describe(
         reason, warnings = _budget_reason(current, choice, saved_bytes)
     warnings += dict.fromkeys(current.limiter.warnings if current.limiter else ())
     in_halves = {base_of(node).name for node in halves.saved()}
-    rereads = [n for n in current.obligations.inputs.exposed if n.name in in_halves]
+    rereads = [n for n in current.constraints.inputs.exposed if n.name in in_halves]
     recomputed = filter(current.joint.in_forward, in_backward)
     return GraphRecord(
         name=graph_name(),
@@ -66,21 +66,21 @@ def _saved_bytes(joint: JointGraph, halves: Halves) -> int:
     return sum(size for storage, size in saved.items() if storage not in inputs)
 
 
-def _peak_reason(choice: PeakChoice, order: Order) -> tuple[str, list[str]]:
+def _peak_reason(choice: PeakChoice, request: Request) -> tuple[str, list[str]]:
     options = state.options or Options()
     limit, peak, warnings = choice.limit, choice.peak, []
-    if isinstance(order, Share):
+    if isinstance(request, Share):
         limit = options.peak_limit
     if options.memory_limit is not None and (limit is None or peak <= limit):
         reason = "planned for its share of memory_limit"
-        if isinstance(order, Frugal):
+        if isinstance(request, Frugal):
             reason = "planned to save little, for steps that are not measured yet"
             if getattr(state.compiling.get(), "skips_inductor", False):
                 reason += ", and run without Inductor"
     elif limit is None:
         reason = "planned for that share of the range of peaks"
-        if isinstance(order, Repeated) and order.runs > 1:
-            reason += f" of {order.runs} runs"
+        if isinstance(request, Repeated) and request.runs > 1:
+            reason += f" of {request.runs} runs"
     elif peak <= limit:
         reason = f"planned for a peak of at most {format_bytes(limit)}"
     else:
@@ -91,7 +91,7 @@ def _peak_reason(choice: PeakChoice, order: Order) -> tuple[str, list[str]]:
         )
     if choice.is_default:
         reason += ", which gives PyTorch's default plan"
-    if isinstance(order, Share) and has_offers(choice.joint):
+    if isinstance(request, Share) and has_accumulation(choice.joint):
         reason += ", adding gradients in place"
     return reason, warnings
 
@@ -107,7 +107,7 @@ def _budget_reason(
         warnings.append(f"a graph gets the ordinary plan for its budget: {unplanned}.")
     if choice.budget_bytes is not None and saved_bytes > choice.budget_bytes:
         excess = format_bytes(saved_bytes - choice.budget_bytes)
-        reason += f"; over the budget by {excess}, {_why_over(current.obligations)}"
+        reason += f"; over the budget by {excess}, {_why_over(current.constraints)}"
     return reason, warnings
 
 
@@ -123,13 +123,13 @@ def _why_no_solver(current: Partitioning, choice: BudgetChoice) -> str:
     return "a min-cut met the budget, or left nothing to choose"
 
 
-def _why_over(obligations: Obligations) -> str:
+def _why_over(constraints: Constraints) -> str:
     needs = []
-    if obligations.random_bytes:
+    if constraints.random_bytes:
         needs.append("the random draws")
-    if obligations.records.keys() - obligations.random_bytes.keys():
+    if constraints.records.keys() - constraints.random_bytes.keys():
         needs.append("the forced saves")
-    if obligations.inputs.copied:
+    if constraints.inputs.copied:
         needs.append("copies of inputs")
     if needs:
         return f"since correctness needs {' and '.join(needs)}"

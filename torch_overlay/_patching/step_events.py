@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .._report.step import SHARED_EXPANDABLE
 from .._state import state
 from .._step.callbacks import untraced
-from .._step.segments import Preference
+from .._step.device.segments import Preference
 from .plans import current_training
 
 

@@ -12,7 +12,7 @@ from .._core.costs.flops import flops_of, has_flop_formula, is_custom, OWN_FORMU
 from .._core.graph.nodes import is_checkpointed, was_traced_in_backward
 from .._core.graph.ops import op_name
 from .._core.graph.sizes import Sizes
-from .._core.setting import configured_estimator
+from .._core.policy.setting import configured_estimator
 
 
 _COSTLY_BUILTINS = (

@@ -17,10 +17,10 @@ from torch._dynamo.eval_frame import OptimizedModule
 from .._report.found import BlockRecord, HeadRecord, ModelRecord
 from .._step.training import Training
 from . import finding
-from .block import Block, Kind
+from .blocks.block import Block, Kind
 from .head.functional import Products
 from .head.linear import Head
-from .lookups import run_embedding
+from .head.lookups import run_embedding
 
 
 # Is given the module, and then its arguments.

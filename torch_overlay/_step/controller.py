@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._core.footprint import Values
-from .._core.orders import Evaluation, Frugal, Order, Share
+from .._core.policy.requests import Evaluation, Frugal, Request, Share
+from .._core.prediction.footprint import Values
 from .._report import step as words
 from .budget import schedule as budget
-from .budget.forecast import Forecast, NEARLY, Outlook
+from .budget.forecast import Estimate, Forecast, NEARLY
 from .graphs import CannotAdd, Graph, Plan, Run, Slot
 from .measure.monitor import Monitor
 from .runs import is_in_backward
@@ -37,14 +37,14 @@ class State(enum.Enum):
 
 
 @dataclass(eq=False)
-class _Course:
+class _Decision:
     """What is decided for a pass, until a run has sizes that were not expected."""
 
-    outlook: Outlook
+    estimate: Estimate
     schedule: budget.Schedule
     peak: int
     is_instructive: bool
-    wanted: dict[Graph, Order] = field(default_factory=dict)
+    wanted: dict[Graph, Request] = field(default_factory=dict)
 
 
 class Controller:
@@ -63,13 +63,13 @@ class Controller:
         self._trains_in_backward = False
         self._begin_pass()
 
-    def first_order(self, expected_runs: int, trained_bytes: int) -> Order:
+    def first_request(self, expected_runs: int, trained_bytes: int) -> Request:
         """``trained_bytes`` are those of one run's weights."""
         to_come = self.monitor.copies_to_come * expected_runs * trained_bytes
         taken = self.monitor.live_bytes() + to_come
         return Frugal.first(expected_runs, self._limit, taken)
 
-    def evaluation_order(self) -> Order:
+    def evaluation_request(self) -> Request:
         """It is compiled once, so it leaves most of the room to what may come."""
         room = max(min(self._limit // 4, self.room() // 2), self._slack, 1)
         return Evaluation(2 ** room.bit_length() // 2)
@@ -148,97 +148,97 @@ class Controller:
     def _plan_pass(self, slot: Slot, sizes: Values, args: Sequence[Any]) -> None:
         graph, holding = slot[0], self._runs.holding
         self._known = {run.slot: run.sizes for run in holding} | {slot: sizes}
-        if (outlook := self._outlook(self._known)) is None:
+        if (estimate := self._estimate(self._known)) is None:
             return self._move(State.UNKNOWN)
         if graph.growth(top := self._tops.setdefault(graph, sizes), sizes) > 1:
             self._tops[graph] = budget.covering(graph, [top, sizes])
             self._cache.clear()
-        expected = outlook.start + sum(run.held for run in holding)
+        expected = estimate.start + sum(run.held for run in holding)
         if self._forecast.old_gradients and self.monitor.may_hold_gradients():
             expected += self._forecast.old_gradients
         surplus = self.monitor.surplus(expected + self._slack // 2)
         self._surplus = surplus + -surplus % (self._slack or 1)
         self._first_slot, self.state = slot, State.PLANNED
-        if (course := self._follow(outlook)).is_instructive or self.monitor.is_due:
+        if (decision := self._follow(estimate)).is_instructive or self.monitor.is_due:
             self.monitor.start(args)
-        self._patterns = outlook.patterns
+        self._patterns = estimate.patterns
         # What is about to be learned may change the plans that are wanted.
-        self._may_compile = not (course.is_instructive and self.monitor.is_recording)
+        self._may_compile = not (decision.is_instructive and self.monitor.is_recording)
 
     def _scheduled(self, slot: Slot, sizes: Values) -> Plan | None:
-        course = self._course
+        decision = self._decision
         if len(self._patterns) > 1:
             self._patterns = [each for each in self._patterns if slot in each]
         if not self._patterns or slot not in self._patterns[0]:
             self._move(State.UNKNOWN)
             return None
-        if course.schedule.runs[slot][0] != sizes:
+        if decision.schedule.runs[slot][0] != sizes:
             self._known[slot] = sizes
-            if (outlook := self._outlook(self._known)) is None:
+            if (estimate := self._estimate(self._known)) is None:
                 self._move(State.UNKNOWN)
                 return None
-            course, self._patterns = self._follow(outlook), outlook.patterns
+            decision, self._patterns = self._follow(estimate), estimate.patterns
             self.monitor.is_due |= (
-                course.is_instructive and not self.monitor.is_recording
+                decision.is_instructive and not self.monitor.is_recording
             )
         if (
-            slot[0] in course.wanted
+            slot[0] in decision.wanted
             and self._may_compile
             and self.monitor.knows_the_state
             and self._has_waited(slot)
         ):
-            wanted = dict(course.wanted)
+            wanted = dict(decision.wanted)
             self._add_plan(slot[0], wanted.pop(slot[0]))
-            course = self._follow(course.outlook, wanted)
-        return course.schedule.runs[slot][1]
+            decision = self._follow(decision.estimate, wanted)
+        return decision.schedule.runs[slot][1]
 
     def _has_waited(self, slot: Slot) -> bool:
         """A graph's last plan is not spent on a batch that may be a rare one."""
         graph, index = slot
-        if not (budget.is_last_chance(graph) and self._course.schedule.runs[slot][0]):
+        if not (budget.is_last_chance(graph) and self._decision.schedule.runs[slot][0]):
             return True
         graph.passes_in_want += not index
         return not index and graph.passes_in_want > _PASSES_BEFORE_A_LAST_PLAN
 
-    def _outlook(self, known: dict[Slot, Values]) -> Outlook | None:
+    def _estimate(self, known: dict[Slot, Values]) -> Estimate | None:
         if (key := tuple(known.items())) not in self._cache:
-            self._cache[key] = self._forecast.outlook(known)
+            self._cache[key] = self._forecast.estimate(known)
         return self._cache[key]
 
     def _follow(
-        self, outlook: Outlook, wanted: dict[Graph, Order] | None = None
-    ) -> _Course:
+        self, estimate: Estimate, wanted: dict[Graph, Request] | None = None
+    ) -> _Decision:
         """``wanted`` carries over the shares that were divided together."""
         settled = {run.slot: run.plan for run in self._runs.holding}
         is_uniform = self.monitor.has_checkpoints
         key = *self._known.items(), *settled.items(), self._surplus, is_uniform
-        if (course := self._cache.get(key)) is None or wanted is not None:
+        if (decision := self._cache.get(key)) is None or wanted is not None:
             limit = self._usable - self._surplus
-            schedule = budget.schedule(outlook, limit, settled, is_uniform)
-            is_near = any(1 / _MUCH_SMALLER <= g <= NEARLY for g in outlook.growths)
-            is_instructive = min(outlook.growths) > NEARLY or bool(self._surplus)
+            schedule = budget.schedule(estimate, limit, settled, is_uniform)
+            is_near = any(1 / _MUCH_SMALLER <= g <= NEARLY for g in estimate.growths)
+            is_instructive = min(estimate.growths) > NEARLY or bool(self._surplus)
             is_instructive |= schedule.recomputes and not is_near
             peak = self._usable - schedule.left
-            course = _Course(outlook, schedule, peak, is_instructive, wanted or {})
+            decision = _Decision(estimate, schedule, peak, is_instructive, wanted or {})
             if wanted is None:
-                course.wanted = self._wanted(outlook, schedule, limit)
-                self._cache[key] = course
+                decision.wanted = self._wanted(estimate, schedule, limit)
+                self._cache[key] = decision
             if log.isEnabledFor(logging.DEBUG):
                 names = [plan.name for _, plan in schedule.runs.values()]
                 log.debug("%s", words.scheduled(self._known.values(), names, peak))
-        self._course = course
-        return course
+        self._decision = decision
+        return decision
 
     def _wanted(
-        self, outlook: Outlook, schedule: budget.Schedule, limit: int
-    ) -> dict[Graph, Order]:
+        self, estimate: Estimate, schedule: budget.Schedule, limit: int
+    ) -> dict[Graph, Request]:
         """Return the plans that are worth a compile."""
         if not schedule.recomputes:
             return {}
-        is_dynamic = {graph: bool(s) for (graph, _), s in outlook.sizes.items()}
-        orders: dict[Graph, Order] = {}
-        if self._peak_limit is None and budget.default_plans_fit(outlook, limit):
-            orders = dict.fromkeys(is_dynamic)
+        is_dynamic = {graph: bool(s) for (graph, _), s in estimate.sizes.items()}
+        requests: dict[Graph, Request] = {}
+        if self._peak_limit is None and budget.default_plans_fit(estimate, limit):
+            requests = dict.fromkeys(is_dynamic)
         elif graphs := budget.graphs_in_want(schedule):
             first = self._first_slot
             limit -= int(self._limit * _FIRST_USE_SLACK.get(first[0].device.type, 0))
@@ -250,17 +250,19 @@ class Controller:
                 self._known[first],
             ):
                 held = {run.slot: run.sizes for run in self._runs.holding}
-                roomy = self._outlook(held | {first: sizes}) or outlook
+                roomy = self._estimate(held | {first: sizes}) or estimate
                 shares, is_within_reach = budget.shares(roomy, limit)
                 if is_within_reach:
                     break
             for graph in filter(shares.__contains__, graphs):
                 share = shares[graph]._replace(own_limit=self._peak_limit)
-                earlier = [o for o in graph.orders if isinstance(o, Share)]
+                earlier = [o for o in graph.requests if isinstance(o, Share)]
                 if is_within_reach or all(o[2:] != share[2:] for o in earlier):
-                    for order in budget.instead_of(share, graph, schedule):
-                        orders[graph] = order
-        return {g: o for g, o in orders.items() if budget.may_add(g, o, is_dynamic[g])}
+                    for request in budget.instead_of(share, graph, schedule):
+                        requests[graph] = request
+        return {
+            g: o for g, o in requests.items() if budget.may_add(g, o, is_dynamic[g])
+        }
 
     def _frugal(self, graph: Graph, sizes: Values) -> Plan:
         """Inductor's compile is spared while running op by op leaves ample room."""
@@ -272,23 +274,23 @@ class Controller:
             is_safe = 1.5 * need + others <= self.room() - self.monitor.bytes_to_come()
             is_safe &= footprint.runs_alike_uncompiled
             if not is_safe or graph.is_pinned or plan.passes >= _MOST_PASSES_OP_BY_OP:
-                self._add_plan(graph, plan.order)
+                self._add_plan(graph, plan.request)
         return graph.plans[0]
 
-    def _add_plan(self, graph: Graph, order: Order) -> None:
+    def _add_plan(self, graph: Graph, request: Request) -> None:
         if graph.compile is None:
             return
-        log.debug("graph %s: compiling a plan for %s", graph.plans[0].name, order)
+        log.debug("graph %s: compiling a plan for %s", graph.plans[0].name, request)
         try:
-            plan = graph.compile(order)
+            plan = graph.compile(request)
         except CannotAdd as cause:
             graph.is_pinned = len(graph.plans) == 1
-            graph.compile = None if isinstance(order, Frugal) else graph.compile
-            graph.orders += [order] * budget.MOST_PLANS
+            graph.compile = None if isinstance(request, Frugal) else graph.compile
+            graph.requests += [request] * budget.MOST_PLANS
             self.monitor.warnings.append(words.pinned(str(cause)))
         else:
-            graph.orders.append(order)
-            if isinstance(order, Frugal):
+            graph.requests.append(request)
+            if isinstance(request, Frugal):
                 graph.plans[0] = plan
             else:
                 graph.plans.append(plan)
@@ -321,7 +323,7 @@ class Controller:
             self._forecast.old_gradients = ending.old_gradients
             self._cache.clear()
         if ending.observation is not None:
-            promised = self._course.peak if was_planned else self._limit
+            promised = self._decision.peak if was_planned else self._limit
             refutes = ending.peak > max(promised, self._usable) + self._slack // 2
             self._forecast.learn(ending.observation, refutes, self._slack)
             self._cache.clear()

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from .._core.footprint import Footprint, Values
-from .._core.orders import Order
-from .._core.planner.surroundings import Phase
-from .accumulator import Accumulator
+from .._core.planner.other_memory import Phase
+from .._core.policy.requests import Request
+from .._core.prediction.footprint import Footprint, Values
+from .gradients.accumulator import Accumulator
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class Plan:
     """One way to run a graph."""
 
     name: str
-    order: Order
+    request: Request
     footprint: Footprint
     function: Any = None
     skips_inductor: bool = False  # it runs op by op, so it serves only the first steps
@@ -37,8 +37,8 @@ class Graph:
     expected_runs: int
     plans: list[Plan]  # the first is frugal
     # Raises CannotAdd. None if the graph keeps the plans that it has.
-    compile: Callable[[Order], Plan] | None = None
-    orders: list[Order] = field(default_factory=list)  # of all its compiles
+    compile: Callable[[Request], Plan] | None = None
+    requests: list[Request] = field(default_factory=list)  # of all its compiles
     passes_in_want: int = 0  # of its last plan
     is_pinned: bool = False  # to its frugal plan
     logits_get_gradients: bool = False  # once seen of those returned beside its loss

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._core.footprint import Values
-from .._core.orders import Order, Repeated
+from .._core.policy.requests import Repeated, Request
+from .._core.prediction.footprint import Values
 from .graphs import CannotAdd, Graph, Run
 from .runs import is_in_backward, Runs
 
@@ -16,7 +16,7 @@ class RepeatCounter:
         self._in_pass: set[Graph] = set()
         self._due: dict[Graph, int] = {}
 
-    def first_order(self, expected_runs: int, trained_bytes: int) -> Order:
+    def first_request(self, expected_runs: int, trained_bytes: int) -> Request:
         return Repeated(expected_runs)
 
     def run(self, graph: Graph, sizes: Values, args: Sequence[Any]) -> Any:
@@ -40,12 +40,12 @@ class RepeatCounter:
                 self._due |= dict.fromkeys(self._in_pass, self._most)
             self._in_pass, self._most = set(), 0
             self._runs.begin_pass()
-        count, order = self._due.pop(graph, 0), graph.orders[-1]
-        assert isinstance(order, Repeated)
-        if count > order.runs and graph.compile and not graph.is_pinned:
+        count, request = self._due.pop(graph, 0), graph.requests[-1]
+        assert isinstance(request, Repeated)
+        if count > request.runs and graph.compile and not graph.is_pinned:
             # With room to spare, so that a changing count compiles rarely.
-            graph.orders.append(Repeated(count * min(len(graph.orders), 2)))
+            graph.requests.append(Repeated(count * min(len(graph.requests), 2)))
             try:
-                graph.plans.append(graph.compile(graph.orders[-1]))
+                graph.plans.append(graph.compile(graph.requests[-1]))
             except CannotAdd:
                 graph.is_pinned = True

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
 
-from .accumulator import Accumulator
+from .gradients.accumulator import Accumulator
+from .gradients.zeros import with_free_zeros
 from .graphs import Graph, Run, Slot
-from .zeros import with_free_zeros
 
 
 def retains_graph() -> bool:
@@ -75,7 +75,7 @@ class Runs:
         slot, footprint = run.slot, run.plan.footprint
         self._holding[slot] = run, weakref.ref(node, partial(self._holding.pop, slot))
         node.register_prehook(partial(self._release, run))
-        if footprint.offers_gradients:
+        if footprint.accumulates_in_place:
             run.accumulator = Accumulator(node)
         if footprint.logits_width and not slot[0].logits_get_gradients:
             note = partial(self._note_gradient, slot[0])

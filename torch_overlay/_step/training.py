@@ -7,8 +7,8 @@ import torch
 from .._options import Options
 from .._report import step as words
 from .._report.step import StepRecord
-from .capacity import limit_in_bytes
 from .controller import Controller
+from .device.capacity import limit_in_bytes
 from .measure.monitor import Monitor
 from .repeats import RepeatCounter
 

@@ -12,7 +12,7 @@ from ..costs.model import CostModel
 from ..graph.halves import Halves
 from ..graph.joint import JointGraph
 from ..graph.nodes import base_of, tensors_of
-from ..planner.surroundings import Phases, Surroundings
+from ..planner.other_memory import OtherMemory, Phases
 from .heap import Block, Heap
 from .lowered import LoweredRun
 from .lowering import lower
@@ -22,7 +22,7 @@ def lowered_phases(
     joint: JointGraph,
     halves: Halves,
     costs: CostModel,
-    surroundings: Surroundings,
+    other_memory: OtherMemory,
 ) -> Phases:
     """Return the bytes on the fullest device. This uses the halves up."""
     heap, saved = Heap(), halves.saved()
@@ -55,7 +55,7 @@ def lowered_phases(
             if not costs.lets_go_of_tangents(joint):
                 heap.assign(tangent, blocks)
         run = LoweredRun(graph, heap, joint.sizes, costs)
-        if surroundings.retains_graph:
+        if other_memory.retains_graph:
             heap.assign("retained", heap.blocks_of(*(node.name for node in saved)))
         names = [node.name for node in (*saved, *joint.tangents)]
         heap.assign("gradients", sum(run.run(names), ()))
@@ -68,7 +68,7 @@ def lowered_phases(
     _mark_visible(forward, halves.outputs)
     lower(forward, _input_values(forward, {}), None, run_forward)
     forward_peak, positions = fullest(heap.peaks), range(halves.outputs)
-    if surroundings.drops_outputs:
+    if other_memory.drops_outputs:
         for position in positions:
             heap.delete(position)
     kept = set(heap.blocks_of(*positions))
@@ -78,7 +78,7 @@ def lowered_phases(
     heap.forget_peaks()
 
     inputs = backward.graph.find_nodes(op="placeholder")
-    donates = config.donated_buffer and not surroundings.retains_graph
+    donates = config.donated_buffer and not other_memory.retains_graph
     donated = [i for i, n in enumerate(inputs) if n.name in values and donates]
     _mark_visible(backward, None)
     lower(backward, _input_values(backward, values), donated, run_backward)

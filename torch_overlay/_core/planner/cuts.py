@@ -15,9 +15,9 @@ from itertools import accumulate
 
 from .liveness import simulate
 from .op_graph import OpGraph
+from .other_memory import OtherMemory
 from .range_minimum import RangeMinimum
 from .spending import costly_ops
-from .surroundings import Surroundings
 
 
 # The lowest level is found to within 1/200 of itself.
@@ -97,13 +97,13 @@ class Segments:
     """
 
     def __init__(self, graph: OpGraph) -> None:
-        graph = dataclasses.replace(graph, surroundings=Surroundings())
+        graph = dataclasses.replace(graph, other_memory=OtherMemory())
         self.cuts = cuts = Cuts(graph)
         # Of equally small cuts, prefer those that spare costly ops: each earns that
         # time as a discount, and all the discounts together are worth under one byte.
         self._byte_price = 2 * graph.forward_time or 1
-        offers = costly_ops(graph, simulate(graph, frozenset()))
-        spared = {min(tensors): value for tensors, value in offers.items()}
+        candidates = costly_ops(graph, simulate(graph, frozenset()))
+        spared = {min(tensors): value for tensors, value in candidates.items()}
         self._discounts: list[float] = [0] * len(cuts)
         # For each cut: the bytes of the tensors that first cross it, and of those that
         # crossed the one before for the last time, by the first cut that they crossed.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from .op_graph import OpGraph
-from .surroundings import Phases
+from .other_memory import Phases
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
     not_in_backward = graph.fused_in_backward - used
     forward_until = run(forward, 0, frozenset(), not_in_forward)
     backward_until = run(backward, len(forward), used, not_in_backward)
-    loads, drops_outputs, retains_graph = graph.surroundings
+    loads, drops_outputs, retains_graph = graph.other_memory
     kept = frozenset() if drops_outputs else graph.outputs
     forward_until.update(
         dict.fromkeys(graph.outputs, len(forward) - 1 if drops_outputs else end)
@@ -111,7 +111,7 @@ def simulate(graph: OpGraph, saved: Set[int]) -> Plan:
         fullest = len(forward) + second.index(phases.backward)
     return Plan(
         used,
-        graph.surroundings.peak(phases),
+        graph.other_memory.peak(phases),
         cost,
         time,
         memory,

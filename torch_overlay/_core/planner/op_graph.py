@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .surroundings import Surroundings
+from .other_memory import OtherMemory
 
 
 class Op(NamedTuple):
@@ -38,7 +38,7 @@ class OpGraph:
     fused_in_backward: frozenset[int] = frozenset()
     # With several devices, the same graph for each, counting only its own bytes.
     on_each_device: tuple["OpGraph", ...] = ()
-    surroundings: Surroundings = Surroundings()
+    other_memory: OtherMemory = OtherMemory()
 
     @cached_property
     def maker(self) -> dict[int, int]:

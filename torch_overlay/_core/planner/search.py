@@ -8,7 +8,7 @@ from .cuts import Segments
 from .descent import descend
 from .liveness import Plan, simulate
 from .op_graph import OpGraph
-from .spending import all_ops, costly_ops, Offers, Solver, spend
+from .spending import all_ops, Candidates, costly_ops, Solver, spend
 
 
 # Below this share of the forward's cost, a plan that reruns nothing costly may fit.
@@ -38,7 +38,7 @@ class Planner:
         return plan is vars(self).get("default")
 
     @cached_property
-    def skeletons(self) -> list[Plan]:
+    def cut_plans(self) -> list[Plan]:
         """Plans that save cuts alone, the lowest first."""
         segments = self._segments
         level = segments.lowest_level()
@@ -46,7 +46,7 @@ class Planner:
         choices = [segments.within(each) or frozenset() for each in levels]
         count = len(segments.cuts)
         choices += [segments.evenly(max(count // each, 1)) for each in _EVEN_SPACINGS]
-        if self.graph.surroundings.loads:
+        if self.graph.other_memory.loads:
             choices.append(frozenset())
         plans = [simulate(self.graph, saved) for saved in dict.fromkeys(choices)]
         plans.sort(key=_peak_then_time)
@@ -54,7 +54,7 @@ class Planner:
 
     @cached_property
     def lowest(self) -> Plan:
-        plan = self.skeletons[0]
+        plan = self.cut_plans[0]
         while (richer := self._spend(plan, plan.peak, costly_ops)).peak < plan.peak:
             plan = richer
         richer = self._spend(richer, richer.peak, all_ops)
@@ -63,7 +63,7 @@ class Planner:
     @cached_property
     def _sparing_all(self) -> Plan:
         """A low plan that reruns no costly op. It may need other cuts, or none."""
-        starts = simulate(self.graph, frozenset()), self.skeletons[0]
+        starts = simulate(self.graph, frozenset()), self.cut_plans[0]
         plans = (self._spend(start, sys.maxsize, costly_ops) for start in starts)
         lowered = (descend(self.graph, p, self._segments.cuts, p.cost) for p in plans)
         return min(lowered, key=_peak_then_time)
@@ -80,7 +80,7 @@ class Planner:
     def promising(self, limit: int) -> list[Plan]:
         """Return the skeletons that fit, by their likely time with their room spent."""
         rate = self.graph.forward_time / self._segments.activation_bytes
-        fitting = (plan for plan in self.skeletons if plan.peak <= limit)
+        fitting = (plan for plan in self.cut_plans if plan.peak <= limit)
         return sorted(fitting, key=lambda plan: plan.time + rate * plan.peak)
 
     def best_from(self, starts: list[Plan], limit: int) -> Plan:
@@ -98,8 +98,8 @@ class Planner:
         mixed = self._spend(start, limit, all_ops)
         return mixed if mixed.time < _CLEARLY_QUICKER * best.time else best
 
-    def _spend(self, plan: Plan, limit: int, offers: Offers) -> Plan:
-        return spend(self.graph, plan, limit, offers, self._solve)
+    def _spend(self, plan: Plan, limit: int, candidates: Candidates) -> Plan:
+        return spend(self.graph, plan, limit, candidates, self._solve)
 
 
 def _time_then_peak(plan: Plan) -> tuple[float, int]:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from .liveness import Plan, simulate
 from .op_graph import OpGraph
-from .surroundings import Load
+from .other_memory import Load
 
 
 Solver = Callable[
     [Sequence[float], Sequence[float], float], tuple[float, list[int], list[int]]
 ]
 # The value of saving each set of tensors, given the plan so far.
-Offers = Callable[[OpGraph, Plan], dict[frozenset[int], float]]
+Candidates = Callable[[OpGraph, Plan], dict[frozenset[int], float]]
 
 # Each round costs a simulation, and frees less room than the one before.
 _MOST_ROUNDS = 6
@@ -32,17 +32,17 @@ class _Item(NamedTuple):
 
 
 def costly_ops(graph: OpGraph, plan: Plan) -> dict[frozenset[int], float]:
-    return _offers(graph, plan, only_costly=True)
+    return _candidates(graph, plan, only_costly=True)
 
 
 def all_ops(graph: OpGraph, plan: Plan) -> dict[frozenset[int], float]:
-    return _offers(graph, plan, only_costly=False)
+    return _candidates(graph, plan, only_costly=False)
 
 
-def _offers(
+def _candidates(
     graph: OpGraph, plan: Plan, only_costly: bool
 ) -> dict[frozenset[int], float]:
-    """Offer, for each op that is rerun, the fewest bytes that would spare it.
+    """Return, for each op that is rerun, the fewest bytes that would spare it.
 
     Those are its results, or tensors made from them by cheap ops: saving the residual
     sum after a matmul spares the matmul, and cuts the forward as well.
@@ -50,7 +50,7 @@ def _offers(
     sizes = graph.sizes.__getitem__
     # What to save so that no reader needs a tensor, or None if nothing else will do.
     instead: dict[int, frozenset[int] | None] = dict.fromkeys(graph.gradients)
-    offers: dict[frozenset[int], float] = {}
+    candidates: dict[frozenset[int], float] = {}
     costly = set()
     for index in reversed(plan.backward):
         op = graph.ops[index]
@@ -65,7 +65,7 @@ def _offers(
                 choice = frozenset([tensor])
             shield = None if choice is None else shield | choice
         if shield and op.time:
-            offers[shield] = offers.get(shield, 0) + op.time
+            candidates[shield] = candidates.get(shield, 0) + op.time
         if op.cost and op.in_forward:
             costly.add(shield)
             shield = None
@@ -74,19 +74,19 @@ def _offers(
             instead[tensor] = (
                 None if shield is None or others is None else shield | others
             )
-    return {s: time for s, time in offers.items() if s in costly or not only_costly}
+    return {s: time for s, time in candidates.items() if s in costly or not only_costly}
 
 
 def spend(
-    graph: OpGraph, plan: Plan, limit: int, offers: Offers, solve: Solver
+    graph: OpGraph, plan: Plan, limit: int, candidates: Candidates, solve: Solver
 ) -> Plan:
-    """Return ``plan`` with the best of the offers that keep it within ``limit``.
+    """Return ``plan`` with the best of the candidates that keep it within ``limit``.
 
     Saving a tensor also shortens what is rebuilt, which frees room for another round.
     """
     allowed = limit
     for _ in range(_MOST_ROUNDS):
-        chosen = _choose(graph, plan, _items(graph, plan, offers), allowed, solve)
+        chosen = _choose(graph, plan, _items(graph, plan, candidates), allowed, solve)
         if not chosen:
             break
         richer = simulate(graph, plan.saved.union(*(item.tensors for item in chosen)))
@@ -98,9 +98,9 @@ def spend(
     return plan
 
 
-def _items(graph: OpGraph, plan: Plan, offers: Offers) -> list[_Item]:
+def _items(graph: OpGraph, plan: Plan, candidates: Candidates) -> list[_Item]:
     rerun_at = {index: m for m, index in enumerate(plan.backward, plan.backward_begins)}
-    retains_graph = graph.surroundings.retains_graph
+    retains_graph = graph.other_memory.retains_graph
     items = [
         _Item(
             tensors,
@@ -111,7 +111,7 @@ def _items(graph: OpGraph, plan: Plan, offers: Offers) -> list[_Item]:
             if retains_graph
             else max(rerun_at[graph.maker[t]] for t in tensors),
         )
-        for tensors, value in offers(graph, plan).items()
+        for tensors, value in candidates(graph, plan).items()
     ]
     # The solver prefers the first of equal items, and the backward frees these soonest.
     return sorted(items, key=lambda item: (item.stop, -item.start, min(item.tensors)))
@@ -121,7 +121,7 @@ def _choose(
     graph: OpGraph, plan: Plan, items: list[_Item], limit: int, solve: Solver
 ) -> list[_Item]:
     """Solve a knapsack at the fullest moment, until no moment is over the limit."""
-    loads = graph.surroundings.loads or _ALONE
+    loads = graph.other_memory.loads or _ALONE
     # One more moment, when the run has no bytes of its own, lies between the halves.
     memory, middle = [*plan.memory, 0], plan.backward_begins
     spans = {

@@ -19,7 +19,7 @@ from ..graph.joint import JointGraph
 from ..graph.sizes import is_dense
 
 
-NAME = "accumulation::offer"
+NAME = "torch_overlay::accumulate"
 
 # The smallest gradients are not worth a call each, up to this share of all the bytes.
 _NEGLIGIBLE_SHARE = 0.01
@@ -30,7 +30,7 @@ _NEGLIGIBLE_SHARE = 0.01
     mutates_args=(),
     schema="(Tensor gradient, int[] strides, int edge, int edges) -> Tensor",
 )
-def _offer(gradient: Tensor, strides: list[int], edge: int, edges: int) -> Tensor:
+def _accumulate(gradient: Tensor, strides: list[int], edge: int, edges: int) -> Tensor:
     node = torch._C._current_autograd_node()
     take = getattr(node, "take_gradient", None)
     if take is None or not take(node, gradient, edge, edges):
@@ -45,38 +45,38 @@ def _laid_out(gradient: Tensor, strides: list[int], *edges: int) -> Tensor:
     return gradient.new_empty_strided(gradient.shape, strides)
 
 
-_offer.register_fake(_laid_out)
-OP = torch.ops.accumulation.offer.default
+_accumulate.register_fake(_laid_out)
+OP = torch.ops.torch_overlay.accumulate.default
 
 
-def with_offers(joint: JointGraph, leaves: Set[fx.Node]) -> JointGraph:
+def with_accumulation(joint: JointGraph, leaves: Set[fx.Node]) -> JointGraph:
     """Edit the graph in place, so that it offers the gradients of these inputs."""
     graph, info = joint.graph, joint.node_info
     output = graph.find_nodes(op="output")[0]
     returned = list(output.args[0])
     # An autograd node has an edge for each input that is a tensor.
     edges = list(accumulate(_are_tensors(joint.inputs), initial=0))
-    for position in _worth_offering(joint, leaves):
+    for position in _worth_adding(joint, leaves):
         gradient = returned[joint.output_count + position]
         leaf = joint.inputs[position].meta["val"]
         operands = gradient, list(leaf.stride()), edges[position], edges[-1]
         with graph.inserting_after(gradient):
-            offer: Any = graph.call_function(OP, operands)
+            added: Any = graph.call_function(OP, operands)
         with leaf.fake_mode:
-            offer.meta["val"] = _laid_out(gradient.meta["val"], operands[1])
-        offer.dist_from_bw = 0
-        info.required_bw_nodes.add(offer)
-        getattr(info, "tangents_closure", set()).add(offer)
-        returned[joint.output_count + position] = offer
+            added.meta["val"] = _laid_out(gradient.meta["val"], operands[1])
+        added.dist_from_bw = 0
+        info.required_bw_nodes.add(added)
+        getattr(info, "tangents_closure", set()).add(added)
+        returned[joint.output_count + position] = added
     output.args = (returned,)
     return dataclasses.replace(joint)  # without what it remembers of the old graph
 
 
-def has_offers(joint: JointGraph) -> bool:
+def has_accumulation(joint: JointGraph) -> bool:
     return bool(joint.graph.find_nodes(op="call_function", target=OP))
 
 
-def _worth_offering(joint: JointGraph, leaves: Set[fx.Node]) -> list[int]:
+def _worth_adding(joint: JointGraph, leaves: Set[fx.Node]) -> list[int]:
     """Return the positions of those of these inputs whose gradients should be."""
     order = {node: position for position, node in enumerate(joint.graph.nodes)}
     # What comes after the last costly op is returned at once anyway.

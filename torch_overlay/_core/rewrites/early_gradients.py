@@ -13,7 +13,7 @@ from ..graph.nodes import tangent_dependents, tensors_of
 from ..graph.ops import argument, op_name
 from .editor import CannotTile, Editor
 from .layouts import names, PERMUTATIONS, RESHAPES
-from .regions import is_zero, Region
+from .scope import is_zero, Scope
 
 
 _ATEN = torch.ops.aten
@@ -40,7 +40,7 @@ _SUMS = {
 _PRODUCTS = names("mul mm bmm")
 
 
-def scale_later(editor: Editor, region: Region, ends: Iterable[fx.Node]) -> None:
+def scale_later(editor: Editor, scope: Scope, ends: Iterable[fx.Node]) -> None:
     """Free these nodes from the tangent."""
     ends, dependent = list(ends), tangent_dependents(editor.graph)
     chain = set(ends) & dependent
@@ -55,7 +55,7 @@ def scale_later(editor: Editor, region: Region, ends: Iterable[fx.Node]) -> None
         raise CannotTile("its gradients come from more than one number")
     if not all(_is_linear(node, chain) for node in steps):
         raise CannotTile("its backward is not shown to be linear")
-    editor.anchor = region.seed
+    editor.anchor = scope.seed
     unscaled = {tangent: _number(editor, 1, tangent)}
     for node in steps:
         args, kwargs = fx.map_arg(
@@ -63,7 +63,7 @@ def scale_later(editor: Editor, region: Region, ends: Iterable[fx.Node]) -> None
         )
         unscaled[node] = editor.emit(node.target, *args, **kwargs)  # type: ignore[arg-type]
     editor.anchor = min(chain.intersection(ends), key=ordered.index)
-    fill = _fill_for_zeros(editor, region, unscaled)
+    fill = _fill_for_zeros(editor, scope, unscaled)
     for node in reversed(steps):
         editor.erase_unused([node])
         if node in ends and not node._erased:
@@ -73,14 +73,14 @@ def scale_later(editor: Editor, region: Region, ends: Iterable[fx.Node]) -> None
 
 
 def _fill_for_zeros(
-    editor: Editor, region: Region, unscaled: dict[fx.Node, fx.Node]
+    editor: Editor, scope: Scope, unscaled: dict[fx.Node, fx.Node]
 ) -> fx.Node:
     """Return what a gradient of zero becomes if the tangent is not finite.
 
     In eager it stays zero behind a mask that selects, and is NaN behind one that
     multiplies. So the narrow ops before the region also run on the true tangent.
     """
-    emit, after = editor.emit, {*region.wide, *region.ends}
+    emit, after = editor.emit, {*scope.wide, *scope.ends}
     for node in unscaled:
         if not after.isdisjoint(filter(unscaled.__contains__, node.all_input_nodes)):
             after.add(node)

@@ -15,7 +15,7 @@ from ..graph.nodes import tensors_of
 from ..graph.ops import argument, op_name
 from .editor import Editor
 from .formulas import shape_of
-from .regions import is_zero
+from .scope import is_zero
 
 
 _ATEN = torch.ops.aten

@@ -17,8 +17,8 @@ from .editor import CannotTile, Editor, refusal
 from .formulas import shape_of
 from .layouts import Layout
 from .program import mapped, parse, Program, Result, Step, Value
-from .regions import Region
 from .rows import Rows
+from .scope import Scope
 from .tile_kernels import summing_dtype
 from .tile_op import OP
 
@@ -46,8 +46,8 @@ class Loop:
     for different rows, which turns a loss that was cut into pieces back into one.
     """
 
-    def __init__(self, editor: Editor, region: Region) -> None:
-        self.editor, self.region = editor, region
+    def __init__(self, editor: Editor, scope: Scope) -> None:
+        self.editor, self.scope = editor, scope
         self._inputs: dict[Value, fx.Node | _Mask | list[Given] | None] = {}
         self._steps: dict[Value, Step] = {}
         self._made: dict[str, list[tuple[Value, list[list[Given]]]]] = {}
@@ -98,7 +98,7 @@ class Loop:
             return self.step(node.target, *args, **kwargs)
         value = self._input(node)
         if is_weight:
-            self._weights[value] = self.region.sizes.dense_bytes(node.meta["val"])
+            self._weights[value] = self.scope.sizes.dense_bytes(node.meta["val"])
         return value
 
     def tiled(self, given: Given) -> Value:
@@ -189,7 +189,7 @@ class Loop:
                 if known == source:
                     return value
         node = source[0].node if isinstance(source, list) else source
-        devices = self.region.seed.meta["val"].device, _CPU
+        devices = self.scope.seed.meta["val"].device, _CPU
         if isinstance(node, fx.Node) and node.meta["val"].device not in devices:
             raise refusal(node, "is on another device")
         self._inputs[value := self._next_value()] = source
@@ -197,11 +197,11 @@ class Loop:
 
     def _emitted(self, source: Any) -> fx.Node:
         """Return an input of the op. A tiled one has the matmul's own rows."""
-        emit, rows = self.editor.emit, self.region.rows
+        emit, rows = self.editor.emit, self.scope.rows
         if source is None or isinstance(source, fx.Node):
             return source or self._numbers_of(None)
         if isinstance(source, _Mask):
-            how = {"dtype": torch.bool, "device": self.region.seed.meta["val"].device}
+            how = {"dtype": torch.bool, "device": self.scope.seed.meta["val"].device}
             none, true = (
                 emit(_ATEN.full.default, s, n, **how) for s, n in [([rows], 0), ([], 1)]
             )
@@ -225,10 +225,10 @@ class Loop:
 
     def _flattened(self, given: Given) -> fx.Node:
         node, layout, shape = given.node, given.layout, list(given.shape)
-        if not self.region.same(shape_of(node), shape):
+        if not self.scope.same(shape_of(node), shape):
             node = self.editor.emit(_ATEN.expand.default, node, shape)
         node = self.editor.permuted(node, _rows_first(layout, len(shape)))
-        count = self.region.rows if layout.rows.is_complete else -1
+        count = self.scope.rows if layout.rows.is_complete else -1
         return self.editor.view(node, [count, *layout.columns(shape)])
 
     def _restored(self, flat: fx.Node, like: fx.Node, layout: Layout) -> fx.Node:
@@ -239,7 +239,7 @@ class Loop:
         node = editor.view(flat, [shape[dim] for dim in order])
         node = editor.permuted(node, list(map(order.index, range(len(shape)))))
         # Later views may rely on the order of its strides.
-        strides = self.region.sizes.strides(like.meta["val"])
+        strides = self.scope.sizes.strides(like.meta["val"])
         order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
         if editor.is_contiguous(node, order):
             return node
@@ -257,10 +257,10 @@ class Loop:
                 if rows
                 else self.editor.emit(
                     torch.ops.prims.iota.default,
-                    self.editor.size(self.region.rows),
+                    self.editor.size(self.scope.rows),
                     **{"start": 0, "step": 1, "requires_grad": False},
                     dtype=torch.int64,
-                    device=self.region.seed.meta["val"].device,
+                    device=self.scope.seed.meta["val"].device,
                 )
             )
         return self._numbers[rows]

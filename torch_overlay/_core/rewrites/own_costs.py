@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from .. import setting
 from ..costs.call import Call
 from ..costs.model import CostModel
 from ..graph.sizes import Sizes
+from ..policy import setting
 from . import accumulation, tile_op
 from .program import parse
 from .tile_costs import TileCosts

@@ -27,8 +27,8 @@ from .layouts import (
 from .loop import Given, Loop
 from .pieces import as_assembly, as_piece, Assembly
 from .program import Result, ROWS, Value
-from .regions import check_can_rerun, filling, is_zero
 from .rows import Rows
+from .scope import check_can_rerun, filling, is_zero
 from .tile_kernels import summing_dtype
 
 
@@ -39,18 +39,18 @@ class Translator:
     """A node is made for whichever rows its reader has, so no layout is trusted."""
 
     def __init__(self, loop: Loop, inside: Set[fx.Node]) -> None:
-        self._loop, self._inside, self._region = loop, inside, loop.region
+        self._loop, self._inside, self._scope = loop, inside, loop.scope
         self._values: dict[tuple[fx.Node, Layout], Value] = {}
         self.layouts: dict[fx.Node, Layout] = {}  # of the nodes that have been made
 
     def result(self, node: fx.Node, layout: Layout) -> Result:
-        if node in self._region.totals:
+        if node in self._scope.totals:
             return self._total(node, layout)
         columns = layout.columns(shape_of(node))
         return Result("rows", [self._value(node, layout)], columns, _dtype(node))
 
     def _value(self, node: fx.Node, layout: Layout) -> Value:
-        if node in self._region.totals and node in self._inside:
+        if node in self._scope.totals and node in self._inside:
             raise refusal(node, "adds up rows that are needed again")
         if (node, layout) not in self._values:
             if node in self._inside:
@@ -63,7 +63,7 @@ class Translator:
 
     def _made(self, node: fx.Node, layout: Layout) -> Value:
         check_can_rerun(op_of(node))
-        operands, name = self._region.follower.operands(node, layout), op_name(node)
+        operands, name = self._scope.follower.operands(node, layout), op_name(node)
         piece, assembly = as_piece(node), as_assembly(node)
         if name in FILLS:
             return self._filled(node, layout, filling(node))
@@ -106,7 +106,7 @@ class Translator:
         for piece in assembly.pieces:
             if _dtype(piece.node) != _dtype(node):
                 raise refusal(node, "joins rows of different types")
-            own = self._region.follower.of_piece(piece, layout)
+            own = self._scope.follower.of_piece(piece, layout)
             value = self._moved(piece.node, own, node, layout)
             groups.setdefault(value, []).append(own.rows)
         if assembly.rest is None or [layout.rows] in groups.values():
@@ -247,7 +247,7 @@ class Translator:
 
     @property
     def _device(self) -> torch.device:
-        return self._region.seed.meta["val"].device
+        return self._scope.seed.meta["val"].device
 
 
 def _dtype(node: fx.Node) -> torch.dtype:

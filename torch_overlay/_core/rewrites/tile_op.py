@@ -20,7 +20,7 @@ from .tile_kernels import (
 )
 
 
-NAME = "row_tiles::run"
+NAME = "torch_overlay::run_in_tiles"
 
 
 @torch.library.custom_op(
@@ -48,7 +48,7 @@ def _shapes(inputs: list[Tensor], text: str) -> list[Tensor]:
     ]
 
 
-OP = torch.ops.row_tiles.run.default
+OP = torch.ops.torch_overlay.run_in_tiles.default
 
 
 @torch.library.impl(NAME, "Batched")

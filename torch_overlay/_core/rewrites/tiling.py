@@ -12,15 +12,15 @@ from ..costs.model import CostModel
 from ..graph.joint import JointGraph
 from ..graph.ops import op_name
 from ..graph.sizes import Sizes
-from ..rules.obligations import find_obligations, Obligations
-from ..setting import replay_devices
+from ..policy.setting import replay_devices
+from ..rules.constraints import Constraints, find_constraints
 from .early_gradients import scale_later
 from .editor import CannotTile, Editor
 from .layouts import MATMULS, op_of
 from .loop import Loop
 from .program import Program
-from .regions import Region
 from .row_ops import Translator
+from .scope import Scope
 from .seeds import heads_in, mlps_in
 from .tile_costs import TileCosts
 from .tile_op import OP
@@ -42,7 +42,7 @@ class Tiled(NamedTuple):
     description: str
 
 
-class Request(NamedTuple):
+class TileOptions(NamedTuple):
     tile_bytes: int  # the most that a loop should hold; with too little, it holds least
     early_gradients: bool  # for heads
     mlps: bool = False
@@ -55,22 +55,22 @@ class _Outcome(NamedTuple):
     tile_rows: int
 
 
-def tiled(joint: JointGraph, request: Request, costs: CostModel) -> Tiled:
+def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
     """Tile each region that allows it. If none does, raise ``CannotTile``."""
     heads = heads_in(joint)
     refusals: list[str] = []
-    seeds = heads + (mlps_in(joint) if request.mlps else [])
+    seeds = heads + (mlps_in(joint) if options.mlps else [])
     while seeds:
         editor, outcomes = Editor(joint), {}
         try:
             for seed in seeds:
                 # It may lie in an earlier region.
                 if not (copy := editor.copy_of(seed))._erased:
-                    is_early = request.early_gradients and seed in heads
-                    own = request._replace(
+                    is_early = options.early_gradients and seed in heads
+                    own = options._replace(
                         early_gradients=is_early, mlps=seed not in heads
                     )
-                    outcomes[seed] = _tile_region(editor, copy, own, costs)
+                    outcomes[seed] = _tile_scope(editor, copy, own, costs)
             flops, time, _ = map(sum, zip(*outcomes.values()))
             words = _described(outcomes, joint.sizes) + refusals[:1]
             return Tiled(editor.finish(), flops, time, "; ".join(words))
@@ -92,9 +92,9 @@ def tiled(joint: JointGraph, request: Request, costs: CostModel) -> Tiled:
     raise CannotTile(refusals[0] if refusals else "")
 
 
-def obligations_of(joint: JointGraph) -> Obligations:
+def constraints_of(joint: JointGraph) -> Constraints:
     """Tiles would all run again for the sake of a few narrow results."""
-    return find_obligations(joint, True, replay_devices(joint), never_rerun=[OP])
+    return find_constraints(joint, True, replay_devices(joint), never_rerun=[OP])
 
 
 def _subject(seed: fx.Node, sizes: Sizes) -> str:
@@ -121,19 +121,19 @@ def _described(outcomes: dict[fx.Node, _Outcome], sizes: Sizes) -> list[str]:
     ]
 
 
-def _tile_region(
-    editor: Editor, seed: fx.Node, request: Request, costs: CostModel
+def _tile_scope(
+    editor: Editor, seed: fx.Node, options: TileOptions, costs: CostModel
 ) -> _Outcome:
     sizes = editor.sizes
-    region = Region(seed, sizes)
-    _read_sizes_elsewhere(editor, region)
+    scope = Scope(seed, sizes)
+    _read_sizes_elsewhere(editor, scope)
     # A gradient may join the region only through an op that has been split.
-    while split_totals(editor, region):
-        region = Region(seed, sizes)
-    for cause in region.refusals.values():
+    while split_totals(editor, scope):
+        scope = Scope(seed, sizes)
+    for cause in scope.refusals.values():
         raise cause
-    _read_sizes_elsewhere(editor, region)
-    matmuls = [n for n in region.wide if op_name(n) in MATMULS and editor.in_forward(n)]
+    _read_sizes_elsewhere(editor, scope)
+    matmuls = [n for n in scope.wide if op_name(n) in MATMULS and editor.in_forward(n)]
     flops = {node: flops_of(node, sizes) for node in matmuls}
     times = {node: costs.rerun_time(node, flops[node], sizes, {}) for node in matmuls}
     rows = sizes.shape(seed.meta["val"])[-2]
@@ -143,64 +143,62 @@ def _tile_region(
         return TileCosts(program, on_gpu, costs.inductor)
 
     def tile_rows(program: Program) -> int:
-        return _tile_rows(costs_of(program), rows, request, on_gpu)
+        return _tile_rows(costs_of(program), rows, options, on_gpu)
 
     def run(ends: list[fx.Node], anchor: fx.Node) -> list[fx.Node]:
         editor.anchor = anchor
-        program, body = _replace_by_loop(
-            editor, region, ends, tile_rows, costs.inductor
-        )
+        program, body = _replace_by_loop(editor, scope, ends, tile_rows, costs.inductor)
         programs.append(program)
         return body
 
-    backward = _ends(editor, region)[1]
+    backward = _ends(editor, scope)[1]
     rerun = []
-    if request.early_gradients:
-        scale_later(editor, region, [n for n in backward if n not in region.wide])
+    if options.early_gradients:
+        scale_later(editor, scope, [n for n in backward if n not in scope.wide])
         editor.sort()
-        region = Region(seed, sizes)
-        run(sum(_ends(editor, region), []), seed)
+        scope = Scope(seed, sizes)
+        run(sum(_ends(editor, scope), []), seed)
     else:
         if backward:
             rerun = [node for node in run(backward, backward[0]) if node in flops]
-        if forward := _ends(editor, region)[0]:
+        if forward := _ends(editor, scope)[0]:
             run(forward, forward[0])
     time = sum(times[node] for node in rerun)
     time += sum(costs_of(each).extra_time(rows, each.tile_rows) for each in programs)
     return _Outcome(sum(map(flops.__getitem__, rerun)), time, programs[-1].tile_rows)
 
 
-def _tile_rows(costs: TileCosts, rows: int, request: Request, on_gpu: bool) -> int:
+def _tile_rows(costs: TileCosts, rows: int, options: TileOptions, on_gpu: bool) -> int:
     """Return the largest tile that fits, which is the quickest, or else the lowest.
 
     On a GPU that may not be the smallest, since many tiles need a total in fp32.
     """
-    if request.fits_bytes:
-        fitting = max(request.tile_bytes // costs.tile_bytes(1), _FEWEST_TILE_ROWS)
+    if options.fits_bytes:
+        fitting = max(options.tile_bytes // costs.tile_bytes(1), _FEWEST_TILE_ROWS)
         return 2 ** fitting.bit_length() // 2
     counts = (2,) * (on_gpu and rows <= 2 * _AMPLE_ROWS) + _TILE_COUNTS
     # An MLP's tile of ample rows is small beside the rest of its block.
     fewest = (
-        min(_AMPLE_ROWS, rows // 4) if on_gpu and request.mlps else _FEWEST_TILE_ROWS
+        min(_AMPLE_ROWS, rows // 4) if on_gpu and options.mlps else _FEWEST_TILE_ROWS
     )
     choices = [max(math.ceil(rows / count), fewest) for count in counts]
 
     def held(choice: int) -> int:
         return costs.scratch(rows, choice) if on_gpu else costs.tile_bytes(choice)
 
-    return min(choices, key=lambda choice: max(held(choice), request.tile_bytes))
+    return min(choices, key=lambda choice: max(held(choice), options.tile_bytes))
 
 
-def _read_sizes_elsewhere(editor: Editor, region: Region) -> None:
-    for user in [user for node in region.wide for user in node.users]:
+def _read_sizes_elsewhere(editor: Editor, scope: Scope) -> None:
+    for user in [user for node in scope.wide for user in node.users]:
         if isinstance(size := user.meta.get("val"), torch.SymInt):
             editor.anchor = user
             editor.replace(user, editor.size(size))
 
 
-def _ends(editor: Editor, region: Region) -> tuple[list[fx.Node], list[fx.Node]]:
+def _ends(editor: Editor, scope: Scope) -> tuple[list[fx.Node], list[fx.Node]]:
     """Return them by half. A wide tensor that the graph returns is an end too."""
-    found = {*region.ends, *region.wide.keys() & editor.output.all_input_nodes}
+    found = {*scope.ends, *scope.wide.keys() & editor.output.all_input_nodes}
     ordered = [node for node in editor.graph.nodes if node in found]
     forward = list(filter(editor.in_forward, ordered))
     return forward, [node for node in ordered if not editor.in_forward(node)]
@@ -208,7 +206,7 @@ def _ends(editor: Editor, region: Region) -> tuple[list[fx.Node], list[fx.Node]]
 
 def _replace_by_loop(
     editor: Editor,
-    region: Region,
+    scope: Scope,
     ends: Sequence[fx.Node],
     tile_rows: Callable[[Program], int],
     compiles: bool,
@@ -224,11 +222,11 @@ def _replace_by_loop(
     inside = {*ends, *map(op_of, ends)}
     for node in reversed(nodes):
         if node in inside:
-            taken = [n for n in node.all_input_nodes if n in region.wide or n in later]
+            taken = [n for n in node.all_input_nodes if n in scope.wide or n in later]
             inside.update(taken, map(op_of, taken))
-    loop = Loop(editor, region)
+    loop = Loop(editor, scope)
     translator = Translator(loop, inside)
-    layouts = {node: region.wide.get(node) or region.ends[node] for node in ends}
+    layouts = {node: scope.wide.get(node) or scope.ends[node] for node in ends}
     for node in reversed(ends):
         translator.result(node, layouts[node])
     layouts = translator.layouts | layouts
@@ -237,7 +235,7 @@ def _replace_by_loop(
         for node in nodes
         if node in layouts
         and node in later
-        and (node in ends or node not in region.wide)
+        and (node in ends or node not in scope.wide)
         if any(user not in inside for user in node.users)
     }
     return loop.install(exits, tile_rows, compiles), list(translator.layouts)

@@ -10,7 +10,7 @@ from ..graph.ops import argument, op_name
 from .editor import Editor
 from .formulas import product, shape_of
 from .layouts import LIKELIHOODS, op_of, POINTWISE_LOSSES, reduced_dims
-from .regions import is_zero, Region
+from .scope import is_zero, Scope
 from .tile_kernels import summing_dtype
 
 
@@ -18,22 +18,22 @@ _ATEN = torch.ops.aten
 _NONE, _MEAN = 0, 1
 
 
-def split_totals(editor: Editor, region: Region) -> bool:
+def split_totals(editor: Editor, scope: Scope) -> bool:
     """Return whether the graph has changed."""
     count = editor.emitted
-    for node in dict.fromkeys(map(op_of, (*region.refusals, *region.wide))):
+    for node in dict.fromkeys(map(op_of, (*scope.refusals, *scope.wide))):
         editor.anchor, name = node, op_name(node)
         if name in LIKELIHOODS and name.endswith("backward"):
             if op_name(argument(node, "total_weight")) != "aten::full":
                 _split_loss_gradient(editor, node)
         elif name in LIKELIHOODS and argument(node, "reduction") != _NONE:
             _split_loss(editor, node)
-        elif node not in region.refusals or node._erased:
+        elif node not in scope.refusals or node._erased:
             continue
         elif name.removesuffix("_backward") in POINTWISE_LOSSES:
             _split_pointwise_loss(editor, node)
         elif name in ("aten::sum", "aten::mean"):
-            _split_reduction(editor, region, node)
+            _split_reduction(editor, scope, node)
         elif name == "aten::index":
             # Its gradient joins the region only once it is a scatter.
             for each in [*node.args[1][0].users] if node.args[1][0] else ():  # type: ignore[index,union-attr]
@@ -43,9 +43,9 @@ def split_totals(editor: Editor, region: Region) -> bool:
     return editor.emitted != count
 
 
-def _split_reduction(editor: Editor, region: Region, node: fx.Node) -> None:
+def _split_reduction(editor: Editor, scope: Scope, node: fx.Node) -> None:
     source, dtype = node.all_input_nodes[0], node.meta["val"].dtype
-    dims, rows, shape = reduced_dims(node), region.wide[source].dims, shape_of(source)
+    dims, rows, shape = reduced_dims(node), scope.wide[source].dims, shape_of(source)
     if within := [dim for dim in dims if dim not in rows and shape[dim] != 1]:
         op = _ATEN.sum.dim_IntList if op_name(node) == "aten::sum" else _ATEN.mean.dim
         each = editor.emit(op, source, sorted(within), True, dtype=summing_dtype(dtype))

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ..._core.costs.model import CostModel
-from ..._regions.layer_cache import as_it_is_now, is_cache
+from ..._regions.blocks.layer_cache import as_it_is_now, is_cache
 from .hollow import eagerly, hollow_like, hollowed, storage_of, Tape, tensors_in
 
 

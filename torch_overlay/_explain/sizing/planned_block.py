@@ -9,19 +9,17 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..._core.budget import StockChoice
 from ..._core.costs.model import CostModel
-from ..._core.forms import Forms
 from ..._core.graph.joint import JointGraph
 from ..._core.graph.nodes import tensors_of
-from ..._core.orders import Frugal, surrounded
-from ..._core.peak import PeakChoice, PeakPlanning
-from ..._core.reader import CannotModel
-from ..._core.rewrites.accumulation import with_offers
+from ..._core.policy.budget import StockChoice
+from ..._core.policy.peak import PeakChoice
+from ..._core.policy.requests import Frugal
+from ..._core.prediction.reader import CannotModel
+from ..._core.rewrites.accumulation import with_accumulation
 from ..._core.rewrites.own_costs import own_costs
-from ..._core.rewrites.tiling import obligations_of
-from ..._regions.compiled import cause_of
-from ...solver import dp_knapsack_sliding_hirschberg
+from ..._regions.blocks.compiled import cause_of
+from ..points import simulated_policy
 from ..tracing import study, Traced
 from .eager_block import BlockCost, Call
 from .hollow import meta_like, tensors_in
@@ -102,21 +100,17 @@ class PlannedBlocks:
         if call.accumulates:
             shapes = {each.shape for each in call.block.parameters()}
             weights = (n for n in joint.gradient_of if tensors_of(n)[0].shape in shapes)
-            joint = with_offers(joint, set(weights))
-        order = Frugal.first(runs, self._limit, self._taken)
-        surround = functools.partial(surrounded, order=order)
-
-        def plan(form: JointGraph, is_tiled: bool) -> PeakPlanning:
-            solver, obligations = dp_knapsack_sliding_hirschberg, obligations_of(form)
-            return PeakPlanning(form, obligations, costs, stock, solver, None, surround)
-
-        forms = Forms(joint, plan)
-        planning = forms.plain.planning
-        low, high = planning.planner.skeletons[0].peak, planning.planner.default.peak
+            joint = with_accumulation(joint, set(weights))
+        request = Frugal.first(runs, self._limit, self._taken)
+        variants = simulated_policy(stock, joint, costs).variants(
+            joint, request, "none"
+        )
+        planning = variants.plain.planning
+        low, high = planning.planner.cut_plans[0].peak, planning.planner.default.peak
         limits = (low + int(share * (high - low)) for share in _BETWEEN)
         further = (*map(planning.planner.within, limits), planning.planner.default)
         choices = [planning.choice_of(each, None) for each in further]
-        found = [_cost(forms.choose_frugal(order.room), time, costs)]
+        found = [_cost(variants.choose_frugal(request.room), time, costs)]
         for each in (_cost(choice, time, costs) for choice in choices):
             if each.time < found[-1].time:
                 found.append(each)

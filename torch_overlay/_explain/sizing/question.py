@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import nn, Tensor
 
-from ..._core.setting import cost_model
+from ..._core.policy.setting import cost_model
 from ..._options import parse_bytes
 from ..._patching import switch
 from ..._report.text import format_bytes, typed_size
 from ..._state import Observer
-from ..._step.capacity import automatic_limit
+from ..._step.device.capacity import automatic_limit
 from ..tracing import modules_used_by, Traced
 from .answer import WayToTrain, WhatFits
 from .estimate import Estimator, Sizes, Way

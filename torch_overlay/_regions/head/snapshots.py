@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._step.accumulator import may_add
-from ..._step.streams import is_on_the_default_stream
+from ..._step.gradients.accumulator import may_add
+from ..._step.gradients.streams import is_on_the_default_stream
 
 
 def snapshot(weight: Tensor, is_tied: bool) -> Tensor:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ..._core.footprint import Values
+from ..._core.prediction.footprint import Values
 from ..graphs import Slot
-from .observation import Observation, scaled, Stretch, with_every_layer
+from .observation import Interval, Observation, scaled, with_every_layer
 
 
 # A batch may outgrow a measured one by this much. Past it, more may grow than is known.
@@ -16,12 +16,12 @@ _HEADROOM = 1.25
 _MOST_PATTERNS = 16
 
 
-class Outlook(NamedTuple):
+class Estimate(NamedTuple):
     """Bounds for every pattern of runs that the pass may turn out to have."""
 
     sizes: dict[Slot, Values]
     patterns: list[frozenset[Slot]]
-    stretches: list[Stretch]  # their rest includes what rests, and the gradients
+    intervals: list[Interval]  # their rest includes what rests, and the gradients
     start: int  # the rest as its first run begins, without any gradients
     growths: list[float]  # from each measured pass
 
@@ -39,7 +39,7 @@ class Forecast:
         # Small changes are left to the slack, so that plans repeat between processes.
         if abs(observation.resting - self.resting) > slack // 2 or not self._patterns:
             self.resting = observation.resting
-        key = tuple((*each[:3], each.retains_graph) for each in observation.stretches)
+        key = tuple((*each[:3], each.retains_graph) for each in observation.intervals)
         earlier = self._patterns.pop(key, [])
         self._patterns[key] = [observation] if refutes else [*earlier, observation]
         if len(self._patterns) > _MOST_PATTERNS:
@@ -48,7 +48,7 @@ class Forecast:
     def forget(self) -> None:
         self._patterns.clear()
 
-    def outlook(self, known: dict[Slot, Values]) -> Outlook | None:
+    def estimate(self, known: dict[Slot, Values]) -> Estimate | None:
         """Return None if no measured pass had all of these runs."""
         like = [p for p in self._patterns.values() if known.keys() <= p[0].sizes.keys()]
         if not like:
@@ -59,40 +59,40 @@ class Forecast:
                 sizes[slot] = max(sizes.get(slot, guess), guess, key=slot[0].volume)
         growths = {each: each.growth(sizes) for passes in like for each in passes}
         caution = max(min(growths.values()) / NEARLY, 1)
-        stretches: list[Stretch] = []
+        intervals: list[Interval] = []
         starts = []
         for passes in like:
             bounds = zip(
                 *(
-                    [scaled(s, caution * growths[p]) for s in p.stretches]
+                    [scaled(s, caution * growths[p]) for s in p.intervals]
                     for p in passes
                 )
             )
             lowest = list(map(_lowest, bounds))
             starts.append(self.resting + lowest[0].start)
             total = max(each.gradients for each in passes)
-            stretches += (self._with_fixed_bytes(each, total) for each in lowest)
+            intervals += (self._with_fixed_bytes(each, total) for each in lowest)
         patterns = [frozenset(passes[0].sizes) for passes in like]
-        return Outlook(sizes, patterns, stretches, min(starts), [*growths.values()])
+        return Estimate(sizes, patterns, intervals, min(starts), [*growths.values()])
 
-    def _with_fixed_bytes(self, stretch: Stretch, all_gradients: int) -> Stretch:
+    def _with_fixed_bytes(self, interval: Interval, all_gradients: int) -> Interval:
         """Any pass may find old gradients, and then a new one takes no further room."""
-        gradients = max(stretch.gradients, self.old_gradients)
-        fresh = min(stretch.spared, max(all_gradients - gradients, 0))
-        return stretch._replace(
-            start=stretch.start + self.resting + gradients,
-            peak=stretch.peak + self.resting + gradients,
-            unspared=stretch.unspared + fresh,
-            spared=stretch.spared - fresh,
+        gradients = max(interval.gradients, self.old_gradients)
+        fresh = min(interval.spared, max(all_gradients - gradients, 0))
+        return interval._replace(
+            start=interval.start + self.resting + gradients,
+            peak=interval.peak + self.resting + gradients,
+            unspared=interval.unspared + fresh,
+            spared=interval.spared - fresh,
         )
 
 
-def _lowest(bounds: tuple[Stretch, ...]) -> Stretch:
+def _lowest(bounds: tuple[Interval, ...]) -> Interval:
     """Only a plan that offers its gradients shows what becomes of them."""
     if len(bounds) == 1:
         return bounds[0]
-    offering = [each for each in bounds if each.spared or each.unspared]
-    return (offering or bounds)[-1]._replace(
+    in_place = [each for each in bounds if each.spared or each.unspared]
+    return (in_place or bounds)[-1]._replace(
         start=min(each.start for each in bounds), peak=min(each.peak for each in bounds)
     )
 

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..._core.footprint import Values
-from ..._core.planner.surroundings import Phase
+from ..._core.planner.other_memory import Phase
+from ..._core.prediction.footprint import Values
 from ..graphs import Plan, Slot
 
 
@@ -13,7 +13,7 @@ from ..graphs import Plan, Slot
 _MOST_CROWDING = 2
 
 
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     """One half of a run, or all that happens between two halves."""
 
     phase: Phase
@@ -35,7 +35,7 @@ class Stretch(NamedTuple):
         need = footprint.peak(self.phase, sizes)
         if self.phase == "backward":
             need -= 0 if self.drops_outputs else footprint.outputs(sizes)
-            need += self.unspared * footprint.offers_gradients
+            need += self.unspared * footprint.accumulates_in_place
             if self.retains_graph and not footprint.retains_graph:
                 need += footprint.held(sizes)
         return need
@@ -44,7 +44,7 @@ class Stretch(NamedTuple):
 @dataclass(eq=False)
 class Observation:
     sizes: dict[Slot, Values]  # in the order in which the runs began
-    stretches: list[Stretch]  # from the first run's forward, and while any run holds
+    intervals: list[Interval]  # from the first run's forward, and while any run holds
     resting: int = 0
     gradients: int = 0  # the most
 
@@ -57,7 +57,7 @@ class Observation:
 def with_every_layer(observation: Observation) -> Observation:
     """Return the pass as it would be if no layer were dropped."""
     counts = Counter(graph for graph, _ in observation.sizes)
-    sizes, stretches, crowding = dict(observation.sizes), observation.stretches, 1.0
+    sizes, intervals, crowding = dict(observation.sizes), observation.intervals, 1.0
     for graph, count in counts.items():
         ran = sum(n for each, n in counts.items() if each.family == graph.family)
         last = graph, count - 1
@@ -66,26 +66,26 @@ def with_every_layer(observation: Observation) -> Observation:
         crowding = max(crowding, graph.expected_runs / ran)
         slots = [(graph, count - 1 + i) for i in range(graph.expected_runs - ran + 1)]
         sizes |= dict.fromkeys(slots, sizes[last])
-        stretches = [
+        intervals = [
             each._replace(slot=slot, holding=each.holding.union(slots[:index]))
             if each.slot == last
             else each._replace(
                 holding=each.holding.union(slots * (last in each.holding))
             )
-            for each in stretches
+            for each in intervals
             for index, slot in enumerate(slots if each.slot == last else [None])
         ]
-    stretches = [
+    intervals = [
         scaled(each, crowding)._replace(gradients=int(each.gradients * crowding))
-        for each in stretches
+        for each in intervals
     ]
     gradients = int(observation.gradients * crowding)
-    return Observation(sizes, stretches, observation.resting, gradients)
+    return Observation(sizes, intervals, observation.resting, gradients)
 
 
-def scaled(stretch: Stretch, growth: float) -> Stretch:
+def scaled(interval: Interval, growth: float) -> Interval:
     """Any part of the rest may be fixed, so it never shrinks."""
     if growth <= 1:
-        return stretch
-    start, peak = (max(n, int(n * growth)) for n in (stretch.start, stretch.peak))
-    return stretch._replace(start=start, peak=peak)
+        return interval
+    start, peak = (max(n, int(n * growth)) for n in (interval.start, interval.peak))
+    return interval._replace(start=start, peak=peak)

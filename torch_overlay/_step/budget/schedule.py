@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..._core.footprint import Values
-from ..._core.orders import Order, Share
+from ..._core.policy.requests import Request, Share
+from ..._core.prediction.footprint import Values
 from ..graphs import Graph, Plan, Slot
 from .assignment import assign, Moment, Option
-from .forecast import NEARLY, Outlook
-from .observation import Stretch
+from .forecast import Estimate, NEARLY
+from .observation import Interval
 from .shares import Demand, divide, rooms_of
 
 
@@ -38,25 +38,25 @@ class Schedule(NamedTuple):
 
 
 def schedule(
-    outlook: Outlook, limit: int, settled: Mapping[Slot, Plan], is_uniform: bool
+    estimate: Estimate, limit: int, settled: Mapping[Slot, Plan], is_uniform: bool
 ) -> Schedule:
     """``is_uniform`` gives all runs of a graph one plan, as checkpoints need."""
-    index = {slot: position for position, slot in enumerate(outlook.sizes)}
+    index = {slot: position for position, slot in enumerate(estimate.sizes)}
     plans = {
         slot: [settled[slot]] if slot in settled else _serving(slot[0], sizes)
-        for slot, sizes in outlook.sizes.items()
+        for slot, sizes in estimate.sizes.items()
     }
     options = [
         [Option(p.footprint.held(sizes), _time(p, sizes)) for p in plans[slot]]
-        for slot, sizes in outlook.sizes.items()
+        for slot, sizes in estimate.sizes.items()
     ]
     moments = []
-    for each in outlook.stretches:
+    for each in estimate.intervals:
         holding = {index[slot] for slot in each.holding}
         if (slot := each.slot) is None:
             moments.append(Moment(limit - each.peak, holding))
         else:
-            needs = [_need(each, p, outlook.sizes[slot]) for p in plans[slot]]
+            needs = [_need(each, p, estimate.sizes[slot]) for p in plans[slot]]
             moments.append(Moment(limit - each.start, holding, index[slot], needs))
     choices, left = assign(options, moments)
     chosen = {slot: plans[slot][choice] for slot, choice in zip(plans, choices)}
@@ -64,7 +64,7 @@ def schedule(
         by_held = sorted(chosen, key=lambda s: options[index[s]][choices[index[s]]])
         lowest = {slot[0]: chosen[slot] for slot in reversed(by_held)}
         chosen = {slot: settled.get(slot, lowest[slot[0]]) for slot in chosen}
-    return Schedule({s: (outlook.sizes[s], chosen[s]) for s in chosen}, left)
+    return Schedule({s: (estimate.sizes[s], chosen[s]) for s in chosen}, left)
 
 
 def graphs_in_want(planned: Schedule) -> list[Graph]:
@@ -72,32 +72,32 @@ def graphs_in_want(planned: Schedule) -> list[Graph]:
     lost: dict[Graph, float] = Counter()  # type: ignore[assignment]
     for (graph, _), (sizes, plan) in planned.runs.items():
         lost[graph] -= _WORTH_A_COMPILE * plan.footprint.forward_time(sizes)
-        is_first = len(graph.orders) == 1
+        is_first = len(graph.requests) == 1
         lost[graph] += _time(plan, sizes) * _is_bare(plan, graph, sizes)
         lost[graph] += math.inf if is_first and _time(plan, sizes) else 0
     return [graph for graph, time in lost.items() if time > 0]
 
 
-def may_add(graph: Graph, order: Order, is_dynamic: bool) -> bool:
+def may_add(graph: Graph, request: Request, is_dynamic: bool) -> bool:
     """A place is kept for the frugal plan's true compile, and for the default plan."""
     has_default = any(
         plan.footprint.is_default and not plan.skips_inductor for plan in graph.plans
     )
-    if graph.is_pinned or not graph.compile or order in graph.orders:
+    if graph.is_pinned or not graph.compile or request in graph.requests:
         return False
     kept = graph.plans[0].skips_inductor
-    if order is None:
-        return not has_default and len(graph.orders) + kept < MOST_PLANS
+    if request is None:
+        return not has_default and len(graph.requests) + kept < MOST_PLANS
     if graph.plans[0].footprint.is_default:
         return False
-    return len(graph.orders) + (kept or is_dynamic > has_default) < MOST_PLANS
+    return len(graph.requests) + (kept or is_dynamic > has_default) < MOST_PLANS
 
 
 def is_last_chance(graph: Graph) -> bool:
-    return len(graph.orders) == MOST_PLANS - 1
+    return len(graph.requests) == MOST_PLANS - 1
 
 
-def instead_of(share: Share, graph: Graph, planned: Schedule) -> list[Order]:
+def instead_of(share: Share, graph: Graph, planned: Schedule) -> list[Request]:
     """Return what to compile for this share, given what earlier ones came to.
 
     If an even share was too small to spare anything, some runs may still save all.
@@ -105,11 +105,11 @@ def instead_of(share: Share, graph: Graph, planned: Schedule) -> list[Order]:
     sizes, frugal = share.sizes, graph.plans[0].footprint
     is_futile = any(
         (_is_bare(plan, graph, sizes) or _time(plan, sizes) >= frugal.time(sizes))
-        and order.limit * NEARLY > share.limit
+        and request.limit * NEARLY > share.limit
         for plan in graph.plans
-        if isinstance(order := plan.order, Share)
-        and order[2:] == share[2:]
-        and graph.growth(sizes, order.sizes) <= 1
+        if isinstance(request := plan.request, Share)
+        and request[2:] == share[2:]
+        and graph.growth(sizes, request.sizes) <= 1
     )
     if not is_futile:
         return [share]
@@ -119,16 +119,16 @@ def instead_of(share: Share, graph: Graph, planned: Schedule) -> list[Order]:
     )
 
 
-def default_plans_fit(outlook: Outlook, limit: int) -> bool:
-    most = {g: _wanted(g, sizes) for g, sizes in _largest(outlook.sizes).items()}
+def default_plans_fit(estimate: Estimate, limit: int) -> bool:
+    most = {g: _wanted(g, sizes) for g, sizes in _largest(estimate.sizes).items()}
     # PyTorch's own backward holds the gradients that ours adds in place.
-    return all(_demand(s, limit).left(most) >= s.spared for s in outlook.stretches)
+    return all(_demand(s, limit).left(most) >= s.spared for s in estimate.intervals)
 
 
-def shares(outlook: Outlook, limit: int) -> tuple[dict[Graph, Share], bool]:
+def shares(estimate: Estimate, limit: int) -> tuple[dict[Graph, Share], bool]:
     """Return an order for each graph, and whether the limit is within their reach."""
     tops, grain = (
-        _largest(outlook.sizes),
+        _largest(estimate.sizes),
         2 ** max(limit // _GRAINS, 1).bit_length() // 2,
     )
     least = {g: g.plans[0].footprint.held(sizes) for g, sizes in tops.items()}
@@ -136,42 +136,42 @@ def shares(outlook: Outlook, limit: int) -> tuple[dict[Graph, Share], bool]:
     # A graph that can tile is not owed the room to do without.
     untiled = {g: g.plans[0].footprint.untiled(sizes) for g, sizes in tops.items()}
     owed = {g: max(most[g] - untiled[g], least[g]) for g in tops}
-    halves: dict[Graph, list[Stretch]] = {graph: [] for graph in tops}
-    for each in outlook.stretches:
+    halves: dict[Graph, list[Interval]] = {graph: [] for graph in tops}
+    for each in estimate.intervals:
         if each.slot and each.phase == "backward":
             halves[each.slot[0]].append(each)
     # It pays if most are spared, or if holding them twice cannot fit.
-    offers = {
+    in_place = {
         graph: all(s.spared > s.unspared for s in own)
         or any(max(_demand(s, limit).left(least), 0) < s.spared for s in own)
         for graph, own in halves.items()
         if own
     }
     demands = []
-    for each in outlook.stretches:
+    for each in estimate.intervals:
         *which, at_start, at_peak = _demand(each, limit)
         if each.slot:
             graph = each.slot[0]
             at_start -= _surprise(graph, each, tops[graph])
-            at_start -= each.unspared if offers.get(graph) else 0
-            at_peak -= 0 if offers.get(graph) else each.spared
+            at_start -= each.unspared if in_place.get(graph) else 0
+            at_peak -= 0 if in_place.get(graph) else each.spared
         rounded = at_start // grain * grain, at_peak // grain * grain
         demands.append(Demand._make((*which, *rounded)))
     caps = divide(demands, least, owed, most)
     running = {each.running for each in demands}
-    orders = {
+    requests = {
         graph: Share(
             sizes,
             tuple(rooms_of(graph, demands, caps)),
             any(each.drops_outputs for each in halves[graph]),
             any(each.retains_graph for each in halves[graph]),
-            offers.get(graph, False),
+            in_place.get(graph, False),
             logits_get_gradients=graph.logits_get_gradients,
         )
         for graph, sizes in tops.items()
         if graph in running
     }
-    return orders, all(demand.left(least) >= 0 for demand in demands)
+    return requests, all(demand.left(least) >= 0 for demand in demands)
 
 
 def covering(graph: Graph, seen: list[Values]) -> Values:
@@ -183,7 +183,7 @@ def covering(graph: Graph, seen: list[Values]) -> Values:
 
 
 def sizes_to_plan_for(graph: Graph, top: Values) -> Values:
-    is_last = any(isinstance(order, Share) for order in graph.orders)
+    is_last = any(isinstance(request, Share) for request in graph.requests)
     grown = _grown(top, _HEADROOM) if is_last else top
     grains = (2 ** max(size.bit_length() - _SIZE_DIGITS, 0) for _, size in grown)
     return tuple((s, size + -size % grain) for (s, size), grain in zip(grown, grains))
@@ -205,8 +205,8 @@ def _serving(graph: Graph, sizes: Values) -> list[Plan]:
     return [
         plan
         for plan in graph.plans[: 1 if graph.is_pinned else None]
-        if not (isinstance(order := plan.order, Share) and order.own_limit)
-        or graph.growth(order.sizes, sizes) <= 1
+        if not (isinstance(request := plan.request, Share) and request.own_limit)
+        or graph.growth(request.sizes, sizes) <= 1
     ]
 
 
@@ -223,37 +223,37 @@ def _time(plan: Plan, sizes: Values) -> float:
     return unfused + (0 if footprint.is_default else footprint.time(sizes) + 1)
 
 
-def _need(stretch: Stretch, plan: Plan, sizes: Values) -> int:
+def _need(interval: Interval, plan: Plan, sizes: Values) -> int:
     """Correct the footprint by what was measured. A good result holds only nearby."""
-    assert stretch.slot is not None
-    graph, errors = stretch.slot[0], []
+    assert interval.slot is not None
+    graph, errors = interval.slot[0], []
     for (phase, measured_at), error in plan.errors.items():
-        if phase == stretch.phase:
+        if phase == interval.phase:
             growth = graph.growth(measured_at, sizes)
             if error > 0:
                 errors.append(error * max(growth, 1))
             elif growth <= NEARLY and not plan.footprint.depends_on_data:
                 errors.append(error * min(growth, 1) ** 2)
-    return stretch.need(plan, sizes) + int(
-        max(errors) if errors else _surprise(graph, stretch, sizes)
+    return interval.need(plan, sizes) + int(
+        max(errors) if errors else _surprise(graph, interval, sizes)
     )
 
 
-def _surprise(graph: Graph, stretch: Stretch, sizes: Values) -> int:
+def _surprise(graph: Graph, interval: Interval, sizes: Values) -> int:
     """A kernel that took more than predicted on one plan may do so on any."""
     errors = (
         error * max(graph.growth(measured_at, sizes), 1)
         for plan in graph.plans
         for (phase, measured_at), error in plan.errors.items()
-        if phase == stretch.phase
+        if phase == interval.phase
     )
     return int(max([0, *errors]))
 
 
-def _demand(stretch: Stretch, limit: int) -> Demand:
-    copies = Counter(graph for graph, _ in stretch.holding)
-    rooms = limit - stretch.start, limit - stretch.peak
-    return Demand(stretch.phase, stretch.slot and stretch.slot[0], copies, *rooms)
+def _demand(interval: Interval, limit: int) -> Demand:
+    copies = Counter(graph for graph, _ in interval.holding)
+    rooms = limit - interval.start, limit - interval.peak
+    return Demand(interval.phase, interval.slot and interval.slot[0], copies, *rooms)
 
 
 def _wanted(graph: Graph, sizes: Values) -> int:

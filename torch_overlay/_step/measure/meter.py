@@ -106,8 +106,8 @@ class Meter:
         events.sort(key=events[0].cpu_elapsed_us)
         if isinstance(self._gauge, GpuGauge):
             counts = pairwise([*self._counts, self._gauge.counts()])
-            stretches = _between_marks(_gpu_changes(events))[1:]
-            return [_gpu_reading(each, *ends) for each, ends in zip(stretches, counts)]
+            intervals = _between_marks(_gpu_changes(events))[1:]
+            return [_gpu_reading(each, *ends) for each, ends in zip(intervals, counts)]
         readings, level = [], self._first
         for changes in _between_marks(_cpu_changes(events)):
             readings.append(Reading(level, max(accumulate(changes, initial=level))))
@@ -117,13 +117,13 @@ class Meter:
 
 def _between_marks(changes: Iterator[int | None]) -> list[list[int]]:
     """The first list has what came before any mark."""
-    stretches: list[list[int]] = [[]]
+    intervals: list[list[int]] = [[]]
     for change in changes:
         if change is None:
-            stretches.append([])
+            intervals.append([])
         else:
-            stretches[-1].append(change)
-    return stretches
+            intervals[-1].append(change)
+    return intervals
 
 
 def _gpu_reading(changes: list[int], before: Counts, after: Counts) -> Reading:

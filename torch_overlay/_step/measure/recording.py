@@ -10,11 +10,11 @@ from torch import nn, Tensor
 from torch._dynamo.utils import counters
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..._core.planner.surroundings import Phase
+from ..._core.planner.other_memory import Phase
 from ..._report.step import GraphUse, Logits, StepRecord
-from ..accumulator import Offers
-from ..budget.observation import Observation, Stretch
+from ..budget.observation import Interval, Observation
 from ..callbacks import untraced
+from ..gradients.accumulator import Items
 from ..graphs import Run
 from ..runs import retains_graph, Runs
 from .census import bytes_of, Census, parts_of
@@ -42,7 +42,7 @@ class _Mark(NamedTuple):
     tangents: int = 0
     drops_outputs: bool = False
     retains_graph: bool = False
-    offers: Offers = Offers()
+    offers: Items = Items()
 
     def truly_holding(self) -> list[Run]:
         """Of the user's checkpoints, only the one being rebuilt holds anything."""
@@ -141,7 +141,7 @@ class Recording:
 
     def observe(self) -> Observation:
         """Also tell each plan how far it was from its footprint."""
-        stretches: list[Stretch] = []
+        intervals: list[Interval] = []
         total = max(mark.gradients for mark in self._marks)
         errors: dict[tuple[Any, ...], int] = {}
         afterwards = [*self._marks[1:], self._marks[-1]]
@@ -150,12 +150,12 @@ class Recording:
             mark = mark._replace(gradients=min(mark.gradients, after.gradients))
             run, own = mark.run, mark.run.held if mark.run else 0
             # What no plan can change, such as the optimizer's step, has no say.
-            if not (run or (stretches and mark.holding)):
+            if not (run or (intervals and mark.holding)):
                 continue
             known = self._resting + mark.gradients + sum(r.held for r in mark.holding)
             before = own + mark.tangents if mark.phase == "backward" else 0
             added, fresh, refused = mark.offers
-            stretch = Stretch(
+            interval = Interval(
                 mark.phase,
                 run.slot if run else None,
                 frozenset(each.slot for each in mark.truly_holding()),
@@ -167,13 +167,13 @@ class Recording:
                 refused,
                 added + fresh,
             )
-            stretches.append(stretch)
+            intervals.append(interval)
             if run:
                 error = (
-                    stretch.peak
-                    - stretch.start
+                    interval.peak
+                    - interval.start
                     + own
-                    - stretch.need(run.plan, run.sizes)
+                    - interval.need(run.plan, run.sizes)
                 )
                 # A first gradient takes room, but only from the moment that it is made.
                 error = max(error - fresh, min(error, 0))
@@ -184,7 +184,7 @@ class Recording:
         by_volume = sorted(self._own_runs, key=lambda r: r.slot[0].volume(r.sizes))
         slots = dict.fromkeys((run.slot for run in self._own_runs), ())
         slots |= {run.slot: run.sizes for run in by_volume}  # type: ignore[misc]
-        return Observation(slots, stretches, self._resting, total)  # type: ignore[arg-type]
+        return Observation(slots, intervals, self._resting, total)  # type: ignore[arg-type]
 
     def _mark(self, phase: Phase, run: Run | None = None, *facts: Any) -> None:
         if self.meter is not None and self.meter.mark():

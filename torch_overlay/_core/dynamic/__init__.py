@@ -1,0 +1,1 @@
+"""The range of dynamic sizes for which a plan holds, and its guards."""

@@ -1,0 +1,1 @@
+"""Which plan a graph gets, for the overlay and the patches alike."""

@@ -1,0 +1,1 @@
+"""What a joint graph will hold and how long it will take, with a given plan."""

@@ -1,0 +1,102 @@
+"""Adding a gradient to its parameter's during a backward, where nobody can tell."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn, Tensor
+
+from ..callbacks import untraced
+from . import streams
+
+
+class Items(NamedTuple):
+    """The bytes of gradients that one backward offered, by what became of them."""
+
+    added: int = 0  # to an old gradient
+    fresh: int = 0  # became the parameter's first
+    refused: int = 0  # were returned to autograd
+
+
+class Accumulator:
+    """Takes the gradients that one run's backward offers."""
+
+    def __init__(self, node: Any) -> None:
+        self.offers, self._may_take = Items(), False
+        node.take_gradient = self._take
+        node.register_prehook(untraced(self._begin))
+        node.register_hook(untraced(self._end))
+
+    def _begin(self, tangents: Any) -> None:
+        self.offers = Items()
+        # The compiled backward turns grad mode off, so it is read here.
+        self._may_take = _is_plain_backward()
+
+    def _take(self, node: Any, gradient: Tensor, edge: int, edges: int) -> bool:
+        # Subclasses and effects make the graph's inputs differ from the node's.
+        receivers = node.next_functions
+        receiver = receivers[edge][0] if len(receivers) == edges else None
+        added, fresh, refused = self.offers
+        if not (self._may_take and may_add(receiver, gradient)):
+            self.offers = Items(added, fresh, refused + gradient.nbytes)
+            return False
+        if receiver.variable.grad is None:  # type: ignore[union-attr]
+            self.offers = Items(added, fresh + gradient.nbytes, refused)
+        else:
+            self.offers = Items(added + gradient.nbytes, fresh, refused)
+        receiver(gradient)  # type: ignore[misc]
+        return True
+
+    def _end(self, gradients: Sequence[Any], tangents: Any) -> tuple[Any, ...]:
+        """Autograd still calls each receiver, and so DDP, but has no zeros to add."""
+        self._may_take = False
+        return tuple(None if g is None or g._is_zerotensor() else g for g in gradients)
+
+
+def may_add(receiver: Any, gradient: Tensor) -> bool:
+    """Say whether autograd would do no more with it than add it to ``grad``.
+
+    Ask during a backward. If so, the caller may add it now and give autograd None: what
+    the receiver then runs is ordered after that addition. Only the gradient's shape,
+    dtype and device are read.
+    """
+    leaf: Any = getattr(receiver, "variable", None)
+    is_allowed = (
+        type(leaf) in (Tensor, nn.Parameter)
+        and _is_plain_backward()
+        and leaf.shape == gradient.shape
+        and getattr(leaf, "grad_dtype", leaf.dtype) == gradient.dtype
+        and streams.is_on_the_default_stream(gradient)
+        and _will_run(receiver)
+        and not _has_hooks(receiver)
+    )
+    if is_allowed:
+        streams.wait_for_the_default_stream(receiver)
+    return is_allowed
+
+
+def _is_plain_backward() -> bool:
+    """create_graph keeps the old gradient as it is; anomaly mode must see the new."""
+    return not (torch.is_grad_enabled() or torch.is_anomaly_enabled())
+
+
+def _will_run(receiver: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(receiver)
+    except RuntimeError:  # as it says of a leaf that autograd.grad() asks for
+        return False
+
+
+def _has_hooks(receiver: Any) -> bool:
+    leaf = receiver.variable
+    if leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
+        return True
+    # A node shows its hooks only through the handle of another.
+    for register, own in (
+        (receiver.register_prehook, streams.own_prehooks(receiver)),
+        (receiver.register_hook, 0),
+    ):
+        with register(lambda *gradients: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1 + own:
+                return True
+    return False
