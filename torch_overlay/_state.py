@@ -83,7 +83,8 @@ class State:
             "partitioning", default=None
         )
         self.output_count: ContextVar[int] = ContextVar("output_count")
-        # The sides of the heads in the graph that Inductor's joint passes are at.
+        # The sizes of the heads' matmuls, in the graph that Inductor's joint passes are
+        # on.
         self.heads: ContextVar[Any] = ContextVar("heads", default=frozenset())
         self.cache_lookup: ContextVar[CacheLookup | None] = ContextVar(
             "cache_lookup", default=None

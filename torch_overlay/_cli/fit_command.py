@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _answer(arguments: argparse.Namespace) -> bool:
-    """What is quick to check comes before the imports."""
+    """Return whether anything fits. Flags are checked before the slow imports."""
     size = parse_bytes(arguments.size, "the size", "'80GiB' or '24GB'")
     if size < 2**20:
         raise ValueError(f"the size {arguments.size!r} has no unit: write {size}GiB")

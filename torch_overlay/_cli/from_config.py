@@ -44,7 +44,7 @@ def read_config(path: Path) -> Any:
             f"{hf.__version__} does not know. Upgrade it, or build the model yourself "
             "and call torch_overlay.Target().what_fits()."
         )
-    # It reads only plain UTF-8, and from a file.
+    # transformers reads only plain UTF-8, and only from a file.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(values))
         try:
@@ -78,7 +78,7 @@ def build(config: Any, dtype: torch.dtype) -> Any:
 
 
 def loss_of(model: Any) -> tuple[Callable[[int, Any], Tensor], bool]:
-    """Return it, and whether its inputs have a length."""
+    """Return the model's loss function, and whether its inputs have a length."""
     config, name = model.config, model.main_input_name
     side: Any = getattr(config, "image_size", None) or 224
     sides = [side] * 2 if isinstance(side, int) else list(side)

@@ -1,1 +1,4 @@
-"""A joint graph in, a plan out. It keeps no state and imports no other layer."""
+"""A joint graph in, a plan out. It imports no other layer.
+
+Its only state is two caches in ``rewrites/``, of parsed and of compiled tiles.
+"""

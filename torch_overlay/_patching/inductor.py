@@ -24,7 +24,7 @@ def run_joint_passes(
 
 
 def may_pad(stock: Callable[..., bool], left: Tensor, right: Tensor) -> bool:
-    """Inductor would time a head's matmuls at full size, and pad even their rows."""
+    """Keep ``pad_mm`` off a head's matmuls, which it would time at full size."""
     return stock(left, right) and alignment.sides(left, right) not in state.heads.get()
 
 
@@ -46,12 +46,12 @@ def keep_for_reuse(stock: Callable[..., None], *args: Any, **kwargs: Any) -> Non
 def buffer_sizes(
     stock: Callable[..., dict[str, Any]], name_to_buf: dict[str, Any]
 ) -> dict[str, Any]:
-    """Inductor orders kernels by these, and should see that an offer frees memory."""
+    """Show Inductor's scheduler that adding a gradient in place frees its memory."""
     sizes = stock(name_to_buf)
-    offered = (
+    added = (
         n for n, each in name_to_buf.items() if op_behind(each.node) is accumulation.OP
     )
-    return sizes | dict.fromkeys(offered, (0, 0))
+    return sizes | dict.fromkeys(added, (0, 0))
 
 
 def extend_key(

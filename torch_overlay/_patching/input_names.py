@@ -16,7 +16,7 @@ from .._state import state
 
 
 class Inputs(NamedTuple):
-    """By the storages of their fake values, which show neither."""
+    """Inputs' names, and which are leaves, keyed by their fake tensors' storages."""
 
     names: dict[StorageWeakRef, str]
     leaves: set[StorageWeakRef]
@@ -37,7 +37,7 @@ def leaves_among(inputs: list[fx.Node]) -> set[fx.Node]:
 
 
 def traced_inputs() -> Inputs:
-    """Only Dynamo's own compile knows the real tensors."""
+    """Read them from Dynamo's compile, the only place that knows the real tensors."""
     context: Any = TracingContext.try_get()
     inputs = Inputs({}, set())
     for real, origin in getattr(context, "tensor_to_context", {}).items():

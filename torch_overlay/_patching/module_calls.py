@@ -27,7 +27,7 @@ def begin(backend: str | None) -> None:
         state.update_hook.remove()
     state.regions = state.update_hook = None
     if backend is not None and (training := current_training()):
-        # Under a script's torch.compile, this would be the frame that is compiled.
+        # Keep Dynamo from compiling our wrapper's frame under a script's torch.compile.
         skip_code(call_module.__code__)
         state.regions = Regions(backend, training)
         state.update_hook = register_optimizer_step_pre_hook(_before_an_update)
@@ -70,7 +70,7 @@ def reentrant_checkpoint(
 
 
 def donated_buffers(stock: Callable[..., list[int]], *args: Any, **kwargs: Any) -> Any:
-    """A backward that overwrites what was saved refuses a later ``retain_graph``."""
+    """Donate no buffers in a block, since that would forbid ``retain_graph=True``."""
     return [] if state.block.get() else stock(*args, **kwargs)
 
 
@@ -96,9 +96,9 @@ def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
 def _call_with_forward(
     module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The module's hooks run around it, as they do around its own forward."""
+    """Call the module with another forward, and with its hooks as usual."""
     own = vars(module)
-    # Another thread may be between these lines.
+    # Another thread may have swapped the same forward in.
     original = getattr(own.get("forward"), "replaces", own.get("forward"))
 
     def restore() -> None:

@@ -16,7 +16,7 @@ def has_a_limit() -> bool:
 def save_random_draws(
     stock: Callable[..., list[fx.Node]], saved_values: list[fx.Node], *args: Any
 ) -> list[fx.Node]:
-    """A choice of the overlay's has seen to them, and may replay some instead."""
+    """Skip the patch's saving of draws if the overlay has already handled them."""
     return saved_values if state.partitioning.get() else stock(saved_values, *args)
 
 

@@ -32,7 +32,7 @@ Modules = tuple[fx.GraphModule, fx.GraphModule]
 def count_outputs(
     stock: Callable[..., Any], joint_module: fx.GraphModule, *, num_fwd_outputs: int
 ) -> Any:
-    """The function that chooses is not told where the forward's outputs end."""
+    """Note the number of outputs, which ``choose_saved_values_set`` is not given."""
     state.output_count.set(num_fwd_outputs)
     return stock(joint_module, num_fwd_outputs=num_fwd_outputs)
 
@@ -54,7 +54,7 @@ def _choose_saved_values(
     if math.isnan(memory_budget):
         raise ValueError("activation_memory_budget must be from 0 to 1, got nan")
     request = plans.current_request()
-    # A replay of a CUDA graph would not run the op that offers them.
+    # A CUDA graph's replay would skip the Python op that adds gradients in place.
     if accumulates_in_place(request) and not setting.uses_cuda_graphs():
         joint = with_accumulation(joint, leaves_among(joint.inputs))
     if _expects_no_gradient_for_logits(options):
@@ -80,7 +80,11 @@ def _choose_saved_values(
 
 
 def _expects_no_gradient_for_logits(options: Options) -> bool:
-    """``peak_limit`` must hold if they get one, and CUDA graphs copy their inputs."""
+    """Say whether to plan for returned logits whose gradient takes no memory.
+
+    Not under ``peak_limit``, which must hold even if they get a real gradient, nor
+    under CUDA graphs, which copy their inputs.
+    """
     return (
         options.memory_limit is not None
         and options.peak_limit is None

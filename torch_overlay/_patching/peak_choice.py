@@ -1,4 +1,4 @@
-"""Asking the core for the peak plan that the options and the step's request call for."""
+"""Asking the core for a peak plan, and recording what that plan will hold."""
 
 import dataclasses
 import functools
@@ -30,7 +30,8 @@ from .traced_frame import raise_if_strict
 
 class _Limiter(Limiter):
     def dry_run(self, *args: Any, **kwargs: Any) -> Phases:
-        # Its split is not the graph's real one.
+        # A dry run splits the graph too. That split must not be recorded as the real
+        # one.
         token = state.partitioning.set(None)
         donates = config.donated_buffer and not state.block.get()
         try:
@@ -49,7 +50,7 @@ def choose_for_peak(
 ) -> PeakChoice | None:
     """Return None for a graph that cannot be modelled."""
     joint, constraints, limit = current.joint, current.constraints, options.peak_limit
-    # peak_limit must hold for a pass with no old gradients too.
+    # peak_limit must also hold in a pass that has no earlier gradients to add to.
     costs = own_costs(accumulates=limit is None)
     current.limiter = limiter = _Limiter(
         joint, constraints, current.budget, stock, costs, counted_solver
@@ -71,7 +72,7 @@ def choose_for_peak(
 
 
 def may_tile() -> bool:
-    """Ranks that exchange their choices name nodes of the graph as it was traced."""
+    """False if ranks exchange plans, which name nodes of the untiled graph."""
     return not setting.ranks_exchange_plans()
 
 

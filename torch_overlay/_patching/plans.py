@@ -85,7 +85,7 @@ def compile_graph(
 def skip_inductor(
     stock: Callable[..., Any], module: Any, inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """The first steps only need measuring, which is not worth a compile."""
+    """Run a first plan with ``aot_eager``: it serves only until a step is measured."""
     compiling = state.compiling.get()
     if compiling is None or not compiling.may_skip_inductor:
         return stock(module, inputs, *args, **kwargs)
@@ -106,7 +106,10 @@ def note_recompile_limit(stock: Callable[..., Any], *args: Any, **kwargs: Any) -
 def _may_skip_inductor(
     training: Training, trace: Trace, devices: list[torch.device]
 ) -> bool:
-    """With dynamic sizes the frugal plan stays in use, and Dynamo needs its guards."""
+    """Say whether the first plan is short-lived and needs nothing of Inductor's.
+
+    With dynamic sizes it stays in use, and Dynamo needs Inductor's guards.
+    """
     return not (
         training.options.memory_limit is None
         or training.options.peak_limit

@@ -15,7 +15,7 @@ from .plans import current_training
 
 
 def listen(is_wanted: bool) -> None:
-    """Optimizers have a hook for this, so they need no seam."""
+    """Register or remove the hook that runs after each optimizer's step."""
     if state.optimizer_hook is not None:
         state.optimizer_hook.remove()
     state.optimizer_hook = None
@@ -30,14 +30,14 @@ def listen(is_wanted: bool) -> None:
 
 
 def give_way(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A thread has one profiler at a time, and the user's comes first."""
+    """Stop measuring as the user's profiler starts. A thread can have only one."""
     state.stop_measuring()
     return stock(*args, **kwargs)
 
 
 @torch.compiler.disable(recursive=False)
 def run_backward(*args: Any, **kwargs: Any) -> Any:
-    """A profiler cannot be stopped from within a backward, but it can right after."""
+    """Report a backward's end, when a profiler can first be stopped."""
     try:
         gradients = torch.autograd.graph._engine_run_backward(*args, **kwargs)
     except BaseException as error:
@@ -62,7 +62,7 @@ def note_reentrant_checkpoint(stock: Callable[..., None], inputs: Any) -> None:
 
 
 def note_sharing(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The receiver's error would not say who turned expandable segments on."""
+    """Warn if a tensor is shared while our expandable segments are on."""
     if state.segments is not None and state.segments.is_in_effect:
         state.warn_once(SHARED_EXPANDABLE)
     return stock(*args, **kwargs)

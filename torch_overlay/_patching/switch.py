@@ -103,7 +103,7 @@ def _need_of(options: Options | None) -> Need:
 
 
 def _listen(is_wanted: bool) -> None:
-    # Imported here, where the check of the seams has vouched for its imports.
+    # Imported late, so that a missing seam is reported by check() and not by an import.
     from .step_events import listen
 
     listen(is_wanted)

@@ -17,12 +17,12 @@ from .._core.prediction.footprint import Values
 
 
 class Trace:
-    """It holds no real tensor, beyond the graph's own constants."""
+    """A copy of a Dynamo graph. It holds no real tensor but the graph's constants."""
 
     def __init__(
         self, backend: Callable[..., Any], module: fx.GraphModule, inputs: list[Any]
     ) -> None:
-        """Make it before the backend's first call, which may edit the graph."""
+        """Copy the graph before the backend's first call, which may edit it."""
         context = TracingContext.get()
         self._backend, self._module = backend, _copy_of(module)
         self._mode: Any = context.fake_mode
@@ -35,7 +35,7 @@ class Trace:
         return bool(self._places())
 
     def compile(self) -> Any:
-        """Call it where the graph is called, which has the state it was traced in."""
+        """Compile the copy. Call it where the graph runs, for that autocast state."""
         shapes = self._mode.shape_env
         if self._dynamos_guards is None:
             self._dynamos_guards = len(shapes.guards)

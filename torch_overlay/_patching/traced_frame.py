@@ -83,6 +83,6 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 
 def _outline(module: nn.Module) -> tuple[Any, ...]:
-    """Containers of one class can hold quite different things."""
+    """Return a key that tells modules apart by structure, and not by class alone."""
     is_trained = any(each.requires_grad for each in module.parameters())
     return is_trained, *module._modules

@@ -95,7 +95,7 @@ def tables_in(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 
 def is_composite(module: nn.Module) -> bool:
-    """One layer of PyTorch's, such as a linear one, has nothing to recompute."""
+    """Say whether it has weights and more than one of PyTorch's own layers."""
     if next(module.parameters(), None) is None or isinstance(module, ScriptModule):
         return False
     owner = next(each for each in type(module).__mro__ if "forward" in vars(each))
@@ -138,7 +138,7 @@ def is_mostly_logits(model: nn.Module) -> bool:
 
 
 def _adapters_of_heads(model: nn.Module) -> Iterator[nn.Module]:
-    """Each is alone under its name, and works on the logits."""
+    """Yield the adapters beside a head, such as LoRA's, which are not blocks."""
     for module in model.modules():
         if any(map(is_head, module.children())):
             named = (m for m in module.children() if isinstance(m, nn.ModuleDict))
@@ -150,7 +150,7 @@ def _widens(width: Any, classes: Any) -> bool:
 
 
 def _members(module: nn.Module) -> list[nn.Module]:
-    """A module that a container holds twice counts twice."""
+    """Return a container's composite members, each as often as it is held."""
     if not isinstance(module, _CONTAINERS):
         return []
     held = (each for each in module._modules.values() if each is not None)
@@ -165,6 +165,6 @@ def _type_of(module: nn.Module) -> Any:
 
 
 def _height(module: nn.Module) -> int:
-    """Adapters add levels of containers to a layer, and those do not count."""
+    """Return the depth of the module's tree, without adapters' containers."""
     inner = (m for m in module.children() if not isinstance(m, nn.ModuleDict))
     return 1 + max((_height(m) for m in inner if m._modules), default=0)

@@ -110,7 +110,7 @@ class Regions:
     def _take_products(
         self, model: nn.Module, modules: list[nn.Module], names: dict[int, str]
     ) -> dict[str, Head]:
-        """With no module for a head, the model may multiply by a table itself."""
+        """Take parameters with a head's shape, for a model that has no head module."""
         named, by_weight = {}, {}
         for module in modules:
             for name, table in finding.tables_in(module):
@@ -142,7 +142,8 @@ class Regions:
     def _assign(self, module: nn.Module, forward: Forward | None) -> None:
         if (key := id(module)) not in self._watches:
             tables = self.forwards, self._found, self._watches
-            # These have no Python frame, which Dynamo or the exit could trip over.
+            # These callbacks have no Python frame, so Dynamo cannot try to compile
+            # them.
             drops = (functools.partial(table.pop, key) for table in tables)
             self._watches[key] = [weakref.ref(module, drop) for drop in drops]
         self.forwards[key] = forward
@@ -153,7 +154,10 @@ class Regions:
 
 
 def _model_around(module: nn.Module) -> nn.Module:
-    """A trainer may call a method of the model's, such as ``training_step``."""
+    """Return the outermost module on the call stack that contains this one.
+
+    A trainer may enter the model through a method such as ``training_step``.
+    """
     model, frame = module, inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",):

@@ -22,7 +22,7 @@ log = logging.getLogger("torch_overlay")
 _SLACK, _FIRST_USE_SLACK = 1 / 256, {"cpu": 0, "cuda": 1 / 64}
 # What each out-of-memory error takes off the limit, and the most that all do.
 _RETREAT, _MOST_RETREAT = 1 / 16, 1 / 4
-# A batch this many times smaller than any that was measured has something to teach.
+# A batch this many times smaller than any measured one is measured too.
 _MUCH_SMALLER = 1.5
 _MOST_PASSES_OP_BY_OP = 6
 _PASSES_BEFORE_A_LAST_PLAN = 2
@@ -43,7 +43,7 @@ class _Decision:
     estimate: Estimate
     schedule: budget.Schedule
     peak: int
-    is_instructive: bool
+    needs_measuring: bool
     wanted: dict[Graph, Request] = field(default_factory=dict)
 
 
@@ -58,8 +58,9 @@ class Controller:
         self._runs, self._forecast = monitor.runs, Forecast()
         self._limit, self._peak_limit = monitor.limit, peak_limit
         self._slack, self._retreat = int(self._limit * _SLACK), 0
-        self._cache: dict[Any, Any] = {}  # of outlooks and courses
-        self._tops: dict[Graph, Values] = {}  # of the passes that a graph has begun
+        self._cache: dict[Any, Any] = {}  # of estimates and decisions
+        # for each graph that begins passes, sizes that bound all seen so far
+        self._tops: dict[Graph, Values] = {}
         self._trains_in_backward = False
         self._begin_pass()
 
@@ -70,7 +71,7 @@ class Controller:
         return Frugal.first(expected_runs, self._limit, taken)
 
     def evaluation_request(self) -> Request:
-        """It is compiled once, so it leaves most of the room to what may come."""
+        """Return a small room, since an evaluation graph is compiled only once."""
         room = max(min(self._limit // 4, self.room() // 2), self._slack, 1)
         return Evaluation(2 ** room.bit_length() // 2)
 
@@ -113,7 +114,7 @@ class Controller:
         return self._limit - self.monitor.set_aside - self._retreat - self._slack
 
     def _repeated_plan(self, graph: Graph, sizes: Values) -> Plan | None:
-        """Neither a CUDA graph's capture nor a checkpoint's rerun is a further run."""
+        """Return the plan that a capture or a checkpoint's rerun must reuse."""
         if self.monitor.is_capturing():
             return graph.latest.get(sizes, graph.plans[0])
         if is_in_backward():
@@ -159,11 +160,11 @@ class Controller:
         surplus = self.monitor.surplus(expected + self._slack // 2)
         self._surplus = surplus + -surplus % (self._slack or 1)
         self._first_slot, self.state = slot, State.PLANNED
-        if (decision := self._follow(estimate)).is_instructive or self.monitor.is_due:
+        if (decision := self._follow(estimate)).needs_measuring or self.monitor.is_due:
             self.monitor.start(args)
         self._patterns = estimate.patterns
-        # What is about to be learned may change the plans that are wanted.
-        self._may_compile = not (decision.is_instructive and self.monitor.is_recording)
+        # Wait with new plans if this pass is being measured, which may change them.
+        self._may_compile = not (decision.needs_measuring and self.monitor.is_recording)
 
     def _scheduled(self, slot: Slot, sizes: Values) -> Plan | None:
         decision = self._decision
@@ -179,7 +180,7 @@ class Controller:
                 return None
             decision, self._patterns = self._follow(estimate), estimate.patterns
             self.monitor.is_due |= (
-                decision.is_instructive and not self.monitor.is_recording
+                decision.needs_measuring and not self.monitor.is_recording
             )
         if (
             slot[0] in decision.wanted
@@ -193,12 +194,12 @@ class Controller:
         return decision.schedule.runs[slot][1]
 
     def _has_waited(self, slot: Slot) -> bool:
-        """A graph's last plan is not spent on a batch that may be a rare one."""
+        """Say whether to compile now. A last plan waits for a batch that recurs."""
         graph, index = slot
         if not (budget.is_last_chance(graph) and self._decision.schedule.runs[slot][0]):
             return True
-        graph.passes_in_want += not index
-        return not index and graph.passes_in_want > _PASSES_BEFORE_A_LAST_PLAN
+        graph.passes_waited += not index
+        return not index and graph.passes_waited > _PASSES_BEFORE_A_LAST_PLAN
 
     def _estimate(self, known: dict[Slot, Values]) -> Estimate | None:
         if (key := tuple(known.items())) not in self._cache:
@@ -208,7 +209,7 @@ class Controller:
     def _follow(
         self, estimate: Estimate, wanted: dict[Graph, Request] | None = None
     ) -> _Decision:
-        """``wanted`` carries over the shares that were divided together."""
+        """Decide the pass's plans. ``wanted`` has requests still to compile."""
         settled = {run.slot: run.plan for run in self._runs.holding}
         is_uniform = self.monitor.has_checkpoints
         key = *self._known.items(), *settled.items(), self._surplus, is_uniform
@@ -216,10 +217,12 @@ class Controller:
             limit = self._usable - self._surplus
             schedule = budget.schedule(estimate, limit, settled, is_uniform)
             is_near = any(1 / _MUCH_SMALLER <= g <= NEARLY for g in estimate.growths)
-            is_instructive = min(estimate.growths) > NEARLY or bool(self._surplus)
-            is_instructive |= schedule.recomputes and not is_near
+            needs_measuring = min(estimate.growths) > NEARLY or bool(self._surplus)
+            needs_measuring |= schedule.recomputes and not is_near
             peak = self._usable - schedule.left
-            decision = _Decision(estimate, schedule, peak, is_instructive, wanted or {})
+            decision = _Decision(
+                estimate, schedule, peak, needs_measuring, wanted or {}
+            )
             if wanted is None:
                 decision.wanted = self._wanted(estimate, schedule, limit)
                 self._cache[key] = decision
@@ -239,7 +242,7 @@ class Controller:
         requests: dict[Graph, Request] = {}
         if self._peak_limit is None and budget.default_plans_fit(estimate, limit):
             requests = dict.fromkeys(is_dynamic)
-        elif graphs := budget.graphs_in_want(schedule):
+        elif graphs := budget.graphs_needing_a_plan(schedule):
             first = self._first_slot
             limit -= int(self._limit * _FIRST_USE_SLACK.get(first[0].device.type, 0))
             # For the largest batch so far, unless no plan can fit that.
@@ -265,7 +268,7 @@ class Controller:
         }
 
     def _frugal(self, graph: Graph, sizes: Values) -> Plan:
-        """Inductor's compile is spared while running op by op leaves ample room."""
+        """Return the frugal plan, compiled by Inductor unless op by op safely fits."""
         plan = graph.plans[0]
         if plan.skips_inductor and plan not in self._plans:
             footprint, runs = plan.footprint, graph.expected_runs

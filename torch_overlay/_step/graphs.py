@@ -39,7 +39,7 @@ class Graph:
     # Raises CannotAdd. None if the graph keeps the plans that it has.
     compile: Callable[[Request], Plan] | None = None
     requests: list[Request] = field(default_factory=list)  # of all its compiles
-    passes_in_want: int = 0  # of its last plan
+    passes_waited: int = 0  # of its last plan
     is_pinned: bool = False  # to its frugal plan
     logits_get_gradients: bool = False  # once seen of those returned beside its loss
     # The last plan for each size. A checkpoint's second forward must save the same.

@@ -72,7 +72,7 @@ class Training:
             self._warn(words.NOTHING_FOUND if is_searched else words.NOTHING_COMPILED)
 
     def send_warnings(self) -> None:
-        """They wait for this, since a filter may turn one into an error."""
+        """Issue the queued warnings, where it is safe for a filter to raise."""
         for monitor in self.monitors:
             while monitor.warnings:
                 self._warn(monitor.warnings.pop(0))

@@ -17,7 +17,8 @@ from .size_range import LARGEST_SCALE, SizeRange, Varying
 # By how often a frame has been compiled. A narrow range recomputes less, but a frame
 # that keeps outgrowing its ranges must not reach Dynamo's limit, and so run unplanned.
 _HEADROOMS = (1.25, 1.25, 1.5, 2, 3)
-# The widest range, the sizes beyond reach, and one compile for evaluation.
+# Compiles kept in reserve: for the widest range, for sizes that no plan fits, and for
+# evaluation.
 _COMPILES_KEPT = 3
 
 
@@ -57,7 +58,7 @@ class DynamicSizes:
         return symbol in self._sizes
 
     def keep_to(self, sizes: SizeRange) -> None:
-        """Asking about a symbolic size adds a guard that the answer stays the same."""
+        """Guard the compile with this range, by comparing the sizes with it."""
         for symbol, most in sizes.most.items():
             bool(self._sizes[symbol] <= most)
         if sizes.product_above:

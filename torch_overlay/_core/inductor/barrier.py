@@ -52,10 +52,10 @@ def bars_fusion(first: Any, second: Any) -> bool:
 
 
 def _holds_both_results(first: Any, second: Any, layout: _Layout) -> bool:
-    """An MLP's rebuilt activation would be written beside the two gradients.
+    """Say whether fusing would keep a recomputed activation beside two gradients.
 
-    Apart, it is used and freed before they are made. The CPU's kernels write over
-    their operands, where its dry run can see that.
+    Unfused, it is used and freed before they are made. CPU kernels write over their
+    operands, so this matters only on a GPU.
     """
     device = first.get_device()
     if device is None or device.type == "cpu":

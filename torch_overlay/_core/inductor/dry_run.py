@@ -24,7 +24,7 @@ def lowered_phases(
     costs: CostModel,
     other_memory: OtherMemory,
 ) -> Phases:
-    """Return the bytes on the fullest device. This uses the halves up."""
+    """Return the bytes on the fullest device. Lowering edits the halves in place."""
     heap, saved = Heap(), halves.saved()
     returned = halves.returned
     outputs = {base_of(n) for n in returned[: halves.outputs] if isinstance(n, fx.Node)}

@@ -95,7 +95,7 @@ class LoweredRun:
                 self._heap.delete((self, name))
 
     def _admit_own_estimate(self) -> None:
-        """Never promise less than Inductor expects, though it overcounts broadcasts."""
+        """Raise the peak to Inductor's own estimate, if that is higher."""
         from torch._inductor import memory
 
         graph, scheduler = self._graph, self._graph.scheduler

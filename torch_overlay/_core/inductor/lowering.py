@@ -8,7 +8,7 @@ from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-# Each copy of this module answers its own requests, since it catches its own exit.
+# The overlay and a patched PyTorch may each have this module, so each has its own key.
 _REQUEST = __name__
 
 

@@ -12,7 +12,7 @@ from .other_memory import Phases
 @dataclass(frozen=True)
 class Plan:
     saved: frozenset[int]
-    peak: int  # with the surroundings, which ``memory`` leaves out
+    peak: int  # with the step's other memory, which ``memory`` leaves out
     cost: float
     time: float
     # A moment is one op's run. The forward's come first, then those in ``backward``.

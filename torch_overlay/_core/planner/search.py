@@ -17,7 +17,7 @@ _NEARLY_FREE = 0.08
 _CLEARLY_QUICKER = 0.9
 # The segments' estimate is rough, so levels a little above its lowest are tried too.
 _LEVEL_PERCENTS = (0, 2, 5, 10)
-# Evenly spaced skeletons take every cut, every second one, and so on.
+# Evenly spaced plans save every cut, every second one, and so on.
 _EVEN_SPACINGS = (1, 2, 4, 8, 16)
 
 
@@ -78,13 +78,16 @@ class Planner:
         return self._within[limit]
 
     def promising(self, limit: int) -> list[Plan]:
-        """Return the skeletons that fit, by their likely time with their room spent."""
+        """Return the cut plans that fit, by their likely time with room used."""
         rate = self.graph.forward_time / self._segments.activation_bytes
         fitting = (plan for plan in self.cut_plans if plan.peak <= limit)
         return sorted(fitting, key=lambda plan: plan.time + rate * plan.peak)
 
     def best_from(self, starts: list[Plan], limit: int) -> Plan:
-        """Costly ops come first, since cheap ones would take the room as it appears."""
+        """Fill each plan's room, and return the quickest result.
+
+        Costly ops are spared first, since cheap ones would use up the room.
+        """
         spent = [(self._spend(plan, limit, costly_ops), plan) for plan in starts]
         best, start = min(spent, key=lambda pair: _time_then_peak(pair[0]))
         spares_all = not costly_ops(self.graph, best)

@@ -10,7 +10,7 @@ from .search import Planner
 _FRONTIER_LIMITS = 12
 # A budget is resolved to 1/128 of the range of peaks.
 _BUDGET_HALVINGS = 7
-# Each halving tries only as many skeletons as keeps its work near this many ops.
+# Each halving tries only as many cut plans as keeps its work near this many ops.
 _OPS_PER_HALVING = 4000
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's own choice for a budget, with the obligations counted and met."""
+"""PyTorch's own choice for a budget, with the constraints counted and met."""
 
 import dataclasses
 from collections.abc import Callable
@@ -27,8 +27,8 @@ class BudgetChoice(NamedTuple):
 def choose_for_budget(
     joint: JointGraph, constraints: Constraints, budget: float, stock: StockChoice
 ) -> BudgetChoice:
-    # Among the inputs, a size has no storage, just like a tuple. PyTorch then takes
-    # each op with several results for an input, and never offers it to the solver.
+    # A symbolic size among the inputs has no storage, just like a tuple. PyTorch then
+    # takes each op with several results for an input, and hides it from the solver.
     tensors = [n for n in joint.inputs if isinstance(n.meta.get("val"), torch.Tensor)]
     node_info = dataclasses.replace(joint.node_info, inputs=tensors)
 

@@ -28,7 +28,7 @@ _SAVED_BYTES_HALVINGS = 6
 
 class PeakChoice(NamedTuple):
     saved: list[fx.Node]
-    phases: Phases  # of one run, without its surroundings
+    phases: Phases  # of one run, without the step's other memory
     time: float  # of what it reruns
     limit: int | None  # None if the budget decided; below the peak if out of reach
     is_default: bool
@@ -55,7 +55,7 @@ class PeakPlanning:
         dry_run: DryRun | None = None,
         add_other_memory: Callable[[OpGraph], OpGraph] = lambda graph: graph,
     ) -> None:
-        """``surround`` adds what else is live while the graph runs."""
+        """``add_other_memory`` adds what else is live while the graph runs."""
         self._joint, self._constraints, self._stock = joint, constraints, stock
         self._dry_run, self.costs = dry_run, costs
         self._checked: dict[tuple[frozenset[int], bool], Phases] = {}
@@ -67,15 +67,15 @@ class PeakPlanning:
         )
 
     def choose(self, limit: int) -> PeakChoice:
-        """The limit is on the peak with the surroundings."""
+        """Return the best plan that fits the limit beside the other memory."""
         return self.choice_of(self.checked(limit), limit)
 
     def checked(self, limit: int) -> Plan:
-        if self.default_surprises(limit):
+        if self.default_fits_after_all(limit):
             return self.planner.default
         return checked_within(self.planner, limit, self.true_peak)
 
-    def default_surprises(self, limit: int) -> bool:
+    def default_fits_after_all(self, limit: int) -> bool:
         """Say whether the default plan truly fits, though not in the simulation."""
         if self._dry_run is None:
             return False

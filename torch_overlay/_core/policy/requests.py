@@ -1,6 +1,6 @@
 """What a whole step can ask of one graph's plan.
 
-An order is all that a plan learns of the step, so it can stand in a cache key.
+A request is all that a plan learns of the step, so it can stand in a cache key.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from ..planner.other_memory import Load, OtherMemory, Phase
 # A frugal plan allows for this many more runs than are expected, such as a second
 # forward or a loss outside the graph. That costs a single run little.
 _UNEXPECTED_RUNS = 0.5
-# It takes its room to be one part in this many of the limit, at least.
+# A frugal plan's room is at least the limit divided by this.
 _LEAST_ROOM = 16
 
 
@@ -21,7 +21,7 @@ class Frugal(NamedTuple):
     """Keep an unknown step low, whatever that recomputes."""
 
     runs: int  # that are expected to hold their saved tensors at once
-    room: int  # beside weights and state; dynamic sizes are planned where it is felt
+    room: int  # the limit, less weights, gradients and optimizer state
 
     @classmethod
     def first(cls, runs: int, limit: int, taken: int) -> "Frugal":
@@ -66,7 +66,7 @@ class Share(NamedTuple):
         return max(1, *(room.bytes for room in self.rooms))
 
     def other_memory(self, output_bytes: int) -> OtherMemory:
-        """Outputs that the caller keeps are already taken off the backward's rooms."""
+        """Return the rooms as loads. They already allow for outputs that are kept."""
         counted = 0 if self.drops_outputs else output_bytes
         loads = tuple(
             Load(phase, copies, self.limit - room - counted * (phase == "backward"))
@@ -83,7 +83,7 @@ Request = Frugal | Repeated | Share | Evaluation | None
 
 
 def among(runs: float) -> OtherMemory:
-    """Return the surroundings of one among this many runs that share a backward."""
+    """Return the other memory of one among this many runs that share a backward."""
     if runs <= 1:
         return OtherMemory()
     return OtherMemory((Load("forward", runs - 1, 0), Load("backward", runs - 1, 0)))
@@ -106,12 +106,12 @@ def with_other_memory(graph: OpGraph, request: Request) -> OpGraph:
 
 
 def logits_get_gradients(request: Request) -> bool:
-    """Few steps differentiate both a graph's loss and its logits."""
+    """False unless it was seen, since few steps use both a loss and its logits."""
     return isinstance(request, Share) and request.logits_get_gradients
 
 
 def accumulates_in_place(request: Request) -> bool:
-    """An unknown step may turn out to accumulate."""
+    """True of a frugal plan too, since an unmeasured step may accumulate."""
     if isinstance(request, Share):
         return request.accumulates_in_place
     return isinstance(request, Frugal)

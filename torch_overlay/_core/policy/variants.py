@@ -1,4 +1,4 @@
-"""Choosing between a joint graph as it was traced, and its rewritten forms."""
+"""Choosing between a joint graph as it was traced, and its rewritten variants."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from .peak import PeakChoice, PeakPlanning
 # The shares of a limit that a loop over tiles may take. Larger tiles pass over the
 # weights less often, which counts on a GPU. A CPU's are quicker if they stay cached.
 _GPU_TILE_SHARES, _CPU_TILE_SHARES = (0.6, 0.3, 0.15, 0), (0.15, 0)
-# The time model is rough, so a form must lower a peak or a time at least to this.
+# The time model is rough, so a variant must cut a peak or a time to this share.
 _WORTHWHILE = 0.95
 # A frugal plan tiles an MLP only if one of its wide tensors is this share of the room.
 _FELT_SHARE = 1 / 32
@@ -36,7 +36,7 @@ class Variant(NamedTuple):
 
 
 class Variants:
-    """A rewritten form is made only when it may help."""
+    """A graph's variants. A rewritten one is made only when it may help."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Variants:
         self._tables = sparse_tables(joint) if may_tile and self._costs.inductor else []
         self.refusal = ""
         self._made: dict[TileOptions, Variant | None] = {}
-        # Several requests may lead to the same tiles, which are planned once.
+        # Different options may lead to the same tiles, which are planned once.
         self._planned: dict[tuple[int, int, str], Variant] = {}
 
     def choose(self, limit: int | None, budget: float | None = None) -> PeakChoice:
@@ -78,7 +78,7 @@ class Variants:
         return self._finish(variant, variant.planning.choose(limit))
 
     def choose_frugal(self, room: int) -> PeakChoice:
-        """Return the lowest skeleton, with none of its room spent."""
+        """Return the lowest plan that saves only cuts."""
         sizes = self._joint.sizes
         wide = (sizes.dense_bytes(n.meta["val"]) for n in mlps_in(self._joint))
         mlps = self._has_mlps and max(wide) >= _FELT_SHARE * room
@@ -113,7 +113,7 @@ class Variants:
         return [*kept, default]
 
     def rewritten(self, tile_bytes: int, mlps: bool) -> Iterator[Variant]:
-        """Yield the one that reruns nothing first."""
+        """Yield the tiled variants, starting with the one that reruns no matmul."""
         is_tiled = False
         for early_gradients in [True] * self._has_heads + [False] * (
             self._has_heads or mlps
@@ -137,13 +137,13 @@ class Variants:
         return best
 
     def _within(self, limit: int) -> Variant:
-        """Return the form whose plan fits in the least time, or else the lowest."""
+        """Return the variant whose plan fits in the least time, or else the lowest."""
         if not (self._has_heads or self._has_mlps or self._tables):
             return self.plain
         plain = self.plain.planning.planner.within(limit)
         if plain.peak <= limit and not plain.cost:
             return self.plain
-        if self.plain.planning.default_surprises(limit):
+        if self.plain.planning.default_fits_after_all(limit):
             return self.plain
         if plain.peak <= limit:
             return self._quickest(limit, False, _WORTHWHILE * plain.time) or self.plain
@@ -154,7 +154,7 @@ class Variants:
         return best or self.lowest()
 
     def _quickest(self, limit: int, mlps: bool, least: float) -> Variant | None:
-        """Return a rewritten form that fits in less time than ``least``, if any."""
+        """Return a rewritten variant that fits in less time than ``least``, if any."""
         best, on_gpu = None, self._costs.is_gpu(self._joint.limited_devices[0])
         for share in _GPU_TILE_SHARES if on_gpu else _CPU_TILE_SHARES:
             for variant in self.rewritten(int(share * limit), mlps):
@@ -169,7 +169,7 @@ class Variants:
         return best
 
     def _for_budget(self, budget: float) -> tuple[Variant, float]:
-        """Tiles serve the part of the range of peaks that nothing else reaches."""
+        """Return a variant and its budget. It is tiled only below all untiled peaks."""
         if budget == 1 or (variant := self.lowest()) is self.plain:
             return self.plain, budget
         low, high = variant.planning.planner, self.plain.planning.planner

@@ -28,7 +28,7 @@ _UNTILED_COPIES = 7
 
 @dataclass(frozen=True)
 class Footprint:
-    """It outlives the graph, in the compile cache too. A formula is an int or sympy."""
+    """A plan's bytes, as ints or sympy formulas. It is stored in the compile cache."""
 
     is_default: bool  # whether the plan is PyTorch's own
     has_checkpoints: bool
@@ -40,7 +40,7 @@ class Footprint:
     profile: Profile = Profile()
     depends_on_data: bool = False  # then its formulas are upper bounds
     retains_graph: bool = False  # whether its peaks allow for that
-    # Inductor draws other random numbers, and only it fuses flex_attention.
+    # False with random ops, which Inductor draws differently, or with flex_attention.
     runs_alike_uncompiled: bool = False
     logits_width: int = 0  # of the outputs whose gradient may be a zero without memory
     _known: dict[Values, list[int]] = field(default_factory=dict, compare=False)
@@ -50,11 +50,11 @@ class Footprint:
         return self._at(sizes)[0]
 
     def held_by_default(self, sizes: Values) -> int:
-        """Return what PyTorch's default plan saves, outside any tiled region."""
+        """Return what PyTorch's default plan saves, apart from tiled tensors."""
         return self._at(sizes)[1]
 
     def untiled(self, sizes: Values) -> int:
-        """Return the most that tiled regions and compact sums spare the graph."""
+        """Return the most that tiles and compact sums spare the graph."""
         return self._at(sizes)[2]
 
     def outputs(self, sizes: Values) -> int:
@@ -79,9 +79,9 @@ class Footprint:
         return sum(self._at(sizes)[5:])
 
     def growth(self, old: Values, new: Values) -> float:
-        """Return the most that any weighty kind of tensor grows by.
+        """Return the largest factor by which a significant kind of tensor grows.
 
-        No sizes stand for those that were planned for.
+        An empty tuple stands for the sizes that were planned for.
         """
         if old == new:
             return 1

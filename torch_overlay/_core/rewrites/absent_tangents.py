@@ -50,13 +50,13 @@ def _alias(gradient: Tensor, tangent: Tensor) -> Tensor:
 
 @torch.library.impl(NAME, ("Functionalize", "Batched"))
 def _add_plainly(gradient: Tensor, tangent: Tensor) -> Tensor:
-    """Under compiled autograd and ``is_grads_batched``."""
+    """Add with ordinary ops, for compiled autograd and ``is_grads_batched``."""
     return gradient + tangent
 
 
 @torch.library.impl(tile_op.NAME, "ZeroTensor")
 def _run_tiles(inputs: list[Tensor], text: str) -> list[Tensor]:
-    """PyTorch would fill all of the zeros. A loop then fills one tile's at a time."""
+    """Hand the zero tensor to the loop, which fills only one tile of it at a time."""
 
     def expanded(zero: Tensor) -> Tensor:
         return torch.zeros((), dtype=zero.dtype, device=zero.device).expand(zero.shape)
@@ -65,8 +65,8 @@ def _run_tiles(inputs: list[Tensor], text: str) -> list[Tensor]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _WithoutThem(JointGraph):
-    """The planner takes these tangents for inputs, and so counts no bytes for them."""
+class _WithoutTangents(JointGraph):
+    """A joint graph that lists these tangents as inputs, so they count no bytes."""
 
     @cached_property
     def after_tangent(self) -> set[fx.Node]:
@@ -88,7 +88,7 @@ def without_logits_tangent(joint: JointGraph) -> JointGraph:
     for node in logits:
         node.meta[_MARK] = True
     fields = (getattr(joint, field.name) for field in dataclasses.fields(joint))
-    return _WithoutThem(*fields)
+    return _WithoutTangents(*fields)
 
 
 def accept_zero_tensors(backward: fx.GraphModule) -> int:
@@ -154,5 +154,5 @@ def _is_only_added(tangent: fx.Node) -> bool:
 
 
 def _layout(tensor: Any) -> str:
-    """As text, since comparing symbolic sizes would guard on them."""
+    """Return its layout as text, since comparing symbolic sizes would guard on them."""
     return str((tensor.shape, tensor.stride(), tensor.dtype, tensor.device))

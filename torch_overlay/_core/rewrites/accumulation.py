@@ -1,9 +1,9 @@
-"""Letting a backward part with each gradient as soon as it is made.
+"""Adding each gradient to its parameter's as soon as a backward has made it.
 
 A compiled backward returns its gradients all at once, beside the old ones. The op here
-offers one to the ``take_gradient`` of the autograd node that is running. If that takes
-it, the result is a zero that needs no memory. Otherwise it is a copy. Either way the
-sum is right, and the compiler may treat the op as it does any other.
+hands one to the ``take_gradient`` of the running autograd node. If that adds it, the
+result is a zero that needs no memory. Otherwise it is a copy. Either way the sum is
+right, and the compiler may treat the op as it does any other.
 """
 
 import dataclasses
@@ -50,7 +50,7 @@ OP = torch.ops.torch_overlay.accumulate.default
 
 
 def with_accumulation(joint: JointGraph, leaves: Set[fx.Node]) -> JointGraph:
-    """Edit the graph in place, so that it offers the gradients of these inputs."""
+    """Edit the graph so that it adds the gradients of these inputs in place."""
     graph, info = joint.graph, joint.node_info
     output = graph.find_nodes(op="output")[0]
     returned = list(output.args[0])
@@ -77,7 +77,7 @@ def has_accumulation(joint: JointGraph) -> bool:
 
 
 def _worth_adding(joint: JointGraph, leaves: Set[fx.Node]) -> list[int]:
-    """Return the positions of those of these inputs whose gradients should be."""
+    """Return the positions of the inputs whose gradients are worth adding early."""
     order = {node: position for position, node in enumerate(joint.graph.nodes)}
     # What comes after the last costly op is returned at once anyway.
     end = max((order[node] for node in order if has_flop_formula(node)), default=0)

@@ -1,4 +1,4 @@
-"""Computing a region's gradients for a tangent of 1, and scaling them later.
+"""Computing tiled gradients for a tangent of 1, and scaling them later.
 
 They can then be made in the forward, from the same tiles, so no matmul runs again.
 """
@@ -41,7 +41,7 @@ _PRODUCTS = names("mul mm bmm")
 
 
 def scale_later(editor: Editor, scope: Scope, ends: Iterable[fx.Node]) -> None:
-    """Free these nodes from the tangent."""
+    """Compute these nodes for a tangent of 1, and multiply by the real one after."""
     ends, dependent = list(ends), tangent_dependents(editor.graph)
     chain = set(ends) & dependent
     for node in reversed(editor.graph.nodes):
@@ -78,7 +78,7 @@ def _fill_for_zeros(
     """Return what a gradient of zero becomes if the tangent is not finite.
 
     In eager it stays zero behind a mask that selects, and is NaN behind one that
-    multiplies. So the narrow ops before the region also run on the true tangent.
+    multiplies. So the narrow ops before the tiled ones also run on the true tangent.
     """
     emit, after = editor.emit, {*scope.wide, *scope.ends}
     for node in unscaled:

@@ -183,7 +183,7 @@ class Loop:
         return Value(len(self._inputs) + len(self._steps))
 
     def _input(self, source: Any) -> Value:
-        """A list may grow, so it is never shared."""
+        """Return a tensor's input. A list may grow, so it is never shared."""
         if not isinstance(source, list):
             for value, known in self._inputs.items():
                 if known == source:
@@ -216,7 +216,7 @@ class Loop:
             junk = emit(
                 _ATEN.full.default, shape, 0, dtype=value.dtype, device=value.device
             )
-        else:  # a zero may be a bad index or divisor, and a real row is neither
+        else:  # pad with a real row, since a zero may be a bad index or divisor
             junk = emit(_ATEN.slice.Tensor, pieces[0], 0, 0, 1)
             junk = self.editor.contiguous(emit(_ATEN.expand.default, junk, shape))
         values = emit(_ATEN.cat.default, pieces) if pieces[1:] else pieces[0]

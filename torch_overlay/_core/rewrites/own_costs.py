@@ -16,7 +16,7 @@ from .tile_costs import TileCosts
 
 @dataclass(frozen=True)
 class OwnCosts(CostModel):
-    # Whether a gradient that is offered finds an old one to be added to.
+    # Whether the parameters already have gradients for new ones to be added to.
     accumulates: bool = False
 
     def rerun_cost(self, node: fx.Node, sizes: Sizes) -> float:

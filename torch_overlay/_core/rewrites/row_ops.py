@@ -1,4 +1,4 @@
-"""Turning the nodes of a region into the steps that run on a tile."""
+"""Turning a scope's nodes into the steps that run on a tile."""
 
 import functools
 import math
@@ -36,7 +36,7 @@ _ATEN = torch.ops.aten
 
 
 class Translator:
-    """A node is made for whichever rows its reader has, so no layout is trusted."""
+    """Makes each node's step on demand, for the rows that its reader has."""
 
     def __init__(self, loop: Loop, inside: Set[fx.Node]) -> None:
         self._loop, self._inside, self._scope = loop, inside, loop.scope
@@ -101,7 +101,7 @@ class Translator:
         return self._loop.step(_ATEN.full.default, shape, number, **how)
 
     def _assembled(self, node: fx.Node, layout: Layout, assembly: Assembly) -> Value:
-        """Pieces that came to the same steps need no choosing between."""
+        """Join pieces by masks, unless they all came to the same steps."""
         groups: dict[Value, list[Rows]] = {}
         for piece in assembly.pieces:
             if _dtype(piece.node) != _dtype(node):
@@ -138,7 +138,7 @@ class Translator:
     def _one_hot(
         self, node: fx.Node, layout: Layout, operands: dict[fx.Node, Layout]
     ) -> Value:
-        """Inductor fuses a comparison into its readers, but not a scatter."""
+        """Write the scatter as a comparison, which Inductor can fuse."""
         step, shape, held = self._loop.step, shape_of(node), _held(node, layout)
         how = {"dtype": torch.int64, "device": node.meta["val"].device}
         iota = torch.ops.prims.iota.default

@@ -27,7 +27,10 @@ from .seeds import inner_size
 
 
 class Scope:
-    """Its ends are what is made from a wide tensor, and is narrow or a total."""
+    """The wide tensors that are tiled together, and the ends that they lead to.
+
+    An end is made from a wide tensor, and is narrow or a total over rows.
+    """
 
     def __init__(self, seed: fx.Node, sizes: Sizes) -> None:
         self.seed, self.sizes = seed, sizes
@@ -59,7 +62,7 @@ class Scope:
             found = self._spread_back(found + self._spread_on(found))
 
     def _spread_on(self, sources: list[fx.Node]) -> list[fx.Node]:
-        """In the graph's order, so that a join sees all of its pieces."""
+        """Add wide tensors' readers, in order, so that a join sees all pieces."""
         found: list[fx.Node] = []
         waiting = {user for each in sources for user in _readers(each)}
         while waiting:
@@ -87,7 +90,7 @@ class Scope:
         (self.wide if self._is_wide(node, layout) else self.ends)[node] = layout
 
     def _spread_back(self, users: list[fx.Node]) -> list[fx.Node]:
-        """A wide operand that cannot be made in tiles stays outside, whole."""
+        """Add wide operands. One that cannot be made in tiles stays outside, whole."""
         found, pending = [], [*users, *self.ends.keys() - self.totals.keys()]
         pending.sort(key=self._order.__getitem__)
         for node in pending:

@@ -1,4 +1,4 @@
-"""Running the wide regions of a graph in tiles of rows."""
+"""Running a graph's wide tensors in tiles of rows."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -56,7 +56,7 @@ class _Outcome(NamedTuple):
 
 
 def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
-    """Tile each region that allows it. If none does, raise ``CannotTile``."""
+    """Tile each head or MLP that allows it. If none does, raise ``CannotTile``."""
     heads = heads_in(joint)
     refusals: list[str] = []
     seeds = heads + (mlps_in(joint) if options.mlps else [])
@@ -64,7 +64,7 @@ def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
         editor, outcomes = Editor(joint), {}
         try:
             for seed in seeds:
-                # It may lie in an earlier region.
+                # It may have been tiled with an earlier matmul.
                 if not (copy := editor.copy_of(seed))._erased:
                     is_early = options.early_gradients and seed in heads
                     own = options._replace(
@@ -93,7 +93,7 @@ def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
 
 
 def constraints_of(joint: JointGraph) -> Constraints:
-    """Tiles would all run again for the sake of a few narrow results."""
+    """Return its constraints. A loop never reruns, since its results are small."""
     return find_constraints(joint, True, replay_devices(joint), never_rerun=[OP])
 
 
@@ -127,7 +127,7 @@ def _tile_scope(
     sizes = editor.sizes
     scope = Scope(seed, sizes)
     _read_sizes_elsewhere(editor, scope)
-    # A gradient may join the region only through an op that has been split.
+    # A gradient may join the scope only through an op that has been split.
     while split_totals(editor, scope):
         scope = Scope(seed, sizes)
     for cause in scope.refusals.values():
@@ -197,7 +197,7 @@ def _read_sizes_elsewhere(editor: Editor, scope: Scope) -> None:
 
 
 def _ends(editor: Editor, scope: Scope) -> tuple[list[fx.Node], list[fx.Node]]:
-    """Return them by half. A wide tensor that the graph returns is an end too."""
+    """Return the forward's ends and the backward's, wide outputs among them."""
     found = {*scope.ends, *scope.wide.keys() & editor.output.all_input_nodes}
     ordered = [node for node in editor.graph.nodes if node in found]
     forward = list(filter(editor.in_forward, ordered))

@@ -35,7 +35,7 @@ def split_totals(editor: Editor, scope: Scope) -> bool:
         elif name in ("aten::sum", "aten::mean"):
             _split_reduction(editor, scope, node)
         elif name == "aten::index":
-            # Its gradient joins the region only once it is a scatter.
+            # Its gradient joins the scope only once it is a scatter.
             for each in [*node.args[1][0].users] if node.args[1][0] else ():  # type: ignore[index,union-attr]
                 if op_name(each) in ("aten::index", "aten::index_put"):
                     editor.anchor = each
@@ -75,7 +75,7 @@ def _split_loss(editor: Editor, node: fx.Node) -> None:
 
 
 def _split_loss_gradient(editor: Editor, node: fx.Node) -> None:
-    """Pieces of a loss then differ only in what they have for each row."""
+    """Split it by rows, so that the pieces of a loss share their steps."""
     args: Any = node.args
     gradient, scores, labels, weights, reduction, ignored, count = args
     if reduction == _MEAN:

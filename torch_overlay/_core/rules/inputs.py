@@ -70,7 +70,7 @@ def _updates(graph: fx.Graph) -> list[fx.Node]:
 
 
 def _is_cloned_for_update(node: fx.Node) -> bool:
-    """In releases that do not describe outputs, this clone is the only sign."""
+    """Say whether the forward updates this input, on releases that do not record it."""
     return [op_name(user) for user in node.users] == ["aten::clone"]
 
 

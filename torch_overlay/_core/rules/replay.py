@@ -96,6 +96,6 @@ def _replace(old: fx.Node, new: fx.Node) -> None:
 
 
 def clear_checkpoint_marks(graph: fx.Graph) -> None:
-    """PyTorch goes on to replay the ops that carry such a mark, and must find none."""
+    """Remove the marks, so that PyTorch does not replay the same ops a second time."""
     for node in filter(is_seeded, graph.nodes):
         node.meta.pop("recompute", None)

@@ -1,4 +1,4 @@
-"""Splitting a joint graph so that its two halves meet the obligations."""
+"""Splitting a joint graph so that its two halves meet the constraints."""
 
 from collections.abc import Callable
 from typing import Any

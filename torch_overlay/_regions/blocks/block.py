@@ -18,12 +18,12 @@ from .own_checkpoints import switched_off
 from .uncompiled import UncompiledKind
 
 
-# Stands in ``state.block`` for a block that runs eagerly, and leaves its parts to us.
+# The value of ``state.block`` inside an eager block whose children are compiled.
 IN_PARTS = object()
 
 
 class Kind:
-    """What like blocks share."""
+    """The compiled and the eager runner that all blocks of one kind share."""
 
     def __init__(self, name: str, backend: str, training: Training) -> None:
         self.name, self.training = name, training
@@ -42,14 +42,16 @@ class Block:
     # Gives the module's parts blocks of their own.
     divide: Callable[[nn.Module, int], None]
     is_whole_model: bool = False
-    is_part: bool = False  # of a block, so it acts only while that runs in parts
+    # a child of a block, compiled only while that block runs eagerly
+    is_part: bool = False
     in_parts_because: str = ""
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         is_due = state.block.get() is IN_PARTS if self.is_part else True
         if not (is_due and _is_trained(module, args, kwargs)):
             return module.forward(*args, **kwargs)
-        # Entering these two takes longer than all else that a call adds.
+        # These two contexts are the slowest part of a call, so they are skipped if
+        # possible.
         if module.__dict__.get("gradient_checkpointing") or _len_torch_function_stack():
             with switched_off(module, args, kwargs), without_products():
                 return self._train(module, args, kwargs)
@@ -82,7 +84,11 @@ class Block:
         return result
 
     def _in_parts(self, module: nn.Module, args: Any, kwargs: Any, cause: str) -> Any:
-        """A checkpoint would run hooks twice, and save nothing around a whole model."""
+        """Run the module eagerly, and compile its children.
+
+        Checkpointing it would run its inner hooks twice, and around a whole model would
+        save no memory.
+        """
         if not self.in_parts_because:
             self.divide(module, self.runs)
         result = _run_as(IN_PARTS, lambda: module.forward(*args, **kwargs))
@@ -113,7 +119,7 @@ def _is_trained(module: nn.Module, args: Any, kwargs: Any) -> bool:
 
 
 def _has_hooks_inside(module: nn.Module) -> bool:
-    """Dynamo would trace them into a graph that all like blocks share, or miss them."""
+    """Say whether a submodule has hooks, which a shared compiled graph cannot run."""
     pending: list[Any] = list(module._modules.values())
     for each in pending:
         if each is not None:

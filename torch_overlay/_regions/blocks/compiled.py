@@ -28,7 +28,8 @@ _FAILURES = (
 
 class CompiledKind:
     def __init__(self, name: str, backend: str) -> None:
-        # Dynamo counts compiles and learns which sizes vary for each code object.
+        # Dynamo counts compiles, and tracks dynamic sizes, by code object. So each kind
+        # gets one of its own.
         code = _forward.__code__.replace(co_name=name)
         function = types.FunctionType(code, _forward.__globals__, name)
         # With one graph, a failure comes before any side effect.
@@ -36,7 +37,8 @@ class CompiledKind:
         self._backend, self._has_traced = backend, False
 
     def __call__(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
-        # DDP would split a block at its buckets, to gain an overlap that it has anyway.
+        # Dynamo would split the block at DDP's buckets. Separate blocks already overlap
+        # with communication.
         in_ddp = DistributedDataParallel._active_ddp_module is not None
         try:
             if not (in_ddp or any(map(is_cache, (*args, *kwargs.values())))):
@@ -73,14 +75,14 @@ def _forward(block: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _unmark(block: nn.Module) -> None:
-    """Dynamo notes on the tensors that it has traced, and a pickle would keep that."""
+    """Remove Dynamo's marks from the weights, since a pickle would keep them."""
     for tensor in (*block.parameters(), *block.buffers()):
         if vars(tensor).get(_DYNAMOS_MARK) == "unguarded":
             del vars(tensor)[_DYNAMOS_MARK]
 
 
 def _drop_checkpoints(module: fx.GraphModule) -> None:
-    """The planner then decides on what the block's own checkpoints would recompute."""
+    """Inline the block's own checkpoints, so that the planner decides instead."""
     for each in (m for m in module.modules() if isinstance(m, fx.GraphModule)):
         marked = each.graph.find_nodes(
             op="call_function", target=tag_activation_checkpoint

@@ -68,7 +68,7 @@ def _on_the_value(function: Any, is_reflected: bool = False) -> Any:
 
 
 class _Index:
-    """Acts as its value wherever the layer does more with it than hand it on."""
+    """A layer index that Dynamo guards on only if the layer computes with it."""
 
     def __init__(self, value: int) -> None:
         self.value = value

@@ -79,7 +79,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """It is no leaf, so the block may write to it."""
+    """Return a copy that is not a leaf, so that the block may write to it in place."""
     return tensor.detach().requires_grad_(tensor.requires_grad).clone()
 
 
@@ -89,7 +89,7 @@ def _buffers(block: nn.Module) -> list[dict[str, Any]]:
 
 @contextmanager
 def _as_it_was(block: nn.Module, buffers: list[dict[str, Any]]) -> Iterator[None]:
-    """Batch norm's second run then updates a copy of its statistics."""
+    """Swap in copies of the buffers, so that a rerun does not update them twice."""
     present = _buffers(block)
     try:
         for module, own in zip(block.modules(), buffers):

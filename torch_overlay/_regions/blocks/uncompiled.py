@@ -78,7 +78,7 @@ class UncompiledKind:
 
 
 def _growth(old: Values, new: Values) -> float:
-    """Attention may grow with the square of any one size."""
+    """Return a bound on growth. Attention may grow with the square of a size."""
     ratios = [after / before for (_, before), (_, after) in zip(old, new)]
     return math.prod(ratios) * max([1, *ratios])
 

@@ -45,12 +45,12 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 @dataclass(eq=False)
 class _Recipe:
-    """Lives as long as its tensor. Once the values are made, it keeps only those."""
+    """How to compute one deferred tensor. Once it is computed, only the values stay."""
 
     call: Any
     wide: Any
     sources: list[Source]
-    # False if a gradient that reaches the tensor would not simply flow down ``wide``.
+    # False if the tensor's gradient cannot be derived from ``wide`` alone.
     is_tracked: bool
     memory: object = field(default_factory=object)  # the same for a tensor's views
     # ``wide`` is wrong, as after a write to another view, so there are no tiles.
@@ -206,7 +206,7 @@ def _deferred_result(op: Any, args: Any, kwargs: Any) -> Any:
         return None
     calls = tree_map_only(Tensor, called, args)
     sources = list(dict.fromkeys(s for each in lazy for s in each._recipe.sources))
-    # Each call leaves a tick for the tensors that a write changes.
+    # Times advance by two, so that a write's changed views can take the time between.
     time = 2 + max(source.time for source in sources)
     for source in sources:
         source.time = time
@@ -234,7 +234,7 @@ def _deferred_result(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _deferred_write(op: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """The tensor gets a new expression. Its other views can only be made whole."""
+    """Record an in-place op. The tensor's other views can then no longer be tiled."""
     target, functional = args[0], functional_of(op)
     if not (isinstance(target, Deferred) and functional):
         return None
@@ -258,7 +258,7 @@ def _deferred_write(op: Any, args: Any, kwargs: Any) -> Tensor | None:
 
 
 def _across_a_stack(func: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """A mixture of two models' scores is element-wise in them."""
+    """Defer a reduction over stacked logits, as an element-wise op on them."""
     combine = _COMBINATIONS.get(func)
     if not (
         combine and args and isinstance(args[0], Deferred) and args[0]._recipe.stack
@@ -292,7 +292,7 @@ def _subject_or_self(tensor: Deferred) -> Any:
 
 
 def make_values(sources: list[Source], reader: object) -> None:
-    """All living relatives are made together, so that views share their memory."""
+    """Compute all live tensors of these logits together, so that views share memory."""
     family = {}
     for source in sources:
         for recipe in source.living:

@@ -72,7 +72,7 @@ def without_gradient(expression: Expression) -> Expression:
 
 
 def has_changed(expression: Expression) -> bool:
-    """After a write, a trained operand's gradient would take another way."""
+    """Say whether a trained operand was written to since the expression read it."""
     operands = (each for each in parts_of(expression) if isinstance(each, Operand))
     return any(
         o.original is not None and o.original._version != o.version for o in operands
@@ -87,7 +87,7 @@ def parts_of(expression: Expression, only_trained: bool = False) -> list[Express
 
 
 def _visit(part: Expression, found: dict[Expression, None], only_trained: bool) -> None:
-    """As a closure it would be in a cycle, and leave the tensors to the collector."""
+    """Not a closure, whose cycle would keep the tensors alive until a collection."""
     if part not in found:
         if not (only_trained and part is without_gradient(part)):
             for each in _operands(part):

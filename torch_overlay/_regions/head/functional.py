@@ -51,7 +51,7 @@ class Products(TorchFunctionMode):
 
 @contextmanager
 def without_products() -> Iterator[None]:
-    """Dynamo would trace the mode into a block."""
+    """Leave the mode while a block runs, since Dynamo would trace it."""
     if isinstance(_get_current_function_mode(), Products):
         with _pop_mode_temporarily():
             yield

@@ -25,7 +25,7 @@ class Call:
 
 
 def replayed(calls: Iterable[Call]) -> list[Tensor]:
-    """They run in their first order, so a write reaches only what it reached then."""
+    """Run the calls in their original order, so that writes have the same effects."""
     wanted = list(calls)
     needed = dict.fromkeys(pending := list(wanted))
     for call in pending:

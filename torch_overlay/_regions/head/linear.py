@@ -32,7 +32,8 @@ class Head:
         self.sources: weakref.WeakSet[Source] = weakref.WeakSet()
         self.tile_rows: int | None = None
         self.read_by = ""
-        self.is_certain = True  # a mere table is a head once it is used as one
+        # False for a parameter that only has a head's shape, until it is used as one
+        self.is_certain = True
         self._most_room, self._has_seen_an_update = 0, False
         self._compiled: dict[Any, CompiledTile] = {}
 
@@ -69,7 +70,7 @@ class Head:
                     part_from_original(source.weight)
 
     def room_for_a_tile(self, device: torch.device, set_aside: int) -> int:
-        """Blocks are planned around what a tile took, so it keeps that size."""
+        """Return a tile's bytes, kept steady since blocks are planned around them."""
         room = self._room(device) - set_aside
         self._most_room = max(self._most_room, room)
         return min(int(TILE_SHARE * self._most_room), room)
@@ -77,7 +78,7 @@ class Head:
     def tile_function(
         self, function: Any, is_tiled: Sequence[bool], logits: int
     ) -> tuple[TileFunction, bool]:
-        """Return it, or its compiled form, and whether it is that."""
+        """Return the function to run on each tile, and whether it is compiled."""
         key = function.key(), tuple(is_tiled)
         is_worthwhile = logits >= FEWEST_TO_COMPILE and function.trained
         if self._compiles and is_worthwhile and len(self._compiled) < _MOST_COMPILES:

@@ -21,7 +21,7 @@ def run_embedding(forward: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Lookups(TorchFunctionMode):
-    """A subclass may shift the tokens or scale the result, so the lookup is watched."""
+    """Hooks the ``F.embedding`` call, since a subclass may change what surrounds it."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None

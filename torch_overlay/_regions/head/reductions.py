@@ -39,7 +39,7 @@ def _along_classes(name: str, parameters: Sequence[str]) -> Callable[..., Any]:
         dim = given.pop("dim", -1 if name == "topk" else None)
         if dim is None and name in ("sum", "mean") and not given:
             return _total(subject, name)
-        # Ties would share an extreme's gradient in another way.
+        # With tied extremes, reducing by rows would split the gradient differently.
         if dim is None and name in _SAME_BY_ROWS and not (given or subject.is_trained):
             rows = {"name": _SAME_BY_ROWS[name]}
             return func(
@@ -158,7 +158,7 @@ def _loss_of_a_tile(
 
 
 def _autocast(subject: Subject) -> dict[str, Any]:
-    """The backward runs a tile again, outside the script's autocast."""
+    """Return the autocast state, to restore when the backward reruns a tile."""
     kind = subject.tensor.device.type
     if not torch.is_autocast_enabled(kind):
         return {"autocast": {"enabled": False}}

@@ -17,7 +17,7 @@ def snapshot(weight: Tensor, is_tied: bool) -> Tensor:
 
 
 def part_from_original(copy: Tensor) -> None:
-    """Have the copy move to memory of its own, since otherwise the writer would."""
+    """Give the copy its own memory now, so that the original keeps its address."""
     copy.untyped_storage().data_ptr()
 
 
@@ -45,7 +45,7 @@ class _Snapshot(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        """Autograd would hold it until the embedding's comes, and then add the two."""
+        """Add a tied head's gradient to ``grad`` now, so that it is held once."""
         receiver = ctx.next_functions[0][0]
         if gradient is None or not ctx.is_tied or not may_add(receiver, gradient):
             return gradient, None

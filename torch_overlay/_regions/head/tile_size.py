@@ -5,8 +5,8 @@ import math
 from ..._core.rewrites.tile_kernels import MOST_ROUNDINGS
 
 
-# Each tile reads the weight and its gradient, which its matmuls must outweigh. Above
-# the second figure that no longer matters, and below the first it is all that does.
+# The fewest and the most rows. With fewer, reading the weight and its gradient for each
+# tile takes most of the time. With more, tiles get no quicker.
 _GPU_ROWS, _CPU_ROWS = (256, 2048), (16, 512)
 
 

@@ -45,7 +45,7 @@ class Subject(NamedTuple):
     tensor: Tensor
     expression: Expression
     axis: int
-    whole: Callable[[], list[Tensor]]  # makes them aside
+    whole: Callable[[], list[Tensor]]  # computes the values without storing them
 
     @property
     def is_trained(self) -> bool:
@@ -98,7 +98,8 @@ class _Tiled(torch.autograd.Function):
         if not early:
             return None, None, *loop.run(loop.seed_for(gradient), needs)[1]
         scale: Any = gradient.where(loop.total.has_rows, 0)
-        # With a dimension, it is not first rounded to a GPU tensor's half precision.
+        # A 1-d scale keeps its fp32 precision when it multiplies a half-precision
+        # tensor.
         scale = scale.item() if scale.is_cpu else scale.view(1)
         early = [e if e is None or not retains else e.clone() for e in early]
         # An ignored row gets zeros in eager, even from a gradient that is not finite.
@@ -183,7 +184,7 @@ class _Loop:
             with torch._C.DisableTorchFunctionSubclass():
                 result = listed(op(flat, *given, **options))[0]
             result = result if self.total is None else self._added_up(result)
-            # Asking for the subject's would run its hooks, as autograd is about to.
+            # Differentiating the subject itself would run its hooks twice.
             (made,) = torch.autograd.grad(result, flat, gradient, None, is_recorded)
         return made.reshape(*subject.leading, -1).movedim(-1, subject.axis)
 

@@ -32,7 +32,7 @@ def assign(
     for run in runs:
         if min(table.left) < 0:
             table.move(run, min(table.choices(run), key=lambda o: table.excess(run, o)))
-    # A moment that nothing fits gets no fuller.
+    # A moment that is over the limit with every option must not get any worse.
     floors = [min(left, 0) for left in table.left]
     ladders = {run: _ladder(options[run], table.chosen[run]) for run in runs}
     while True:
@@ -43,7 +43,8 @@ def assign(
         )
         if short >= 0:
             break
-        # Each step up a ladder is an item. A run keeps those below its first refusal.
+        # Each upgrade to a quicker option is a knapsack item. A run keeps its upgrades
+        # up to the first that the solver leaves out.
         steps = [(r, i) for r, each in ladders.items() for i in range(1, len(each))]
         sizes, values = [], []
         for run, step in steps:
@@ -60,7 +61,7 @@ def assign(
 
 
 def _ladder(options: Sequence[Option], first: int) -> list[int]:
-    """Return ever quicker options, of which each step gains less for a byte."""
+    """Return ever quicker options, in falling order of time gained for each byte."""
     ladder = [first]
     while True:
         held, time = options[ladder[-1]]

@@ -1,4 +1,4 @@
-"""What the measured passes say of one that has just begun."""
+"""Bounding a new pass's memory from the passes that were measured."""
 
 import math
 from collections.abc import Hashable
@@ -9,9 +9,10 @@ from ..graphs import Slot
 from .observation import Interval, Observation, scaled, with_every_layer
 
 
-# A batch may outgrow a measured one by this much. Past it, more may grow than is known.
+# A measurement is trusted for batches up to this many times larger.
 NEARLY = 1.25
-# Sizes that the first run does not give away may be this much above any seen.
+# A size that the first run does not determine is taken to be this many times the
+# largest seen.
 _HEADROOM = 1.25
 _MOST_PATTERNS = 16
 
@@ -21,8 +22,9 @@ class Estimate(NamedTuple):
 
     sizes: dict[Slot, Values]
     patterns: list[frozenset[Slot]]
-    intervals: list[Interval]  # their rest includes what rests, and the gradients
-    start: int  # the rest as its first run begins, without any gradients
+    # their bytes include weights, optimizer state and gradients
+    intervals: list[Interval]
+    start: int  # the bytes in use as the first run begins, without gradients
     growths: list[float]  # from each measured pass
 
 
@@ -34,7 +36,7 @@ class Forecast:
         self._patterns: dict[Hashable, list[Observation]] = {}
 
     def learn(self, observation: Observation, refutes: bool, slack: int) -> None:
-        """``refutes`` says that it took more than like passes had promised."""
+        """Add a measured pass. ``refutes`` drops earlier ones, which predicted less."""
         observation = with_every_layer(observation)
         # Small changes are left to the slack, so that plans repeat between processes.
         if abs(observation.resting - self.resting) > slack // 2 or not self._patterns:
@@ -76,7 +78,7 @@ class Forecast:
         return Estimate(sizes, patterns, intervals, min(starts), [*growths.values()])
 
     def _with_fixed_bytes(self, interval: Interval, all_gradients: int) -> Interval:
-        """Any pass may find old gradients, and then a new one takes no further room."""
+        """Add weights, state and gradients, allowing for accumulation in any pass."""
         gradients = max(interval.gradients, self.old_gradients)
         fresh = min(interval.spared, max(all_gradients - gradients, 0))
         return interval._replace(
@@ -88,7 +90,10 @@ class Forecast:
 
 
 def _lowest(bounds: tuple[Interval, ...]) -> Interval:
-    """Only a plan that offers its gradients shows what becomes of them."""
+    """Return the tightest of several bounds on one interval.
+
+    Only a pass that added gradients in place has measured what that spares.
+    """
     if len(bounds) == 1:
         return bounds[0]
     in_place = [each for each in bounds if each.spared or each.unspared]
@@ -100,7 +105,7 @@ def _lowest(bounds: tuple[Interval, ...]) -> Interval:
 def _guess_sizes(
     passes: list[Observation], known: dict[Slot, Values]
 ) -> dict[Slot, Values]:
-    """A size that always equalled a known one does so again. Others may be large."""
+    """Guess later runs' sizes: a known size if they always matched it, or large."""
     ties = {
         tuple(each.sizes[slot][index][1] for each in passes): value
         for slot, sizes in known.items()

@@ -20,12 +20,13 @@ class Interval(NamedTuple):
     slot: Slot | None
     holding: frozenset[Slot]  # the other runs
     gradients: int
-    # The rest, at the start and at most: not resting, gradients or saved by a run.
+    # Bytes at its start and at its peak, other than weights, optimizer state, gradients
+    # and what runs have saved.
     start: int
     peak: int
     drops_outputs: bool = False
     retains_graph: bool = False
-    # Of the gradients that a backward can offer, the bytes that take room even so.
+    # Of the gradients that may be added in place, the bytes that still took memory.
     unspared: int = 0
     spared: int = 0
 
@@ -49,7 +50,7 @@ class Observation:
     gradients: int = 0  # the most
 
     def growth(self, sizes: dict[Slot, Values]) -> float:
-        """All that is not fixed is taken to grow as the fastest-growing graph does."""
+        """Return the fastest-growing graph's growth, which stands for all."""
         changes = {(slot[0], old, sizes[slot]) for slot, old in self.sizes.items()}
         return max(graph.growth(old, new) for graph, old, new in changes)
 
@@ -84,7 +85,7 @@ def with_every_layer(observation: Observation) -> Observation:
 
 
 def scaled(interval: Interval, growth: float) -> Interval:
-    """Any part of the rest may be fixed, so it never shrinks."""
+    """Scale its bytes up for a larger batch. They may be fixed, so never down."""
     if growth <= 1:
         return interval
     start, peak = (max(n, int(n * growth)) for n in (interval.start, interval.peak))

@@ -67,7 +67,7 @@ def schedule(
     return Schedule({s: (estimate.sizes[s], chosen[s]) for s in chosen}, left)
 
 
-def graphs_in_want(planned: Schedule) -> list[Graph]:
+def graphs_needing_a_plan(planned: Schedule) -> list[Graph]:
     """Return those for which a further plan might be much quicker."""
     lost: dict[Graph, float] = Counter()  # type: ignore[assignment]
     for (graph, _), (sizes, plan) in planned.runs.items():
@@ -79,7 +79,11 @@ def graphs_in_want(planned: Schedule) -> list[Graph]:
 
 
 def may_add(graph: Graph, request: Request, is_dynamic: bool) -> bool:
-    """A place is kept for the frugal plan's true compile, and for the default plan."""
+    """Say whether the graph has a plan to spare for this request.
+
+    One is reserved for compiling an op-by-op frugal plan, or for PyTorch's default
+    plan.
+    """
     has_default = any(
         plan.footprint.is_default and not plan.skips_inductor for plan in graph.plans
     )
@@ -126,21 +130,21 @@ def default_plans_fit(estimate: Estimate, limit: int) -> bool:
 
 
 def shares(estimate: Estimate, limit: int) -> tuple[dict[Graph, Share], bool]:
-    """Return an order for each graph, and whether the limit is within their reach."""
+    """Return a request for each graph, and whether the frugal plans meet the limit."""
     tops, grain = (
         _largest(estimate.sizes),
         2 ** max(limit // _GRAINS, 1).bit_length() // 2,
     )
     least = {g: g.plans[0].footprint.held(sizes) for g, sizes in tops.items()}
     most = {g: max(_wanted(g, sizes), least[g]) for g, sizes in tops.items()}
-    # A graph that can tile is not owed the room to do without.
+    # What tiles can spare is not counted in a graph's share.
     untiled = {g: g.plans[0].footprint.untiled(sizes) for g, sizes in tops.items()}
     owed = {g: max(most[g] - untiled[g], least[g]) for g in tops}
     halves: dict[Graph, list[Interval]] = {graph: [] for graph in tops}
     for each in estimate.intervals:
         if each.slot and each.phase == "backward":
             halves[each.slot[0]].append(each)
-    # It pays if most are spared, or if holding them twice cannot fit.
+    # Add gradients in place if that spares most of them, or if two copies cannot fit.
     in_place = {
         graph: all(s.spared > s.unspared for s in own)
         or any(max(_demand(s, limit).left(least), 0) < s.spared for s in own)
@@ -152,7 +156,7 @@ def shares(estimate: Estimate, limit: int) -> tuple[dict[Graph, Share], bool]:
         *which, at_start, at_peak = _demand(each, limit)
         if each.slot:
             graph = each.slot[0]
-            at_start -= _surprise(graph, each, tops[graph])
+            at_start -= _largest_error(graph, each, tops[graph])
             at_start -= each.unspared if in_place.get(graph) else 0
             at_peak -= 0 if in_place.get(graph) else each.spared
         rounded = at_start // grain * grain, at_peak // grain * grain
@@ -175,7 +179,7 @@ def shares(estimate: Estimate, limit: int) -> tuple[dict[Graph, Share], bool]:
 
 
 def covering(graph: Graph, seen: list[Values]) -> Values:
-    """A few long rows are not covered by many short ones of the same volume."""
+    """Return sizes that bound all of these, in every kind of tensor."""
     top = max(seen, key=graph.volume)
     while any(graph.growth(top, sizes) > 1 for sizes in seen):
         top = _grown(top, 1.05)
@@ -224,7 +228,10 @@ def _time(plan: Plan, sizes: Values) -> float:
 
 
 def _need(interval: Interval, plan: Plan, sizes: Values) -> int:
-    """Correct the footprint by what was measured. A good result holds only nearby."""
+    """Return the footprint's prediction, corrected by measured errors.
+
+    An overestimate is trusted only near the sizes at which it was measured.
+    """
     assert interval.slot is not None
     graph, errors = interval.slot[0], []
     for (phase, measured_at), error in plan.errors.items():
@@ -235,12 +242,12 @@ def _need(interval: Interval, plan: Plan, sizes: Values) -> int:
             elif growth <= NEARLY and not plan.footprint.depends_on_data:
                 errors.append(error * min(growth, 1) ** 2)
     return interval.need(plan, sizes) + int(
-        max(errors) if errors else _surprise(graph, interval, sizes)
+        max(errors) if errors else _largest_error(graph, interval, sizes)
     )
 
 
-def _surprise(graph: Graph, interval: Interval, sizes: Values) -> int:
-    """A kernel that took more than predicted on one plan may do so on any."""
+def _largest_error(graph: Graph, interval: Interval, sizes: Values) -> int:
+    """Return the most that any plan of the graph took beyond its prediction."""
     errors = (
         error * max(graph.growth(measured_at, sizes), 1)
         for plan in graph.plans

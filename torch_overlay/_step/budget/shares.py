@@ -13,7 +13,7 @@ Held = Mapping[Any, int]
 
 
 class Demand(NamedTuple):
-    """One stretch of a pass, as the bytes that it leaves to saved tensors."""
+    """One interval of a pass, as the bytes that it leaves to saved tensors."""
 
     phase: Phase
     running: Hashable | None

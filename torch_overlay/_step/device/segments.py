@@ -21,7 +21,7 @@ _NEEDED_ATTRIBUTES = (102, 103)
 
 
 class Preference:
-    """It acts as CUDA is initialized, before its first tensor, or now if that is past.
+    """Turns them on when CUDA is initialized, or at once if it already is.
 
     Until then the script may still fork, choose its devices or set the allocator up.
     """
@@ -31,7 +31,7 @@ class Preference:
         torch.cuda._lazy_call(self._take_effect)
 
     def withdraw(self) -> None:
-        """Settings that the script has made since are kept."""
+        """Turn them off, unless the script has since set the allocator up."""
         was_in_effect = self.is_in_effect
         self.is_in_effect = self._is_wanted = False
         if not was_in_effect:

@@ -10,8 +10,8 @@ from ..callbacks import untraced
 from . import streams
 
 
-class Items(NamedTuple):
-    """The bytes of gradients that one backward offered, by what became of them."""
+class Accumulated(NamedTuple):
+    """The bytes of one backward's gradients, by what became of them."""
 
     added: int = 0  # to an old gradient
     fresh: int = 0  # became the parameter's first
@@ -19,16 +19,16 @@ class Items(NamedTuple):
 
 
 class Accumulator:
-    """Takes the gradients that one run's backward offers."""
+    """Adds the gradients of one run's backward to ``grad``, as each is made."""
 
     def __init__(self, node: Any) -> None:
-        self.offers, self._may_take = Items(), False
+        self.accumulated, self._may_take = Accumulated(), False
         node.take_gradient = self._take
         node.register_prehook(untraced(self._begin))
         node.register_hook(untraced(self._end))
 
     def _begin(self, tangents: Any) -> None:
-        self.offers = Items()
+        self.accumulated = Accumulated()
         # The compiled backward turns grad mode off, so it is read here.
         self._may_take = _is_plain_backward()
 
@@ -36,19 +36,19 @@ class Accumulator:
         # Subclasses and effects make the graph's inputs differ from the node's.
         receivers = node.next_functions
         receiver = receivers[edge][0] if len(receivers) == edges else None
-        added, fresh, refused = self.offers
+        added, fresh, refused = self.accumulated
         if not (self._may_take and may_add(receiver, gradient)):
-            self.offers = Items(added, fresh, refused + gradient.nbytes)
+            self.accumulated = Accumulated(added, fresh, refused + gradient.nbytes)
             return False
         if receiver.variable.grad is None:  # type: ignore[union-attr]
-            self.offers = Items(added, fresh + gradient.nbytes, refused)
+            self.accumulated = Accumulated(added, fresh + gradient.nbytes, refused)
         else:
-            self.offers = Items(added + gradient.nbytes, fresh, refused)
+            self.accumulated = Accumulated(added + gradient.nbytes, fresh, refused)
         receiver(gradient)  # type: ignore[misc]
         return True
 
     def _end(self, gradients: Sequence[Any], tangents: Any) -> tuple[Any, ...]:
-        """Autograd still calls each receiver, and so DDP, but has no zeros to add."""
+        """Give autograd None for the added gradients. Their hooks still run."""
         self._may_take = False
         return tuple(None if g is None or g._is_zerotensor() else g for g in gradients)
 
@@ -76,7 +76,7 @@ def may_add(receiver: Any, gradient: Tensor) -> bool:
 
 
 def _is_plain_backward() -> bool:
-    """create_graph keeps the old gradient as it is; anomaly mode must see the new."""
+    """False under ``create_graph`` or anomaly mode, which need the gradient itself."""
     return not (torch.is_grad_enabled() or torch.is_anomaly_enabled())
 
 

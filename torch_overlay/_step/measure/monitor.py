@@ -25,14 +25,14 @@ log = logging.getLogger("torch_overlay")
 # Forwards that no backward follows would otherwise be recorded without end.
 _MOST_MARKS = 20_000
 _PASSES_BEFORE_A_WARNING = 8
-# Measuring takes a good part of a second. So many passes may be measured in a row,
-# one more for each compile, and then one in the second number.
+# Measuring takes up to a second. This many passes may be measured in a row, plus one
+# for each compile. After that, one pass in the second number is.
 _MOST_CREDIT, _PASSES_FOR_A_CREDIT = 10, 32
-# What the allocator cannot use is rounded up to this share of the limit, so that it
-# repeats between processes. A cache with room to spare is split more than a full one,
-# so no more than the second share is believed.
+# Unusable reserved memory is rounded up to the first share of the limit, so that plans
+# repeat between processes. It is capped at the second, since an allocator with room to
+# spare fragments more than a full one.
 _UNUSABLE_GRAIN, _MOST_UNUSABLE = 1 / 128, 1 / 4
-# It is worth other plans once it takes a step this far over the limit.
+# Plans are redone once that memory takes a step this far over the limit.
 _TOLERATED_UNUSABLE = 1 / 32
 
 
@@ -87,7 +87,7 @@ class Monitor:
 
     @property
     def knows_the_state(self) -> bool:
-        """False while gradients await the first update, which makes the state."""
+        """False until the first optimizer step, which allocates its state."""
         return set(self._state_sizes.values()) != {None} or not self._awaits_update()
 
     @property
@@ -104,7 +104,7 @@ class Monitor:
         return not self._state_sizes or self._awaits_update()
 
     def live_bytes(self) -> int:
-        """It is cheap, but for the first call after a compile on the CPU."""
+        """Return the live bytes. On the CPU, this is slow once after a compile."""
         return self._gauge.count()
 
     def surplus(self, expected: int) -> int:
@@ -132,7 +132,7 @@ class Monitor:
         return True
 
     def compiled(self) -> None:
-        """What this pass holds depends on the compile caches, so it is not learned."""
+        """Note a compile. This pass is then checked, but not learned from."""
         if not self._has_compiled:
             self._credit = min(self._credit + 2, _MOST_CREDIT)
         self._has_compiled = self.is_due = True
@@ -182,7 +182,7 @@ class Monitor:
             self._must_check_evaluation = recording.record is None
 
     def checkpoint_began(self, checkpoint: Any) -> None:
-        """A reentrant one is None: what runs in it saves nothing at first."""
+        """Note one of the user's checkpoints. A reentrant one is given as None."""
         self.has_checkpoints = True
         if checkpoint is not None:
             self.runs.begin_checkpoint(checkpoint)
@@ -200,7 +200,7 @@ class Monitor:
                 self.stop()
 
     def backward_ended(self) -> None:
-        """Measuring goes on only for what is to come: more backwards, or an update."""
+        """Stop measuring, unless more backwards or an optimizer step are due."""
         if self._running is None or self.runs or not self.runs.had_backward:
             return
         is_elsewhere = threading.current_thread() is not self._updating_thread
@@ -215,7 +215,7 @@ class Monitor:
             self._finish(recording, self._has_compiled)
 
     def failed(self, error: BaseException | None = None) -> None:
-        """A pass that an exception has cut short teaches nothing."""
+        """Discard the measurement of a pass that an exception cut short."""
         self._ran_out |= allocator.is_out_of_memory(error)
         if (recording := self._stoppable()) is not None:
             self._running, self.is_due = None, True
@@ -263,7 +263,7 @@ class Monitor:
         self._updates, self._benchmarks = 0, benchmarks_run()
 
     def _note_death(self, run: Run, node: object) -> None:
-        """After Ctrl-C between two runs, only this shows that the pass is over."""
+        """Note that a run's node was freed, as after Ctrl-C between two runs."""
         if not self.runs.had_backward and set(self.runs.holding) <= {run}:
             self.failed()
 
@@ -281,7 +281,7 @@ class Monitor:
         return any(p.grad is not None for g in groups for p in g["params"])
 
     def _was_tuned(self, benchmarks: int, has_compiled: bool) -> bool:
-        """cuDNN tries its algorithms on each new shape. A compile stands for those."""
+        """Say whether Inductor, or cuDNN on a new shape, timed kernels in this pass."""
         is_cudnn_tuning = (
             has_compiled and self._is_cuda and torch.backends.cudnn.benchmark
         )
@@ -307,7 +307,7 @@ class Monitor:
             self.set_aside = max(self.set_aside, min(wanted, most))
 
     def _finish(self, recording: Recording, has_compiled: bool) -> None:
-        """It gets no record if autotuning's allocations are mixed with the step's."""
+        """Record the pass, unless autotuning's allocations are mixed with its own."""
         record = recording.stop(self.limit)
         if self._was_tuned(recording.benchmarks, has_compiled):
             self._tuned_peak, self.is_due = max(self._tuned_peak, record.peak), True

@@ -14,7 +14,7 @@ from ..._core.planner.other_memory import Phase
 from ..._report.step import GraphUse, Logits, StepRecord
 from ..budget.observation import Interval, Observation
 from ..callbacks import untraced
-from ..gradients.accumulator import Items
+from ..gradients.accumulator import Accumulated
 from ..graphs import Run
 from ..runs import retains_graph, Runs
 from .census import bytes_of, Census, parts_of
@@ -42,10 +42,10 @@ class _Mark(NamedTuple):
     tangents: int = 0
     drops_outputs: bool = False
     retains_graph: bool = False
-    offers: Items = Items()
+    accumulated: Accumulated = Accumulated()
 
     def truly_holding(self) -> list[Run]:
-        """Of the user's checkpoints, only the one being rebuilt holds anything."""
+        """Return the runs that hold tensors. Checkpointed ones do only in a rerun."""
         latest = self.run or next(reversed(self.holding), None)
         rebuilt = latest.checkpoint if latest else None
         return [run for run in self.holding if run.checkpoint in (None, rebuilt)]
@@ -79,7 +79,9 @@ class Recording:
     @property
     def held_twice(self) -> int:
         """The most bytes of new gradients that a backward kept beside old ones."""
-        return max(min(mark.offers.refused, mark.gradients) for mark in self._marks)
+        return max(
+            min(mark.accumulated.refused, mark.gradients) for mark in self._marks
+        )
 
     @property
     def gradients_at_peak(self) -> int:
@@ -140,7 +142,7 @@ class Recording:
             meter.stop()
 
     def observe(self) -> Observation:
-        """Also tell each plan how far it was from its footprint."""
+        """Return the observation, and record in each plan its prediction's error."""
         intervals: list[Interval] = []
         total = max(mark.gradients for mark in self._marks)
         errors: dict[tuple[Any, ...], int] = {}
@@ -149,12 +151,13 @@ class Recording:
             # Gradients that are freed here may be gone by the peak.
             mark = mark._replace(gradients=min(mark.gradients, after.gradients))
             run, own = mark.run, mark.run.held if mark.run else 0
-            # What no plan can change, such as the optimizer's step, has no say.
+            # Intervals that no plan affects, such as the optimizer's step, are left
+            # out.
             if not (run or (intervals and mark.holding)):
                 continue
             known = self._resting + mark.gradients + sum(r.held for r in mark.holding)
             before = own + mark.tangents if mark.phase == "backward" else 0
-            added, fresh, refused = mark.offers
+            added, fresh, refused = mark.accumulated
             interval = Interval(
                 mark.phase,
                 run.slot if run else None,
@@ -204,7 +207,9 @@ class Recording:
 
     def _after_backward(self, run: Run, leaves: dict[int, int], *_: Any) -> None:
         if self.meter is not None and run.accumulator and self._marks[-1].run is run:
-            self._marks[-1] = self._marks[-1]._replace(offers=run.accumulator.offers)
+            self._marks[-1] = self._marks[-1]._replace(
+                accumulated=run.accumulator.accumulated
+            )
         self._differentiated.update(leaves)
         self._mark("between")
 
