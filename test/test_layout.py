@@ -7,8 +7,12 @@ import sys
 from collections import Counter
 from contextvars import ContextVar
 
+import private_names
 import pytest
 from support import ROOT
+
+import torch
+from torch_overlay._patching import called
 
 
 PACKAGE = ROOT / "torch_overlay"
@@ -97,6 +101,24 @@ def test_no_module_but_one_keeps_state(path):
         is_constant = name.isupper() and value not in ({}, [], set())
         assert not isinstance(value, ContextVar)
         assert is_type or is_constant or path.name == "_state.py", name
+
+
+def test_the_table_of_seams_lists_every_private_name():
+    tables = [PACKAGE / "_patching" / name for name in ("called.py", "table.py")]
+    sources = [path for path in FILES if path not in tables]
+    dotted, attributes = private_names.used_in(sources)
+    assert {each.replace(":", ".") for each in called.CALLED} == dotted
+    listed = set(" ".join(called.ATTRIBUTES.values()).split())
+    assert attributes - listed == set()
+    text = "".join(path.read_text("utf-8") for path in sources)
+    assert [name for name in listed if name not in text] == []
+
+
+@pytest.mark.skipif(not "2.13" <= torch.__version__ < "2.14", reason="others lack some")
+def test_every_listed_name_exists(monkeypatch):
+    assert called.missing() == []
+    monkeypatch.delattr(torch, "_efficientzerotensor")
+    assert called.missing() == ["torch._efficientzerotensor"]
 
 
 def test_only_a_seam_patches():

@@ -16,4 +16,5 @@ def test_the_demo_needs_no_compiler():
     limited = re.search(r"memory_limit=32MiB +(\S+) MiB +\S+ +(\S+)", result.stdout)
     assert "Block (blocks.0 and 11 more): compiled" in result.stdout
     assert float(limited[1]) <= 32
-    assert float(limited[2]) < 1e-5
+    # Tiles add in another order, and Adam magnifies that. One step moves by 1e-3.
+    assert float(limited[2]) < 1e-4

@@ -22,10 +22,12 @@ _OPTIONS = [option.name for option in fields(Options)]
 def _status() -> None:
     import torch
 
-    from .._patching import switch
+    from .._patching import called, switch
 
     switch.check()
     print(f"PyTorch {torch.__version__} is supported: every seam is as expected.")
+    if missing := called.missing():
+        print("It lacks these names, which are used where they exist:", *missing)
 
 
 def _demo() -> None:

@@ -1,4 +1,7 @@
-"""Every place in PyTorch that the overlay patches or relies on."""
+"""The table of seams: what the overlay patches, and whose signatures it checks.
+
+``called.py`` has the other private names that it uses.
+"""
 
 from .._core.rules.inputs import keep_snapshots
 from ..solver import dp_knapsack_sliding_hirschberg

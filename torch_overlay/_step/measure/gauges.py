@@ -90,11 +90,11 @@ def gauge_for(device: torch.device) -> Gauge:
 
 class _HeapInfo(ctypes.Structure):
     _fields_ = [
-        ("_before", ctypes.c_size_t * 4),
+        ("before", ctypes.c_size_t * 4),
         ("mapped", ctypes.c_size_t),
-        ("_between", ctypes.c_size_t * 2),
+        ("between", ctypes.c_size_t * 2),
         ("in_use", ctypes.c_size_t),
-        ("_after", ctypes.c_size_t * 2),
+        ("after", ctypes.c_size_t * 2),
     ]
 
 

@@ -1,0 +1,113 @@
+"""The rest of the table of seams: private names that the overlay uses and leaves alone.
+
+``test/test_layout.py`` holds these lists to the source code.
+"""
+
+import functools
+import importlib
+import re
+
+
+# Each line starts with a module. Indented lines go on with the one above.
+_BY_MODULE = """
+torch: Tensor._make_wrapper_subclass _efficientzerotensor
+torch._C: DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.AutocastCPU
+    DispatchKey.AutogradCPU DispatchKey.CompositeImplicitAutograd DispatchKeySet
+    _DisableAutocast _ExcludeDispatchKeyGuard _are_functorch_transforms_active
+    _autograd._get_current_graph_task_keep_graph _autograd._profiler_type
+    _current_autograd_node _current_graph_task_id _disabled_torch_function_impl
+    _dispatch_has_kernel_for_dispatch_key _dispatch_keys
+    _dynamo.eval_frame.set_eval_frame _functorch.is_legacy_batchedtensor
+    _get_tracing_state _len_torch_dispatch_stack _len_torch_function_stack
+    _profiler.ActiveProfilerType.LEGACY _profiler.ProfilerConfig
+    _profiler.ProfilerState.CPU _profiler._ExperimentalConfig
+    _profiler._RecordFunctionFast _select_conv_backend _set_throw_on_mutable_data_ptr
+    _will_engine_execute_node
+torch._dispatch.python: enable_python_dispatcher
+torch._dynamo: lookup_backend
+torch._dynamo.compiled_autograd: in_compiled_autograd_region
+torch._dynamo.config: cache_size_limit error_on_recompile patch suppress_errors
+torch._dynamo.convert_frame: compile_lock preserve_global_state
+torch._dynamo.eval_frame: OptimizedModule _stance.stance skip_code
+torch._dynamo.exc: BackendCompilerFailed TorchDynamoException Unsupported
+torch._dynamo.utils: chromium_event_timed counters dynamo_timed get_metrics_context
+torch._functorch.config: activation_memory_budget_runtime_estimator
+    activation_memory_budget_solver donated_buffer patch
+torch._functorch.partitioners: _extract_fwd_bwd_modules _size_of choose_saved_values_set
+    estimate_runtime is_sym_node reordering_to_mimic_autograd_engine
+torch._guards: CompileContext.current_compile_id TracingContext.get
+    TracingContext.try_get compile_context detect_fake_mode tracing
+torch._higher_order_ops.wrap: tag_activation_checkpoint wrap
+torch._inductor: compile
+torch._inductor.compile_fx: fx_codegen_and_compile
+torch._inductor.config: pattern_matcher shape_padding triton.cudagraphs
+torch._inductor.debug: DebugContext
+torch._inductor.ir: ExternKernel FixedLayout MultiOutput NonOwningLayout
+torch._inductor.lowering: fallbacks lowerings
+torch._inductor.memory: prepare_planning_info
+torch._inductor.scheduler: Scheduler
+torch._inductor.utils: BoxedBool
+torch._inductor.virtualized: NullHandler V.fake_mode V.graph
+torch._ops: HigherOrderOperator OpOverload
+torch._prims.rng_prims: run_and_save_rng_state run_with_rng_state
+torch._prims_common: make_contiguous_strides_for
+torch._subclasses: FakeTensor FakeTensorMode
+torch._subclasses.fake_tensor: FakeTensor
+torch._subclasses.functional_tensor: FunctionalTensor
+torch.autograd: _disable_profiler_legacy _enable_profiler_legacy _enable_record_function
+    _get_sequence_nr _profiler_enabled
+torch.autograd.forward_ad: _current_level
+torch.autograd.graph: _engine_run_backward
+torch.autograd.profiler: _is_profiler_enabled
+torch.cuda: _lazy_call
+torch.cuda.memory: _set_allocator_settings _snapshot
+torch.library: _scoped_library
+torch.nn: Module._call_impl Module._wrapped_call_impl
+torch.nn.modules.module: _global_backward_hooks _global_backward_pre_hooks
+    _global_forward_hooks _global_forward_pre_hooks
+torch.nn.parallel: DistributedDataParallel._active_ddp_module
+torch.nn.utils.stateless: _reparametrize_module
+torch.overrides: _get_current_function_mode _get_current_function_mode_stack _pop_mode
+    _pop_mode_temporarily _push_mode
+torch.utils._mode_utils: no_dispatch
+torch.utils._python_dispatch: TorchDispatchMode _disable_current_modes
+    is_traceable_wrapper_subclass return_and_correct_aliasing
+torch.utils._pytree: tree_flatten tree_leaves tree_map tree_map_only tree_unflatten
+"""
+CALLED = [
+    f"{module}:{name}"
+    for module, names in re.findall(r"^(\S+): (.*(?:\n .*)*)", _BY_MODULE, re.MULTILINE)
+    for name in names.split()
+]
+
+# Read from an object, or asked for by ``getattr`` since only some releases have them.
+ATTRIBUTES = {
+    "tensors and storages": "_base _cdata _has_symbolic_sizes_strides _indices "
+    "_is_zerotensor _lazy_clone _post_accumulate_grad_hooks _values _version",
+    "modules": "_backward_hooks _backward_pre_hooks _buffers _call_impl "
+    "_compiled_call_impl _forward_hooks _forward_pre_hooks _is_replica _modules "
+    "_orig_mod _parameters _wrapped_call_impl",
+    "ops": "_dispatch_cache _overloadname _overloadpacket _schema",
+    "autograd and fx nodes": "_erased _forward_cls _sequence_nr",
+    "Dynamo": "_dynamo_source _dynamo_static_input_type _get_memo _torchdynamo_disable "
+    "_torchdynamo_orig_callable",
+    "the partitioner and Inductor": "_required_fw_nodes _sync_decision_cross_ranks "
+    "_update_scheduler",
+    "torch._C": "_accelerator_getAllocatorSettings _accelerator_setAllocatorSettings "
+    "_cuda_getAllocatorBackend",
+    "torch.cpu": "_is_{feature}_supported",
+}
+
+
+def missing() -> list[str]:
+    """Return the names that this PyTorch lacks. Some have stand-ins on old releases."""
+
+    def exists(target: str) -> bool:
+        module, _, path = target.partition(":")
+        try:
+            functools.reduce(getattr, path.split("."), importlib.import_module(module))
+        except (ImportError, AttributeError):
+            return False
+        return True
+
+    return [each.replace(":", ".") for each in CALLED if not exists(each)]
