@@ -2,12 +2,14 @@
 
 import ast
 import json
+import math
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from benchmarks import solver_report
+from benchmarks.solver_cases import model_cases
 from patchkit import lint, published
 from patchkit.planning_patches import CORE, PACKAGE, PEAK_STACK
 from patchkit.recipe import CACHE, PARTITIONERS
@@ -18,6 +20,7 @@ from patchkit.verify import git
 from support import python, ROOT
 
 import torch
+from torch._functorch._activation_checkpointing.knapsack import dp_knapsack
 
 
 AUTHOR = "Tëst Author <author@example.invalid>"
@@ -66,16 +69,16 @@ def test_the_series_applies_carries_our_files_and_is_then_skipped(tree):
     commit_all(tree)
     git(tree, "am", *sorted(out.glob("*.patch")))
     assert git(tree, "log", "-1", "--format=%an <%ae>").strip() == AUTHOR
-    for name in (SOLVER_MODULE, GENERAL_MODULE):
-        ours = ROOT / "torch_overlay/_solver" / Path(name).name
-        assert (tree / name).read_bytes() == ours.read_bytes()
+    ours = ROOT / "torch_overlay/_solver" / Path(SOLVER_MODULE).name
+    assert (tree / SOLVER_MODULE).read_bytes() == ours.read_bytes()
+    assert not (tree / GENERAL_MODULE).exists()
     carried = contents(tree / PACKAGE)
     assert carried.items() <= contents(CORE).items()
     assert bool(carried) == (torch.__version__ >= "2.13")
 
     result, _ = generate(tree)
-    assert result.stdout.count("skipped") == len(RECIPES) - 1
-    assert not list(out.glob("*.patch"))
+    assert result.stdout.count("skipped") == len(RECIPES) - 2
+    assert not list(out.iterdir())
 
 
 def slugs(out):
@@ -94,11 +97,11 @@ def slugs(out):
         ),
         ("key-cache-on-solver", [], "# Put the knapsack solver's name"),
         ("generalize-hirschberg-solver", ["replace-hirschberg-solver"], "# Make the"),
+        ("keep-dp-budget", [], "# Keep the default knapsack solver within"),
         ("random-draws", [], "# Save random draws"),
         (
             "peak-limit",
-            ["replace-hirschberg-solver", "random-draws"]
-            + [recipe.slug for recipe in PEAK_STACK[:-1]],
+            [recipe.slug for recipe in PEAK_STACK[:-1]],
             "# [RFC] Add activation_memory_peak_limit",
         ),
     ],
@@ -110,12 +113,43 @@ def test_only_writes_one_change_with_what_it_needs(tree, name, needs, title):
     assert description.startswith(title)
     assert ("#197871" in description) == (name == "fix-hirschberg-split")
     assert ("**Alternatives.**" in description) == (name == "peak-limit")
+    assert ("#191684 keeps less" in description) == (name == "random-draws")
     commit_all(tree)
     git(tree, "am", *sorted(out.glob("*.patch")))
     assert f"skipped {name}" in generate(tree, "out", "--only", name)[0].stdout
     assert not slugs(out)
     # The rest of the series still follows.
     git(tree, "am", *sorted(generate(tree)[1].glob("*.patch")))
+
+
+def test_each_pull_request_applies_with_no_other(tree):
+    _, out = generate(tree)
+    commit_all(tree)
+    base, found = git(tree, "rev-parse", "HEAD").strip(), []
+    for folder in (path for path in out.iterdir() if path.is_dir()):
+        git(tree, "am", *sorted(folder.glob("*.patch")))
+        git(tree, "reset", "--hard", base)
+        assert (
+            f"({folder.name}/PULL_REQUEST.md)" in (out / "PULL_REQUEST.md").read_text()
+        )
+        assert "## Summary" in (folder / "PULL_REQUEST.md").read_text()
+        found += slugs(folder)
+    assert sorted(found) == sorted(slugs(out))
+
+
+def test_the_patched_dp_fits_every_recorded_model(tree):
+    build_series(target := Tree(tree), "keep-dp-budget")
+    exec(target.text(KNAPSACK), patched := {})
+    mended = 0
+    for case in model_cases(tree):
+        memory, runtime, budget = problem = case[2:5]
+        before, after = (f(*problem)[1] for f in (dp_knapsack, patched["dp_knapsack"]))
+        assert math.fsum(memory[i] for i in after) <= budget * (1 + 1e-12)
+        if after != before:
+            assert math.fsum(memory[i] for i in before) > budget
+            assert sum(runtime[i] for i in after) >= (1 - 0.011) * case.optimum
+            mended += 1
+    assert mended == 16
 
 
 def test_only_names_the_choices_for_a_wrong_name(tree):
@@ -130,13 +164,19 @@ def test_an_older_tree_skips_the_new_changes_with_a_note(tree):
     path.write_text(path.read_text().replace("_get_memory_budget_annotation", "older"))
     result, out = generate(tree)
     assert "skipped peak-limit: it needs PyTorch 2.13" in result.stdout
-    assert slugs(out)[-1] == "generalize-hirschberg-solver"
+    assert slugs(out)[-1] == "keep-dp-budget"
     assert not slugs(generate(tree, "one", "--only", "peak-limit")[1])
 
 
-def test_the_first_solver_patch_is_short():
-    path = ROOT / "torch_overlay/_solver" / Path(SOLVER_MODULE).name
-    assert len(path.read_text("utf-8").splitlines()) <= 300
+def test_the_solver_is_short_and_has_no_hook_for_its_extension():
+    text = (ROOT / "torch_overlay/_solver" / Path(SOLVER_MODULE).name).read_text(
+        "utf-8"
+    )
+    assert len(text.splitlines()) <= 300
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.FunctionDef):
+            names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+            assert {each.arg for each in node.args.args} <= names, node.name
 
 
 @needs_2_13
@@ -158,7 +198,7 @@ def test_released_folders_keep_their_names():
 
 
 def test_a_large_patch_of_the_overlays_core_is_stored_once():
-    stored = (p for p in published.PATCHES.glob("*/*.patch") if not p.is_symlink())
+    stored = (p for p in published.PATCHES.rglob("*.patch") if not p.is_symlink())
     large = [p.name[5:] for p in stored if p.read_text("utf-8").count("\n") > 500]
     names = [name for name in large if name.startswith("peak-")]
     assert len(names) == len(set(names)) > 2
@@ -209,7 +249,7 @@ def test_a_crlf_checkout(tree, committed_with_crlf):
     result, out = generate(tree)
     assert ("--keep-cr" in result.stdout) == committed_with_crlf
     git(tree, "am", *["--keep-cr"][:committed_with_crlf], *sorted(out.glob("*.patch")))
-    assert "knapsack_general" in (tree / KNAPSACK).read_text()
+    assert "knapsack_hirschberg" in (tree / KNAPSACK).read_text()
 
 
 def test_an_unknown_tree_is_named_and_nothing_is_written(tree):
@@ -247,7 +287,10 @@ def test_the_description_follows_the_saved_benchmark(tree, monkeypatch):
             row["seconds"] = 1 if row["peer"] == "ours" else 777
     monkeypatch.setattr(solver_report, "SAVED_RUN", tree.parent / "run.json")
     solver_report.SAVED_RUN.write_text(json.dumps(run))
-    assert "777x" in published.series_of(tree)["PULL_REQUEST.md"]
+    files = published.series_of(tree)
+    assert ["hirschberg-solver/PULL" in n for n in files if "777x" in files[n]] == [
+        True
+    ]
 
 
 def test_check_finds_a_stale_series(tree):

@@ -1,28 +1,23 @@
-"""The text of the pull request for some patches."""
+"""The text of each pull request, and of the list of them."""
 
 import textwrap
 from pathlib import Path
 from typing import Any
 
 from benchmarks import solver_report
+from reporting import markdown_table
 
-from .planning_patches import PEAK_LIMIT, PEAK_STACK, RANDOM_DRAWS
+from .planning_patches import PEAK_LIMIT, RANDOM_DRAWS
 from .recipe import Recipe
 from .solver_patches import (
     ADD_SOLVER,
     FIX_SPLIT,
     GENERALIZE_SOLVER,
-    KEY_ON_SOLVER,
+    KEEP_DP_BUDGET,
     REPLACE_SOLVER,
 )
 
 
-_TOPICS = {
-    "the knapsack solver": {FIX_SPLIT, REPLACE_SOLVER, ADD_SOLVER, GENERALIZE_SOLVER},
-    "the solver's cache key": {KEY_ON_SOLVER},
-    "random draws": {RANDOM_DRAWS},
-    "a peak limit": set(PEAK_STACK),
-}
 _ISSUES = {
     FIX_SPLIT: "Fixes #197871",
     RANDOM_DRAWS: "Fixes #190758, as #190759 and #191684 also set out to",
@@ -30,6 +25,7 @@ _ISSUES = {
 }
 _CHANGES_IN_BEHAVIOUR = {
     FIX_SPLIT: "The fix changes plans that it had put over the budget.",
+    KEEP_DP_BUDGET: "Only plans that were over the budget change. They save less.",
     REPLACE_SOLVER: "The solver's name and arguments stay, and so does the default. "
     "For those who select it, plans change where they were over budget, not optimal "
     "or tied, and invalid input raises `ValueError`.",
@@ -44,18 +40,22 @@ _WHY_NOT_GREEDY = (
 )
 
 
-def describe(recipes: list[Recipe], only: str | None, run: dict[str, Any]) -> str:
+def describe(recipes: list[Recipe], run: dict[str, Any]) -> str:
+    last = recipes[-1]
     summary = [f"{n}. **{r.subject}.** {r.why}" for n, r in enumerate(recipes, 1)]
-    if only == PEAK_LIMIT.slug or (only is None and PEAK_LIMIT in recipes):
-        rfc = Path(__file__).with_name("peak_limit_rfc.md").read_text("utf-8").strip()
-        summary = [rfc, "### The patches", *summary] if only else [*summary, rfc]
+    summary = summary if recipes[1:] else [last.why]
+    if last is PEAK_LIMIT:
+        summary = [_page("peak_limit_rfc.md"), "### The patches", *summary]
+    if last is RANDOM_DRAWS:
+        summary.append(_page("random_draws_comparison.md"))
     if {ADD_SOLVER, REPLACE_SOLVER, GENERALIZE_SOLVER} & set(recipes):
         summary += [
             "### The solver's figures",
             "Knapsacks recorded from the partitioner on full-size models, on "
-            f"{run['machine']}. `ours` has the optional patch for hard instances, and "
-            "`ours, first patch` does not. Time is a geometric mean. One solve is a "
-            "small part of partitioning, so the gain is mainly plans that are right.",
+            f"{run['machine']}. `ours, first patch` is this solver, and `ours` adds an "
+            "extension for hard instances that no model needs. Time is a geometric "
+            "mean. One solve is a small part of partitioning, so the gain is mainly "
+            "plans that are right.",
             solver_report.suite_table(run["rows"], "models"),
             _WHY_NOT_GREEDY,
         ]
@@ -65,7 +65,7 @@ def describe(recipes: list[Recipe], only: str | None, run: dict[str, Any]) -> st
     breaking = " ".join(["No.", *filter(None, changes)])
     quoted = textwrap.indent("\n\n".join(summary), "> ", lambda line: True)
     return f"""\
-# {_title(recipes, only)}
+# {"[RFC] " * (last is PEAK_LIMIT)}{last.subject}
 
 ## Issue
 
@@ -92,9 +92,23 @@ The code, its tests and the text quoted here were written by a language model.
 """
 
 
-def _title(recipes: list[Recipe], only: str | None) -> str:
-    if only or len(recipes) == 1:
-        return "[RFC] " * (recipes[-1] is PEAK_LIMIT) + recipes[-1].subject
-    topics = [topic for topic, own in _TOPICS.items() if own.intersection(recipes)]
-    listed = " and ".join(filter(None, (", ".join(topics[:-1]), topics[-1])))
-    return f"Activation memory: {listed}"
+def _page(name: str) -> str:
+    return Path(__file__).with_name(name).read_text("utf-8").strip()
+
+
+def overview(pull_requests: list[Recipe]) -> str:
+    rows = [
+        [f"[`{each.slug}`]({each.slug}/PULL_REQUEST.md)", each.subject]
+        for each in pull_requests
+    ]
+    return f"""\
+# Pull requests for PyTorch
+
+Each folder is one pull request, with its description and its patches. It needs none of
+the others: apply it with `git am FOLDER/*.patch`.
+
+{markdown_table(["Folder", "Change"], rows)}
+
+The patches beside this file are all of them as one series, for a PyTorch that you build
+yourself. The code, its tests and these texts were written by a language model.
+"""

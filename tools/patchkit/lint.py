@@ -39,7 +39,7 @@ def problems(change: Change, classifies_tests: bool) -> Iterator[str]:
     for pattern, fault in rules.items():
         if re.search(pattern, added, re.MULTILINE):
             yield f"{name} adds {fault}"
-    if name.startswith("test/"):
+    if name.startswith("test/") and "/test_" in name:
         yield from _test_problems(name, after, classifies_tests)
 
     spelling = _run(added, "codespell_lib", "-")

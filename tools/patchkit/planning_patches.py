@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from reporting import ROOT
 
-from .recipe import ANY_SOLVER, CACHE, CONFIG, FOLDER, NotNeeded, PARTITIONERS, Recipe
+from .recipe import CACHE, CONFIG, FOLDER, NotNeeded, PARTITIONERS, Recipe
+from .solver_patches import SOLVER, SOLVER_MODULE
 from .tree import Tree
 
 
@@ -16,7 +17,7 @@ CORE = ROOT / "torch_overlay/_core"
 PACKAGE = f"{FOLDER}/planning"
 
 _MODULE = PACKAGE.replace("/", ".")
-_PEAK_TEST = "test/functorch/test_ac_peak_limit.py"
+_PEAK_HELPERS = "test/functorch/ac_peak_utils.py"
 _PARTITION = "def min_cut_rematerialization_partition(\n"
 
 
@@ -67,7 +68,9 @@ def _save_random_draws(
 
 """
     tree.replace(PARTITIONERS, _PARTITION, helper + _PARTITION)
-    tree.insert_after(PARTITIONERS, _CHOICE, _DRAWS)
+    indent = "    " * ("def _plan_for_peak_limit(" in tree.text(PARTITIONERS))
+    choice, draws = (textwrap.indent(each, indent) for each in (_CHOICE, _DRAWS))
+    tree.insert_after(PARTITIONERS, choice, draws)
 
 
 _CHOICE = """\
@@ -141,7 +144,9 @@ activation_memory_peak_limit: int | None = None
         " = _get_custom_estimator_solver_uuids(config)\n",
         f"""\
         if config.activation_memory_peak_limit is not None:
-            from {_MODULE} import setting
+            from {_MODULE}.policy import (
+                setting,
+            )
 
             # The limit itself is in the config. A plan depends on these too.
             self.peak_setting = (
@@ -162,29 +167,32 @@ activation_memory_peak_limit: int | None = None
 
 """,
     )
-    helper = """\
+    # Any solver whose plans fit will do, so this does not wait for the exact one.
+    solver = SOLVER if tree.read(SOLVER_MODULE) else "greedy_knapsack"
+    call = f"joint, limit, budget, {solver}, may_replay"
+    call = call if solver != SOLVER else f"\n        {call}\n    "
+    helper = f"""\
 def _plan_for_peak_limit(
     joint_graph: fx.Graph, node_info: NodeInfo, num_fwd_outputs: int, budget: float
 ) -> Any:
     if (limit := config.activation_memory_peak_limit) is None:
         return None
-    from ._activation_checkpointing.planning.entry import plan_for_limit
     from ._activation_checkpointing.planning.graph.joint import JointGraph
+    from ._activation_checkpointing.planning.policy.entry import plan_for_limit
 
     # Traced hooks are written for activations, and might round a generator's state.
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     may_replay = not (hooks and isinstance(hooks[0], fx.GraphModule))
     joint = JointGraph(joint_graph, node_info, num_fwd_outputs)
-    return plan_for_limit(
-        joint, limit, budget, dp_knapsack_sliding_hirschberg, may_replay
-    )
+    return plan_for_limit({call})
 
 
 """
     tree.replace(PARTITIONERS, _PARTITION, helper + _PARTITION)
+    choice = _CHOICE + _DRAWS * (_DRAWS in tree.text(PARTITIONERS))
     tree.replace(
         PARTITIONERS,
-        _CHOICE + _DRAWS,
+        choice,
         """\
     peak_plan = _plan_for_peak_limit(
         joint_graph, node_info, num_fwd_outputs, memory_budget
@@ -193,7 +201,7 @@ def _plan_for_peak_limit(
         saved_values = list(peak_plan.choice.saved)
     else:
 """
-        + textwrap.indent(_CHOICE + _DRAWS, "    "),
+        + textwrap.indent(choice, "    "),
     )
     rest = "        joint_module,\n        saved_values,\n        # pyrefly"
     tree.replace(
@@ -211,9 +219,7 @@ RANDOM_DRAWS = Recipe(
     "replays only those under a checkpoint. The backward then sees other dropout masks "
     "than the forward did, and the gradients are wrong (pytorch/pytorch#190758). This "
     "saves each such op's result, or a smaller tensor made from it, on top of the "
-    "budget. Under Inductor that is mostly a seed. Fixes are already open in "
-    "pytorch/pytorch#190759 and pytorch/pytorch#191684. The tests here use only "
-    "torch.compile and the budget, so either is welcome to take them.",
+    "budget. Under Inductor that is mostly a seed.",
     _editor("graph/ops rules/draws", _wire_draws, needs_inductor=False),
     "test/functorch/test_ac_random_draws.py",
 )
@@ -223,13 +229,11 @@ def _stack(*patches: tuple[str, str, str, Callable[[Tree], None]]) -> list[Recip
     """Each patch needs the one before it."""
     recipes: list[Recipe] = []
     for name, subject, why, edit in patches:
-        needs = (recipes[-1].slug,) if recipes else (ANY_SOLVER, RANDOM_DRAWS.slug)
-        prefix = f"test_{name.replace('-', '_')}_"
-        recipes.append(
-            Recipe(
-                f"peak-{name}", subject, why, edit, _PEAK_TEST, needs, prefix, context=2
-            )
-        )
+        test = f"test/functorch/test_ac_peak_{name.replace('-', '_')}.py"
+        needs = tuple(each.slug for each in recipes[-1:])
+        recipe = Recipe(f"peak-{name}", subject, why, edit, test, needs, context=2)
+        helpers = (_PEAK_HELPERS,) if name == "rules" else ()
+        recipes.append(recipe._replace(test_helpers=helpers))
     return recipes
 
 
@@ -240,7 +244,7 @@ PEAK_STACK = _stack(
         "Given ops, sizes and a set of saved tensors, this gives the bytes held at "
         "each op, in the order that the partitioner runs them. It is plain Python. "
         "It can add what the rest of a step holds, which this stack leaves at nothing.",
-        _editor("planner/op_graph planner/surroundings planner/liveness"),
+        _editor("planner/op_graph planner/other_memory planner/liveness"),
     ),
     (
         "search",
@@ -260,9 +264,8 @@ PEAK_STACK = _stack(
         "ops are saved or replayed, collectives and effects run once, and an input "
         "that may change is copied before the backward rereads it.",
         _editor(
-            "graph/nodes graph/sizes graph/bounds graph/joint graph/halves "
-            "rules/inputs "
-            "rules/replay rules/obligations split"
+            "graph/nodes graph/ops graph/sizes graph/bounds graph/joint graph/halves "
+            "rules/draws rules/inputs rules/replay rules/constraints rules/split"
         ),
     ),
     (
@@ -274,7 +277,7 @@ PEAK_STACK = _stack(
         _editor(
             "costs/call costs/common_scratch costs/cpu_bf16 costs/cpu_convolution "
             "costs/cpu_scratch costs/gpu_scratch costs/flops costs/fusion "
-            "costs/timing costs/handover costs/model reader"
+            "costs/timing costs/handover costs/model prediction/reader"
         ),
     ),
     (
@@ -305,7 +308,10 @@ PEAK_STACK = _stack(
         "Choose saved tensors for a limit on the peak",
         "This joins the search to the dry run. With dynamic shapes it plans for the "
         "top of a range of sizes, and guards the compile with that range.",
-        _editor("budget peak setting size_range size_guards limits entry"),
+        _editor(
+            "dynamic/size_range dynamic/size_guards policy/budget policy/peak "
+            "policy/setting policy/limits policy/entry"
+        ),
     ),
     (
         "limit",

@@ -29,3 +29,4 @@ class Recipe(NamedTuple):
     # How its tests' names start, where several patches add to one file.
     test_prefix: str = "test_"
     context: int = 3  # lines around each change
+    test_helpers: tuple[str, ...] = ()  # files that its tests import

@@ -12,8 +12,8 @@ from typing import Any
 
 from benchmarks import solver_report
 
-from .description import describe
-from .series import Change, Patch
+from .description import describe, overview
+from .series import Change, Patch, pull_requests
 from .tree import PatchError, Tree
 
 
@@ -23,7 +23,10 @@ DESCRIPTION = "PULL_REQUEST.md"
 def render(
     tree: Tree, patches: list[Patch], author: str, only: str | None = None
 ) -> dict[str, str]:
-    """Return the text of each output file, by name."""
+    """Return the text of each output file, by its path in the output folder.
+
+    A whole series also gets a folder for each of its pull requests.
+    """
     if not patches:
         return {}
     name, address = parseaddr(author)
@@ -45,7 +48,13 @@ def render(
             f"{textwrap.fill(recipe.why, 72, break_on_hyphens=False)}\n---\n"
             + "".join(_diff(tree, change, recipe.context) for change in changes)
         )
-    files[DESCRIPTION] = describe([p.recipe for p in patches], only, run)
+    if only:
+        return files | {DESCRIPTION: describe([p.recipe for p in patches], run)}
+    parts = pull_requests(tree.root, patches)
+    files[DESCRIPTION] = overview([each[-1].recipe for each in parts.values()])
+    for slug, part in parts.items():
+        texts = render(tree, part, author, slug)
+        files |= {f"{slug}/{path}": text for path, text in texts.items()}
     return files
 
 

@@ -2,16 +2,18 @@
 
 import ast
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from reporting import ROOT
 
-from .planning_patches import PEAK_STACK, RANDOM_DRAWS
+from .planning_patches import PEAK_LIMIT, PEAK_STACK, RANDOM_DRAWS
 from .recipe import ANY_SOLVER, NotNeeded, PARTITIONERS, Recipe
 from .solver_patches import (
     ADD_SOLVER,
     FIX_SPLIT,
     GENERALIZE_SOLVER,
+    KEEP_DP_BUDGET,
     KEY_ON_SOLVER,
     REPLACE_SOLVER,
     SOLVER,
@@ -20,8 +22,13 @@ from .tree import PatchError, Tree
 
 
 RECIPES = [
-    *(FIX_SPLIT, REPLACE_SOLVER, ADD_SOLVER, KEY_ON_SOLVER, GENERALIZE_SOLVER),
-    *(RANDOM_DRAWS, *PEAK_STACK),
+    *(FIX_SPLIT, REPLACE_SOLVER, ADD_SOLVER, KEY_ON_SOLVER, KEEP_DP_BUDGET),
+    *(GENERALIZE_SOLVER, RANDOM_DRAWS, *PEAK_STACK),
+]
+# Each is named for its last patch, and needs none of the others.
+PULL_REQUESTS = [
+    *(FIX_SPLIT, KEY_ON_SOLVER, KEEP_DP_BUDGET, REPLACE_SOLVER, ADD_SOLVER),
+    *(RANDOM_DRAWS, PEAK_LIMIT),
 ]
 
 
@@ -62,6 +69,13 @@ def build_series(tree: Tree, only: str | None = None) -> tuple[list[Patch], list
     return patches, notes
 
 
+def pull_requests(root: Path, patches: list[Patch]) -> dict[str, list[Patch]]:
+    """Return those of a series, each made for the tree with no other applied."""
+    present = {patch.recipe for patch in patches}
+    names = (recipe.slug for recipe in PULL_REQUESTS if recipe in present)
+    return {name: build_series(Tree(root), name)[0] for name in names}
+
+
 def _chosen(tree: Tree, only: str | None) -> list[Recipe]:
     solver, other = REPLACE_SOLVER, ADD_SOLVER
     if SOLVER not in tree.text(PARTITIONERS):
@@ -71,7 +85,8 @@ def _chosen(tree: Tree, only: str | None) -> list[Recipe]:
     wanted, chosen = {only}, []
     for recipe in reversed(RECIPES):
         names = {recipe.slug, ANY_SOLVER} if recipe is solver else {recipe.slug}
-        if recipe is not other and (only is None or names & wanted):
+        is_default = only is None and recipe is not GENERALIZE_SOLVER
+        if recipe is not other and (is_default or names & wanted):
             wanted.update(recipe.needs)
             chosen.append(recipe)
     return chosen[::-1]
@@ -80,6 +95,8 @@ def _chosen(tree: Tree, only: str | None) -> list[Recipe]:
 def _carry_test(tree: Tree, recipe: Recipe) -> None:
     later = RECIPES[RECIPES.index(recipe) + 1 :]
     prefixes = [r.test_prefix for r in later if r.test == recipe.test and r.needs]
+    for name in recipe.test_helpers:
+        tree.edited[name] = (ROOT / name).read_text("utf-8")
     text = _without_tests((ROOT / recipe.test).read_text("utf-8"), prefixes)
     if tree.classifies_tests():
         text = text.replace(

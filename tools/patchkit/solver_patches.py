@@ -15,6 +15,7 @@ SOLVER_MODULE = f"{FOLDER}/knapsack_hirschberg.py"
 GENERAL_MODULE = f"{FOLDER}/knapsack_general.py"
 
 _BUDGET_TEST = "test/functorch/test_ac_hirschberg_budget.py"
+_DP_TEST = "test/functorch/test_ac_dp_budget.py"
 _SOLVER_TEST = "test/functorch/test_ac_hirschberg.py"
 _CACHE_TEST = "test/functorch/test_ac_solver_cache_key.py"
 
@@ -46,6 +47,35 @@ def _fix_split(tree: Tree) -> None:
         indent + faulty,
         f"{indent}# Here capacity is the row's length, one more than its last index.\n"
         f"{indent}right_capacity = capacity - 1 - best_split\n",
+    )
+
+
+def _keep_dp_budget(tree: Tree) -> None:
+    if "by_density = sorted(" in tree.text(KNAPSACK):
+        return
+    tree.insert_after(
+        KNAPSACK,
+        "    max_runtime = dp[n][quantized_max_memory].item()\n",
+        """
+    # The table's sizes are rounded, and the smallest to zero, so the true ones may not
+    # fit. Then drop the least runtime per byte, and refill the room that this leaves.
+    room = max_memory * (1 + 1e-12) - sum(memory[i] for i in saved_items)
+    if room < 0:
+        saved = set(saved_items)
+        sized = (i for i in range(n) if memory[i] > 0)
+        by_density = sorted(sized, key=lambda i: runtime[i] / memory[i])
+        for i in by_density:
+            if room < 0 and i in saved:
+                saved.remove(i)
+                room += memory[i]
+        for i in reversed(by_density):
+            if i not in saved and memory[i] <= room:
+                saved.add(i)
+                room -= memory[i]
+        saved_items = sorted(saved)
+        recomputable_items = [i for i in reversed(range(n)) if i not in saved]
+        max_runtime = float(sum(runtime[i] for i in saved_items))
+""",
     )
 
 
@@ -138,6 +168,19 @@ FIX_SPLIT = Recipe(
     _fix_split,
     _BUDGET_TEST,
 )
+KEEP_DP_BUDGET = Recipe(
+    "keep-dp-budget",
+    "Keep the default knapsack solver within activation_memory_budget",
+    "dp_knapsack rounds each size to 1/10,000 of the whole, so it takes every smaller "
+    "tensor for free. On 54 knapsacks recorded from nine models, 16 of its plans are "
+    "over the budget, by a median of 5% and at worst 39%. Such a plan now drops its "
+    "least valuable bytes until it fits, and refills what is left. All 16 then fit, "
+    "and save within 1.1% of the most runtime that can. A plan that fitted is "
+    "unchanged. Rounding sizes up would also fit, but loses up to 15%.",
+    _keep_dp_budget,
+    _DP_TEST,
+    context=2,  # so that it does not depend on what follows the function
+)
 REPLACE_SOLVER = Recipe(
     "replace-hirschberg-solver",
     "Make the Hirschberg knapsack solver exact and fast",
@@ -169,7 +212,8 @@ KEY_ON_SOLVER = Recipe(
 GENERALIZE_SOLVER = Recipe(
     "generalize-hirschberg-solver",
     "Make the Hirschberg knapsack solver cope with hard instances",
-    "This patch is optional, since no recorded model needs it. Dense rows solve "
+    "No recorded model needs this, so it is not in the default series. Dense rows "
+    "solve "
     "instances in which the fractional bound settles little, as in published "
     "benchmarks. Recovering the grid that the sizes lie on makes ties fall the same "
     "way in any unit. At the limit of work, coarser values narrow the gap, and a "

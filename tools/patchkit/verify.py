@@ -9,12 +9,14 @@ import tempfile
 from pathlib import Path
 
 from . import lint
+from .planning_patches import PACKAGE
 from .published import write_folder
 from .render import DESCRIPTION, render
-from .series import build_series, Patch
+from .series import build_series, Patch, pull_requests
 from .tree import PatchError, Tree
 
 
+_PLANNING = PACKAGE.replace("/", ".")
 FOR_THE_SUBMITTER = """\
 Only you can do the rest:
 - sign PyTorch's CLA, and run its full lint and CI;
@@ -75,8 +77,10 @@ def verify(
     again = Tree(root)
     regenerated = render(again, build_series(again, only)[0], author, only)
     _require(regenerated == files, "regenerates")
-    sections = ["## Issue", "## Summary", "## Checklist", "## BC-breaking"]
-    _require(all(s in files[DESCRIPTION] for s in sections), "description's sections")
+    if only:
+        sections = ["## Issue", "## Summary", "## Checklist", "## BC-breaking"]
+        has_all = all(each in files[DESCRIPTION] for each in sections)
+        _require(has_all, "description's sections")
     broken = [
         problem
         for patch in patches
@@ -97,7 +101,11 @@ def verify(
         for mail in reversed(mails):
             git(scratch, "apply", "--reverse", "--index", mail)
         _require(not git(scratch, "diff", f"HEAD~{len(mails)}"), "reverses")
-        _run_tests(root, scratch, patches, mails)
+        if only:
+            return _run_tests(root, scratch, patches, mails)
+    for slug, part in pull_requests(root, patches).items():
+        print(f"{slug}, with no other pull request applied:", flush=True)
+        verify(root, part, render(Tree(root), part, author, slug), author, slug)
 
 
 def _require(passed: bool, check: str, detail: str = "") -> None:
@@ -150,11 +158,12 @@ def _run_tests(
         return
     for (recipe, _), mail in zip(patches, mails):
         test = recipe.test, "-k", recipe.test_prefix
-        git(scratch, "apply", f"--include={recipe.test}", mail)
+        git(scratch, "apply", "--include=test/*", mail)
         before = python(*test, "--failfast")
-        failed = "\nFAILED (" in before.stderr
+        lacks_module = f"No module named '{_PLANNING}" in before.stderr
+        failed = "\nFAILED (" in before.stderr or lacks_module
         _require(failed, f"{recipe.test} fails before {mail.name}", before.stderr)
-        git(scratch, "apply", f"--exclude={recipe.test}", mail)
+        git(scratch, "apply", "--exclude=test/*", mail)
         after = python(*test)
         passed = not after.returncode and "Ran 0 tests" not in after.stderr
         _require(passed, f"{recipe.test} passes after it", after.stderr)

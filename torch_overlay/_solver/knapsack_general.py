@@ -7,6 +7,7 @@ fractional bound settles little. Coarsening narrows the gap at the limit of work
 from __future__ import annotations
 
 import math
+import warnings
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,9 +19,11 @@ from torch.utils._mode_utils import no_dispatch
 from .knapsack_hirschberg import (
     bundles,
     by_density,
+    GAP_WARNING,
     Group,
     Point,
     removable,
+    Rows,
     size_and_value,
     Solution,
     Solver,
@@ -64,24 +67,22 @@ def dp_knapsack_sliding_hirschberg(
     """
     with no_dispatch():
         sizes, runtimes = _read("memory", memory), _read("runtime", runtime)
-        return GeneralSolver(exact).solve(sizes, runtimes, _read_budget(max_memory))
+        budget = _read_budget(max_memory)
+        saved, others, gap = GeneralSolver(exact).solve(sizes, runtimes, budget)
+    if gap:
+        advice = " A direct call can pass exact=True to lift the limits."
+        warnings.warn(GAP_WARNING.format(gap) + advice, RuntimeWarning, stacklevel=2)
+    return _total([runtimes[i] for i in saved]), saved, others
 
 
 class GeneralSolver(Solver):
     """Work is counted in cells of a dense row."""
 
     most_cells: float = 3_000_000  # which, with scratch space, stay within 256 MiB
-    advice = " A direct call can pass exact=True to lift the limits."
 
     def __init__(self, exact: bool) -> None:
         if exact:
             self.work_left = self.most_points = self.most_cells = math.inf
-
-    def total(self, numbers: Iterable[float]) -> float:
-        try:
-            return super().total(numbers)
-        except OverflowError:
-            return math.inf
 
     def solve_floats(self, groups: list[Group], limit: float) -> tuple[Counter, float]:
         labels, sizes, runtimes, counts = map(list, zip(*groups))
@@ -92,7 +93,7 @@ class GeneralSolver(Solver):
             self.work_left = work
             plan, gap = self.solve_tiers(whole, capacity)
             held = chain.from_iterable([g.size] * plan.get(g.label, 0) for g in groups)
-            if self.total(held) <= limit:
+            if _total(held) <= limit:
                 break
         return plan, gap
 
@@ -130,7 +131,19 @@ class GeneralSolver(Solver):
         return max(plans, key=lambda plan: size_and_value(groups, plan)[1]), bound
 
     def search(self, split: Split) -> bool:
-        if super().search(split):
+        rows = Rows(split, self.allowance(), self.most_points)
+
+        def goes_on(span: Span) -> bool:
+            """After each join, dense rows may have become the cheaper way."""
+            due = rows.next_join
+            return rows.add(span) and not (
+                rows.next_join > due and self._prefers_dense(split, rows.work)
+            )
+
+        finished = all(map(goes_on, split.spans()))
+        rows.join()
+        self.work_left -= rows.work
+        if finished or split.max_loss < 0:
             return True
         if not self._can_afford(dense := DenseRows(split)):
             return False
@@ -138,7 +151,7 @@ class GeneralSolver(Solver):
         dense.search()
         return True
 
-    def has_a_better_way(self, split: Split, work: int) -> bool:
+    def _prefers_dense(self, split: Split, work: int) -> bool:
         if work <= WORK_PER_GROUP * len(split.open) or split.max_loss < 0:
             return False
         dense = DenseRows(split)
@@ -146,6 +159,13 @@ class GeneralSolver(Solver):
 
     def _can_afford(self, dense: DenseRows) -> bool:
         return dense.cells <= self.most_cells and dense.work <= self.allowance()
+
+
+def _total(numbers: Iterable[float]) -> float:
+    try:
+        return math.fsum(numbers)
+    except OverflowError:
+        return math.inf
 
 
 def _read(name: str, numbers: Sequence[float]) -> list[float]:

@@ -17,6 +17,10 @@ from operator import itemgetter
 FIT_SLACK = 1e-12  # for float noise in the sizes
 WORK_PER_POINT, WORK_PER_GROUP = 600, 8_000
 _SCATTER = 2_654_435_761  # a prime, to visit groups of equal loss in a mixed order
+GAP_WARNING = (
+    "dp_knapsack_sliding_hirschberg reached its limit of work or memory. The plan "
+    "fits, and its runtime is within {:.3g} of the optimum, as a fraction of it."
+)
 
 Group = namedtuple("Group", "label size value copies")  # of identical items
 # The copies of a group that a better plan may hold, around those of the base.
@@ -33,18 +37,22 @@ def dp_knapsack_sliding_hirschberg(
     The smallest of the best plans wins. Past a fixed amount of work, a warning bounds
     the distance from the optimum. Invalid input raises ``ValueError``.
     """
-    return Solver().solve([*map(float, memory)], [*map(float, runtime)], max_memory)
+    runtime = [*map(float, runtime)]
+    saved, others, gap = Solver().solve([*map(float, memory)], runtime, max_memory)
+    if gap:
+        warnings.warn(GAP_WARNING.format(gap), RuntimeWarning, stacklevel=2)
+    return math.fsum([runtime[i] for i in saved]), saved, others
 
 
 class Solver:
     # Work is counted, never timed, so that all ranks stop at the same plan.
     work_left: float = 10**10
     most_points: float = 200_000  # in a row, which then stays within 256 MiB
-    times_stopped, advice = 0, ""
+    times_stopped = 0
 
     def solve(
         self, memory: Sequence[float], runtime: Sequence[float], max_memory: float
-    ) -> Solution:
+    ) -> tuple[list[int], list[int], float]:
         if len(memory) != len(runtime):
             raise ValueError(
                 f"memory has {len(memory)} items but runtime has {len(runtime)}"
@@ -58,9 +66,7 @@ class Solver:
         for (size, value), indices in identical.items():
             i = indices[0]
             if not 0 <= size < math.inf:
-                raise ValueError(
-                    f"memory[{i}] must be finite and 0 or more, got {size}"
-                )
+                raise ValueError(f"memory[{i}] must be finite and >= 0, got {size}")
             if not math.isfinite(value):
                 raise ValueError(f"runtime[{i}] must be finite, got {value}")
             if value > 0 and (size == 0 or limit == math.inf):
@@ -70,18 +76,8 @@ class Solver:
         plan, gap = self.solve_floats(groups, limit) if groups else ({}, 0)
         for i, copies in plan.items():
             saved += identical[memory[i], runtime[i]][:copies]
-        if gap:  # the added 1% keeps the bound true when it is rounded
-            message = (
-                "dp_knapsack_sliding_hirschberg reached its limit of work or memory. "
-                f"The plan fits, and its runtime is within {gap * 1.01:.3g} of the "
-                f"optimum, as a fraction of it.{self.advice}"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
         others = [*filterfalse(set(saved).__contains__, reversed(range(len(memory))))]
-        return self.total([runtime[i] for i in saved]), sorted(saved), others
-
-    def total(self, numbers: Iterable[float]) -> float:
-        return math.fsum(numbers)
+        return sorted(saved), others, gap * 1.01  # still a bound when it is rounded
 
     def solve_floats(self, groups: list[Group], limit: float) -> tuple[Counter, float]:
         """Floats are whole multiples of a power of two, so nothing is rounded."""
@@ -124,48 +120,52 @@ class Solver:
                 settled.update((span.group.label, span.low) for span in spans)
                 freed, lost = removable(spans)
                 if lost + value:
-                    half = [
-                        Group(g[0], g[1], g[2], high - low) for g, low, _, high in spans
-                    ]
+                    half = [Group._make((*s[0][:3], s.high - s.low)) for s in spans]
                     pending.append(Split(half, freed + size, lost + value))
-            for label, copies in settled.items():
-                plan[label] = plan.get(label, 0) + copies
+            plan.update(settled)
         return plan, whole.upper_bound * (self.times_stopped > stops)
 
     def search(self, split: Split) -> bool:
-        """Each open group joins the shorter of two rows. Says whether it finished."""
-        rows: list[list[Point]] = [[(0, 0, 0)], [(0, 0, 0)]]
-        halves: list[list[Span]] = [[], []]
-        ceilings = [split.room + removable(split.spans())[0]] * 2
-        work, next_join, allowed = 0, 64 * WORK_PER_POINT, self.allowance()
-        stopped = False
-        for span in split.spans():
-            side = (len(rows[1]), len(halves[1])) < (len(rows[0]), len(halves[0]))
-            halves[side].append(span)
-            removals = [-n for n in bundles(span.base - span.low)]
-            for copies in (*removals, *bundles(span.high - span.base)):
-                work += (len(rows[side]) + 8) * WORK_PER_POINT
-                if stopped := len(rows[side]) > self.most_points or work > allowed:
-                    break
-                size, value = span.group.size * copies, span.group.value * copies
-                ceilings[side] += min(size, 0)
-                rows[side] = split.slide(rows[side], size, value, ceilings[side])
-            if not stopped and work >= next_join:
-                # Joining as the work doubles tightens max_loss at a constant overhead.
-                next_join = 2 * work
-                split.join(halves, reversed(rows[0]), iter(rows[1]))
-                stopped = self.has_a_better_way(split, work)
-            if stopped:
-                break
-        split.join(halves, reversed(rows[0]), iter(rows[1]))
-        self.work_left -= work
-        return not stopped or split.max_loss < 0
+        """Say whether it finished."""
+        rows = Rows(split, self.allowance(), self.most_points)
+        finished = all(map(rows.add, split.spans()))
+        rows.join()
+        self.work_left -= rows.work
+        return finished or split.max_loss < 0
 
     def allowance(self) -> float:
         return self.work_left / 4  # the rest is kept for recovering the items
 
-    def has_a_better_way(self, split: Split, work: int) -> bool:
-        return False
+
+class Rows:
+    def __init__(self, split: Split, most_work: float, most_points: float) -> None:
+        self.split, self.most_work, self.most_points = split, most_work, most_points
+        self.rows: list[list[Point]] = [[(0, 0, 0)], [(0, 0, 0)]]
+        self.halves: list[list[Span]] = [[], []]
+        self.ceilings = [split.room + removable(split.spans())[0]] * 2
+        self.work, self.next_join = 0, 64 * WORK_PER_POINT
+
+    def add(self, span: Span) -> bool:
+        """Add a group to the shorter row. Return False at a limit."""
+        rows, halves = self.rows, self.halves
+        side = (len(rows[1]), len(halves[1])) < (len(rows[0]), len(halves[0]))
+        halves[side].append(span)
+        removals = [-n for n in bundles(span.base - span.low)]
+        for copies in (*removals, *bundles(span.high - span.base)):
+            self.work += (len(rows[side]) + 8) * WORK_PER_POINT
+            if len(rows[side]) > self.most_points or self.work > self.most_work:
+                return False
+            size, value = span.group.size * copies, span.group.value * copies
+            self.ceilings[side] += min(size, 0)
+            rows[side] = self.split.slide(rows[side], size, value, self.ceilings[side])
+        if self.work >= self.next_join:
+            # Joining as the work doubles tightens max_loss at a constant overhead.
+            self.next_join = 2 * self.work
+            self.join()
+        return True
+
+    def join(self) -> None:
+        self.split.join(self.halves, reversed(self.rows[0]), iter(self.rows[1]))
 
 
 class Split:

@@ -151,7 +151,7 @@ def _choose(
         sizes = {
             item: math.ceil(item.size * count)
             for item in items
-            if (count := load.copies + (item.start <= moment < item.stop))
+            if item.size and (count := load.copies + (item.start <= moment < item.stop))
         }
         held, values = list(sizes), [item.value for item in sizes]
         dropped = {held[i] for i in solve(list(sizes.values()), values, room)[2]}

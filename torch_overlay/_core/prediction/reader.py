@@ -222,7 +222,7 @@ class GraphReader:
             on_host = any(device.type == "cpu" for device in chosen)
             ops = [
                 op._replace(
-                    scratch=op.scratch * any(counts[t] for t in op.makes[:1]),
+                    scratch=op.scratch * any(counts[t] for t in op.makes),
                     replay_bytes=op.replay_bytes * on_host,
                 )
                 if op.scratch or op.replay_bytes
