@@ -126,12 +126,11 @@ def test_each_pull_request_applies_with_no_other(tree):
     _, out = generate(tree)
     commit_all(tree)
     base, found = git(tree, "rev-parse", "HEAD").strip(), []
+    overview = (out / "PULL_REQUEST.md").read_text()
     for folder in (path for path in out.iterdir() if path.is_dir()):
         git(tree, "am", *sorted(folder.glob("*.patch")))
         git(tree, "reset", "--hard", base)
-        assert (
-            f"({folder.name}/PULL_REQUEST.md)" in (out / "PULL_REQUEST.md").read_text()
-        )
+        assert f"({folder.name}/PULL_REQUEST.md)" in overview
         assert "## Summary" in (folder / "PULL_REQUEST.md").read_text()
         found += slugs(folder)
     assert sorted(found) == sorted(slugs(out))
@@ -169,9 +168,8 @@ def test_an_older_tree_skips_the_new_changes_with_a_note(tree):
 
 
 def test_the_solver_is_short_and_has_no_hook_for_its_extension():
-    text = (ROOT / "torch_overlay/_solver" / Path(SOLVER_MODULE).name).read_text(
-        "utf-8"
-    )
+    path = ROOT / "torch_overlay/_solver" / Path(SOLVER_MODULE).name
+    text = path.read_text("utf-8")
     assert len(text.splitlines()) <= 300
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.FunctionDef):
@@ -197,11 +195,10 @@ def test_released_folders_keep_their_names():
     assert names <= {path.name for path in published.PATCHES.iterdir()}
 
 
-def test_a_large_patch_of_the_overlays_core_is_stored_once():
+def test_a_large_patch_is_stored_once():
     stored = (p for p in published.PATCHES.rglob("*.patch") if not p.is_symlink())
-    large = [p.name[5:] for p in stored if p.read_text("utf-8").count("\n") > 500]
-    names = [name for name in large if name.startswith("peak-")]
-    assert len(names) == len(set(names)) > 2
+    large = [text for p in stored if (text := p.read_text("utf-8")).count("\n") > 500]
+    assert len(large) == len(set(large)) > 2
 
 
 @pytest.mark.parametrize("start, is_shared", [(1, False), (2, True), (12, True)])
@@ -288,9 +285,8 @@ def test_the_description_follows_the_saved_benchmark(tree, monkeypatch):
     monkeypatch.setattr(solver_report, "SAVED_RUN", tree.parent / "run.json")
     solver_report.SAVED_RUN.write_text(json.dumps(run))
     files = published.series_of(tree)
-    assert ["hirschberg-solver/PULL" in n for n in files if "777x" in files[n]] == [
-        True
-    ]
+    (name,) = (name for name in files if "777x" in files[name])
+    assert name.endswith("hirschberg-solver/PULL_REQUEST.md")
 
 
 def test_check_finds_a_stale_series(tree):
