@@ -167,6 +167,16 @@ def test_tensors_that_appear_between_passes_take_their_room(script):
         assert peak_of(script.step()) + kept.nbytes <= script.room
 
 
+def test_a_surplus_that_cannot_be_measured_costs_no_plan(script, monkeypatch):
+    script.settle()
+    plans = list(script.graph.plans)
+    monkeypatch.setattr(script.monitor, "start", lambda args: None)
+    monkeypatch.setattr(script.monitor, "surplus", lambda expected: 6 * RUN)
+    for _ in range(5):
+        assert peak_of(script.step()) + 6 * RUN <= script.room
+    assert script.graph.plans == plans
+
+
 @pytest.mark.parametrize(
     "error",
     [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: no memory")],

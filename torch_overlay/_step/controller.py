@@ -164,7 +164,9 @@ class Controller:
             self.monitor.start(args)
         self._patterns = estimate.patterns
         # Wait with new plans if this pass is being measured, which may change them.
-        self._may_compile = not (decision.needs_measuring and self.monitor.is_recording)
+        is_learning = decision.needs_measuring and self.monitor.is_recording
+        # An unmeasured surplus may be a profiler's events, which soon go again.
+        self._may_compile = not (is_learning or self._surplus)
 
     def _scheduled(self, slot: Slot, sizes: Values) -> Plan | None:
         decision = self._decision
