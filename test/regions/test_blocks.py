@@ -316,7 +316,7 @@ def test_transforms_and_tracers_see_the_models_own_ops():
     torch_overlay.apply(compile="aot_eager")
     for transformed in (
         torch.vmap(model),
-        torch.jit.trace(model, x),
+        *([torch.jit.trace(model, x)] if hasattr(torch.jit, "trace") else []),
         torch.fx.symbolic_trace(model).forward,
         torch.export.export(model, (x,)).module().forward,
     ):

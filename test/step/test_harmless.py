@@ -130,7 +130,7 @@ def test_ctrl_c_is_not_swallowed_and_leaves_no_profiler(monkeypatch, place):
     if place == "backward":
         handle = script.inputs[1].register_hook(interrupt)
     else:
-        target = (Runs, "call") if place == "forward" else (Controller, "_outlook")
+        target = (Runs, "call") if place == "forward" else (Controller, "_estimate")
         monkeypatch.setattr(*target, interrupt)
     with pytest.raises(KeyboardInterrupt):
         script.train()

@@ -21,6 +21,7 @@ import torch
 import torch_overlay
 from torch.profiler import profile, ProfilerActivity, schedule
 from torch_overlay._cli.probe import observe
+from torch_overlay._core.rewrites import accumulation
 from torch_overlay._step.measure import monitor
 
 
@@ -85,7 +86,8 @@ def test_a_profiler_may_start_between_a_forward_and_its_backward(script, start):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         loss.backward()
     names = {event.name for event in profiler.events()}
-    assert "aten::mm" in names and not any("overlay" in name for name in names)
+    assert "aten::mm" in names
+    assert {name for name in names if "overlay" in name} <= {accumulation.NAME}
     script.train(5)
     assert "its share of memory_limit" in reasons()[-1]
 
