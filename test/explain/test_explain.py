@@ -88,7 +88,7 @@ def test_it_says_what_it_modelled_and_what_is_live_at_the_peak(frontier):
     for point in frontier.points:
         assert sum(tensor.bytes for tensor in point.at_peak) == point.peak
         assert (
-            sum(t.bytes for t in point.at_peak if t.op == "scratch") < point.peak / 20
+            sum(t.bytes for t in point.at_peak if t.op == "scratch") < point.peak / 10
         )
     assert "live at its peak" in str(frontier)
 

@@ -23,6 +23,7 @@ from torch.profiler import profile, ProfilerActivity, schedule
 from torch_overlay._cli.probe import observe
 from torch_overlay._core.rewrites import accumulation
 from torch_overlay._step.measure import monitor
+from torch_overlay._step.runs import Runs
 
 
 class Script:
@@ -301,3 +302,24 @@ def test_a_second_run_finds_every_plan_in_the_cache(tmp_path):
     # The first runs op by op, so Inductor has nothing to store for it.
     assert (first, second) == ([False] * 3, [False, True, True])
     assert again == peak <= 2.5 * 2**20
+
+
+def test_a_footprint_counts_the_copies_of_small_inputs(script, monkeypatch):
+    def loss(x, *weights):
+        return chain((x + shift).sin(), *weights)
+
+    def call(runs, run, function, args):
+        outputs, node = stock(runs, run, function, args)
+        saved, given = (
+            {t.untyped_storage().data_ptr(): t.nbytes for t in tensors}
+            for tensors in (node.saved_tensors, args)
+        )
+        copies.append(shift.nbytes in saved.values())
+        assert run.held == sum(saved[key] for key in saved.keys() - given.keys())
+        return outputs, node
+
+    stock, shift, copies = Runs.call, torch.randn(16), []
+    monkeypatch.setattr(Runs, "call", call)
+    script.loss = torch.compile(loss, backend="aot_eager")
+    script.train(4)
+    assert any(copies)

@@ -111,13 +111,18 @@ def footprint_of(
     default: list[fx.Node],
     untiled: list[fx.Node],
     drops_outputs: bool,
+    copied: list[fx.Node],
 ) -> Footprint:
-    """``untiled`` has the traced graph's wide matmuls, if this is a rewritten one."""
+    """``untiled`` has the traced graph's wide matmuls, if this is a rewritten one.
+
+    ``copied`` has the inputs that are saved as copies, if they are saved at all.
+    """
     names, spared = {node.name for node in joint.graph.nodes}, spared_bytes(joint)
     untiled = [node for node in untiled if node.name not in names]
     given, returned = _storages(joint, joint.inputs), _storages(joint, joint.outputs)
 
-    bounds = joint.sizes.bounds
+    bounds, kept = joint.sizes.bounds, _storages(joint, saved).keys()
+    copies = [node for node in copied if kept & _storages(joint, [node]).keys()]
 
     def formula(size: Any, values: Mapping[Any, Any]) -> Any:
         return (
@@ -158,11 +163,11 @@ def footprint_of(
         any(map(is_checkpointed, joint.graph.nodes)),
         has_accumulation(joint),
         (
-            total(saved, given, returned),
+            total(saved, given, returned) + total(copies),
             total([n for n in default if not is_wide(n)], given),
             _UNTILED_COPIES * total(untiled) + spared,
             0 if drops_outputs else total(joint.outputs, given),
-            total(saved, given, returned, at=dict.fromkeys(bounds, 0)),
+            total(saved, given, returned, at=dict.fromkeys(bounds, 0)) + total(copies),
             *(kind * factor for kind, factor in kinds.items()),
         ),
         traced,
