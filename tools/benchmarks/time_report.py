@@ -84,7 +84,7 @@ def section(name: str, run: dict[str, Any]) -> str:
 def plot(runs: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(1 + 3.4 * len(runs), 4.2), layout="constrained")
+    figure = Figure(figsize=(max(1 + 3.4 * len(runs), 9), 4.2), layout="constrained")
     (panels,) = figure.subplots(1, len(runs), squeeze=False, sharey=True)
     handles = {}
     for axes, run in zip(panels, runs):
