@@ -295,7 +295,7 @@ def check_slow_the_floor_of_a_llama_is_under_ligers():
     torch_overlay.apply(peak_limit=1)
     graphs = partition(lambda t: model(t, labels=t).loss, tokens, inductor=True)
     peaks = last_record().predicted_peak, *map(fake_cuda.scheduled_peak, graphs)
-    assert max(peaks) <= 1.6 * 1024 * MIB
+    assert max(peaks) <= 1.6 * 1024 * MIB, (peaks, last_record())
 
 
 def head(x, weight, labels, bias=None):

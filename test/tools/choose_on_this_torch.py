@@ -3,6 +3,7 @@
 import json
 import sys
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -53,8 +54,12 @@ def by_pytorch(limit):
     return config.patch(activation_memory_peak_limit=limit)
 
 
+@contextmanager
 def by_overlay(limit):
-    return torch_overlay.applied(peak_limit=limit)
+    """The patches never tile."""
+    untiled = mock.patch("torch_overlay._patching.peak_choice.may_tile", lambda: False)
+    with torch_overlay.applied(peak_limit=limit), untiled:
+        yield
 
 
 def by_pytorch_under_the_overlay():
