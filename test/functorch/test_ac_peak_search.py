@@ -72,6 +72,11 @@ class TestPeakSearch(TestCase):
         plan = checked_within(planner_for(40), 30, lambda plan: plan.peak + 5)
         self.assertEqual(plan.peak, 25)
 
+    def test_out_of_reach_the_bare_cuts_are_checked_too(self):
+        planner = Planner(layers(20), lambda: set(range(40)), greedy_knapsack)
+        plan = checked_within(planner, 1, lambda plan: plan.peak + plan.phases.held)
+        self.assertLess(plan.phases.held, planner.lowest.phases.held)
+
     def test_range_minimum_matches_a_list(self):
         rng, tree, numbers = random.Random(0), RangeMinimum(9), [0] * 9
         for slot in range(9):

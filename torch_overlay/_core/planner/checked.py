@@ -47,6 +47,9 @@ def checked_within(
             aim = (plan.peak + known_too_high) // 2
     if all(true_peak(plan) > limit for plan in checked):
         checked.append(planner.lowest)
+        # It fills the room under its simulated peak, which may not be there.
+        if true_peak(planner.lowest) > planner.lowest.peak:
+            checked.append(planner.cut_plans[0])
         # Where recomputing gains little, the simulation may have the order wrong.
         if planner.default.peak < _NEARLY_AS_LOW * planner.lowest.peak:
             checked.append(planner.default)
