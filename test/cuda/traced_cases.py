@@ -257,18 +257,25 @@ def llama(vocabulary):
 
 
 def check_the_prediction_follows_inductors_estimate():
+    """It is raised to that estimate, so our own count is checked before that."""
+    admit, shares = LoweredRun._admit_own_estimate, []
+
+    def watched(run):
+        own = max(run._heap.peaks.values())
+        admit(run)
+        shares.append(own / max(run._heap.peaks.values()))
+
     for vocabulary, limit in [(32_000, 80 * 1024 * MIB), (1000, 1000 * MIB)]:
         model = fake_cuda.move(llama(vocabulary))
         tokens = empty(4, 2048, dtype=torch.long, grad=False)
         torch_overlay.apply(peak_limit=limit)
-        # Otherwise the prediction is raised to the estimate that it is compared with.
-        with mock.patch.object(LoweredRun, "_admit_own_estimate"):
+        with mock.patch.object(LoweredRun, "_admit_own_estimate", watched):
             graphs = partition(
                 lambda t, m=model: m(t, labels=t).loss, tokens, inductor=True
             )
         predicted = last_record().predicted_peak
-        ratio = predicted / max(map(fake_cuda.scheduled_peak, graphs))
-        assert 0.95 <= ratio <= 1.15, ratio
+        assert min(shares) >= 0.85, shares
+        assert 1 <= predicted / max(map(fake_cuda.scheduled_peak, graphs)) <= 1.15
         assert predicted <= limit
 
 

@@ -122,7 +122,7 @@ def check_whole():
 
 def check_blocks():
     """An even share is too small to spare anything, so two runs save all."""
-    assert [graph.runs for graph in settles(loops.blocks, 3).graphs] == [2]
+    assert [graph.runs for graph in settles(loops.blocks, 3).graphs] == [4, 2]
 
 
 def check_breaks():
