@@ -185,6 +185,25 @@ def test_the_model_and_the_random_state_are_left_as_they_were():
     assert not torch_overlay.status().active
 
 
+@needs_transformers
+def test_the_models_own_mode_and_checkpointing_do_not_change_the_answer():
+    import transformers as hf
+
+    def ways(prepare):
+        config = hf.GPT2Config(vocab_size=256, n_embd=32, n_layer=2, n_head=2)
+        prepare(model := hf.GPT2LMHeadModel(config))
+
+        def loss(batch, _):
+            tokens = torch.ones(batch, 16, dtype=torch.long)
+            return model(tokens, labels=tokens, use_cache=False).loss
+
+        return CPU.what_fits(model, "8MiB", length=None, loss=loss).ways
+
+    expected = ways(lambda model: None)
+    assert ways(lambda model: model.eval()) == expected
+    assert ways(lambda model: model.gradient_checkpointing_enable()) == expected
+
+
 def test_a_meta_model_gives_the_same_answer_under_the_overlay(fits):
     torch_overlay.apply(compile="aot_eager")
     with torch.device("meta"):

@@ -68,6 +68,13 @@ class TestPeakSearch(TestCase):
         self.assertIn(1, plan.saved)
         self.assertLessEqual(plan.peak, start.peak + 1)
 
+    def test_an_empty_tensor_is_never_an_item_for_the_solver(self):
+        graph = op_chain(9)
+        graph.sizes[1] = 0
+        start = simulate(graph, {4, 8})
+        plan = spend(graph, start, start.peak, costly_ops, greedy_knapsack)
+        self.assertIn(1, plan.saved)
+
     def test_a_check_that_finds_more_moves_the_aim(self):
         plan = checked_within(planner_for(40), 30, lambda plan: plan.peak + 5)
         self.assertEqual(plan.peak, 25)

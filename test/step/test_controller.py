@@ -167,6 +167,16 @@ def test_tensors_that_appear_between_passes_take_their_room(script):
         assert peak_of(script.step()) + kept.nbytes <= script.room
 
 
+def test_a_frugal_plans_room_leaves_out_what_is_live_and_what_will_be():
+    script = Script(room=160)
+    first = script.controller.first_request
+    ample = first(4, 0).room
+    assert first(4, script.room // 13).room <= ample // 4
+    held = torch.empty(script.room * 7 // 8, dtype=torch.uint8)
+    script.monitor._gauge.distrust()
+    assert first(4, 0).room <= min(ample, held.nbytes) // 4
+
+
 def test_a_surplus_that_cannot_be_measured_costs_no_plan(script, monkeypatch):
     script.settle()
     plans = list(script.graph.plans)

@@ -16,7 +16,7 @@ from .tree import Tree
 CORE = ROOT / "torch_overlay/_core"
 PACKAGE = f"{FOLDER}/planning"
 
-_MODULE = PACKAGE.replace("/", ".")
+MODULE = PACKAGE.replace("/", ".")
 _PEAK_HELPERS = "test/functorch/ac_peak_utils.py"
 _PARTITION = "def min_cut_rematerialization_partition(\n"
 
@@ -91,7 +91,7 @@ def _wire_barrier(tree: Tree) -> None:
     if "bars_fusion" in tree.text(scheduler):
         return
 
-    importing = f"        from {_MODULE}.inductor import barrier\n\n"
+    importing = f"        from {MODULE}.inductor import barrier\n\n"
     tree.insert_after(
         scheduler,
         "        if not V.choices.can_fuse(self, node1, node2, shared_data_score):\n"
@@ -119,7 +119,7 @@ def _wire_lowering(tree: Tree) -> None:
     tree.replace(
         graph,
         f"{timed}            return super().run(*args)\n",
-        f"        from {_MODULE}.inductor import (\n"
+        f"        from {MODULE}.inductor import (\n"
         "            lowering,\n        )\n\n"
         f"{timed}            return lowering.run(super().run, self, *args)\n",
     )
@@ -144,7 +144,7 @@ activation_memory_peak_limit: int | None = None
         " = _get_custom_estimator_solver_uuids(config)\n",
         f"""\
         if config.activation_memory_peak_limit is not None:
-            from {_MODULE}.policy import (
+            from {MODULE}.policy import (
                 setting,
             )
 
@@ -160,7 +160,7 @@ activation_memory_peak_limit: int | None = None
         "    from .post_grad import remove_noop_ops\n\n",
         f"""\
     if torch._functorch.config.activation_memory_peak_limit is not None:
-        from {_MODULE}.rules import inputs
+        from {MODULE}.rules import inputs
 
         # A clone is how a user keeps a plan from rereading an input that changes.
         remove_noop_ops = functools.partial(inputs.keep_snapshots, remove_noop_ops)

@@ -9,14 +9,13 @@ import tempfile
 from pathlib import Path
 
 from . import lint
-from .planning_patches import PACKAGE
+from .planning_patches import MODULE
 from .published import write_folder
 from .render import DESCRIPTION, render
 from .series import build_series, Patch, pull_requests
 from .tree import PatchError, Tree
 
 
-_PLANNING = PACKAGE.replace("/", ".")
 FOR_THE_SUBMITTER = """\
 Only you can do the rest:
 - sign PyTorch's CLA, and run its full lint and CI;
@@ -160,7 +159,7 @@ def _run_tests(
         test = recipe.test, "-k", recipe.test_prefix
         git(scratch, "apply", "--include=test/*", mail)
         before = python(*test, "--failfast")
-        lacks_module = f"No module named '{_PLANNING}" in before.stderr
+        lacks_module = f"No module named '{MODULE}" in before.stderr
         failed = "\nFAILED (" in before.stderr or lacks_module
         _require(failed, f"{recipe.test} fails before {mail.name}", before.stderr)
         git(scratch, "apply", "--exclude=test/*", mail)

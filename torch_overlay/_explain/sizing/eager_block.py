@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn, Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ..._core.costs.model import CostModel
@@ -108,7 +108,7 @@ def _template(outputs: Any, inputs: list[Tensor]) -> Any:
 
 def signature_of(inputs: Any) -> tuple[Hashable, Hashable]:
     """Return what decides a graph apart from its sizes, and those sizes."""
-    leaves, layout = tree_flatten(inputs)
+    leaves = tree_leaves(inputs)
 
     def trait(item: Any) -> Any:
         if isinstance(item, Tensor):
@@ -116,4 +116,4 @@ def signature_of(inputs: Any) -> tuple[Hashable, Hashable]:
         return item if isinstance(item, (bool, str)) else type(item)
 
     shapes = tuple(each.shape for each in leaves if isinstance(each, Tensor))
-    return (layout.num_leaves, *inputs[1], *map(trait, leaves)), shapes
+    return (*inputs[1], *map(trait, leaves)), shapes

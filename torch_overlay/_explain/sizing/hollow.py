@@ -28,10 +28,6 @@ from .op_times import eager_time, is_gpu
 _MOST_REAL_BYTES = 2**24
 
 
-class NeedsValues(ValueError):
-    """The model's sizes or its control flow depend on its activations."""
-
-
 class Hollow(Tensor):
     """A CPU tensor to autograd and autocast, and a meta tensor to the kernels."""
 
@@ -195,7 +191,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise
         if is_real:
             return op(*args, **kwargs)
-        raise NeedsValues(
+        raise ValueError(
             f"{op} needs the values of an activation, and none are computed. Control "
             "flow or sizes that depend on them cannot be estimated."
         ) from None

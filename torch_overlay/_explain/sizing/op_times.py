@@ -1,12 +1,11 @@
 """How long ops take, in the backward too, where the planner has no need to know."""
 
-import math
 from typing import Any
 
 import torch
 from torch import fx
 
-from ..._core.costs.flops import flops_of
+from ..._core.costs.flops import flops_of, OWN_FORMULAS
 from ..._core.costs.fusion import fused_nodes
 from ..._core.costs.model import CostModel
 from ..._core.costs.timing import Fused, overhead_time, time_of
@@ -51,6 +50,6 @@ def _flops(node: fx.Node, sizes: Sizes) -> int:
     if not (name.startswith("aten::_scaled_dot_product") and "backward" in name):
         return flops_of(node, sizes)
     operands: Any = (argument(node, each) for each in ("query", "key", "value"))
-    query, key, value = (sizes.shape(each.meta["val"]) for each in operands)
-    forward = 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+    _, formula = OWN_FORMULAS[name.removesuffix("_backward")]
+    forward = formula(*(sizes.shape(each.meta["val"]) for each in operands))
     return int(_ATTENTION_BACKWARD * forward)

@@ -20,7 +20,6 @@ from ..._step.device.capacity import automatic_limit
 from ..tracing import modules_used_by, Traced
 from .answer import WayToTrain, WhatFits
 from .estimate import Estimator, Sizes, Way
-from .hollow import NeedsValues
 from .largest import largest, next_size
 from .outline import Outliner, replaced, Step
 from .planned_block import PlannedBlocks
@@ -127,7 +126,7 @@ class Question:
             if sizes not in self._refusals:
                 try:
                     self._estimator.outliner.outline(*sizes)
-                except (NeedsValues, RuntimeError, IndexError, ValueError) as error:
+                except (RuntimeError, IndexError, ValueError) as error:
                     self._refusals[sizes] = str(error).partition("\n")[0]
                 except AssertionError as error:
                     self._refusals[sizes] = str(error) or "an assertion fails"
