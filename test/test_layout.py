@@ -22,6 +22,7 @@ LAYERS = [
     *("__main__", "_cli", "__init__", "_api", "_explain", "_autoload", "_patching"),
     *(
         "_regions",
+        "_ways",
         "_state",
         "_step",
         "_report",

@@ -1,4 +1,4 @@
-"""Exact, safe activation-memory plans for ``torch.compile``.
+"""Fit a PyTorch training script to its device, with the same results.
 
 Importing this package patches nothing, and does not import torch.
 """

@@ -28,15 +28,15 @@ def apply(
     memory_limit: float | str | None = None,
     compile: bool | str | None = None,
 ) -> None:
-    """Patch PyTorch's partitioner, in every thread, until ``revert()``.
-
-    ``compile=True`` fits a script that compiles nothing. It compiles the repeated
-    blocks of each model that is trained, and runs a wide head with its loss in tiles.
-    A backend's name may stand for True. It makes ``memory_limit`` default to "auto".
+    """Patch PyTorch, in every thread, until ``revert()``.
 
     ``memory_limit`` bounds every tensor byte on the device during a training step,
     weights and optimizer state included. It is a size such as ``"20GiB"``, a share of
-    the device such as ``"90%"``, or ``"auto"``.
+    the device such as ``"90%"``, or ``"auto"``. A model's blocks recompute what does
+    not fit, and a wide head runs with its loss in tiles. Nothing need be compiled.
+
+    ``compile=True`` also compiles the blocks, where the script cannot tell. A backend's
+    name may stand for True. It makes ``memory_limit`` default to "auto".
 
     ``replace_dp`` makes the overlay's solver serve ``"dp"``, the default, and
     ``"dynamic_memory_budget_dp"`` as well as ``"dp_knapsack_sliding_hirschberg"``.

@@ -1,6 +1,6 @@
 """``TORCH_OVERLAY=1``: apply the overlay when the partitioner is first imported.
 
-Under the ``compile`` option, that is as soon as torch is.
+Under ``memory_limit``, that is as soon as torch is.
 
 ``import torch`` calls ``on_torch_import`` through the ``torch.backends`` entry point.
 An exception there would break that import, and importing the partitioner takes seconds.
@@ -75,7 +75,7 @@ class _ImportWatcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        is_awaited = name == "torch" and self.options.compile
+        is_awaited = name == "torch" and self.options.memory_limit
         if not (is_awaited or name.startswith(_WATCHED_PACKAGES)):
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
@@ -88,7 +88,7 @@ class _ImportWatcher:
         return spec
 
     def is_due(self) -> bool:
-        if self.options.compile:  # the script may never import a compiler
+        if self.options.memory_limit:  # the script may never import a compiler
             return "torch" in sys.modules
         # A backend that ignores the limit may never import the partitioner.
         has_dynamo = self.options.plans_peak and "torch._dynamo" in sys.modules

@@ -94,8 +94,11 @@ class State:
         self.compiling: ContextVar[Compiling | None] = ContextVar(
             "compiling", default=None
         )
-        # The block that this thread is running, under the compile option.
+        # The block that this thread is running: through Dynamo, or eagerly.
         self.block: ContextVar[Any] = ContextVar("block", default=None)
+        self.run: ContextVar[Any] = ContextVar("run", default=None)
+        self.skips_a_checkpoint = ContextVar("skips_a_checkpoint", default=False)
+        self.saved_hooks: ContextVar[Any] = ContextVar("saved_hooks", default=())
         self.optimizer_hook: Any = None
         self.segments: Any = None  # our preference for expandable ones
         self.update_hook: Any = None
@@ -110,7 +113,7 @@ class State:
             self.compiles: dict[str, ReferenceType[Any]] = {}
             # What is known of the steps under each set of options.
             self.trainings: dict[Options, Any] = {}
-            self.regions: Any = None  # what the compile option has found
+            self.regions: Any = None  # the blocks and heads that were found
             self._solver_calls = 0
             self._records: list[GraphRecord] = []
             self._warned: set[str] = set()

@@ -173,8 +173,11 @@ def test_compile_takes_neither_the_script_nor_its_flags(tmp_path, flags, backend
 NO_COMPILER = """
 import sys, torch
 block = lambda: torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
-output = torch.nn.Sequential(block(), block())(torch.randn(2, 4))
-print(output.grad_fn.name())
+model = torch.nn.Sequential(block(), block())
+for _ in range(2):
+    model(torch.randn(2, 4)).sum().backward()
+import torch_overlay
+print(torch_overlay.status())
 """
 
 
@@ -182,7 +185,13 @@ def test_compile_reaches_a_script_that_imports_no_compiler(installed):
     by_variable = python(
         "-c", NO_COMPILER, TORCH_OVERLAY_COMPILE="aot_eager", **installed
     )
-    assert "Compiled" in by_variable.stdout, by_variable.stderr
+    assert "more): compiled" in by_variable.stdout, by_variable.stderr
     command = "-m", "torch_overlay", "run", "--compile=aot_eager", "-"
     by_run = python(*command, stdin=NO_COMPILER, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
-    assert "Compiled" in by_run.stdout, by_run.stderr
+    assert "more): compiled" in by_run.stdout, by_run.stderr
+
+
+def test_a_limit_reaches_a_script_that_imports_no_compiler():
+    command = "-m", "torch_overlay", "run", "--memory-limit=1000", "-"
+    result = python(*command, stdin=NO_COMPILER)
+    assert "more): recomputes up to" in result.stdout, result.stderr

@@ -1,10 +1,9 @@
-"""Scripts that compile nothing, under the ``compile`` option."""
+"""Scripts that compile nothing, and what is found and compiled in them."""
 
 import copy
 import gc
 import io
 import warnings
-from collections import Counter
 
 import pytest
 from support import live_bytes, needs_data_dependent_shapes, needs_transformers
@@ -141,7 +140,7 @@ def test_each_kind_is_compiled_once_however_deep():
         assert "left eager: stem, between" in str(status)
         return len(status.graphs)
 
-    assert graphs(12) == graphs(3) == 4
+    assert graphs(12) == graphs(3) == 2
 
 
 def eagerly(layer, x):
@@ -179,23 +178,6 @@ def test_the_models_own_checkpoints_are_taken_over(make):
     assert not said
 
 
-def test_a_checkpoint_of_something_else_stays():
-    class Model(Stack):
-        def forward(self, x):
-            return super().forward(checkpoint(self.widen, x, use_reentrant=False))
-
-        def widen(self, x):
-            weight = self.scale.expand(WIDTH, WIDTH)
-            return (x @ weight).sin()
-
-    def make():
-        model = Model()
-        model.scale = nn.Parameter(torch.ones(1))
-        return model
-
-    assert train_as_eager_does(make)[3] == 1
-
-
 def by_its_method(model):
     model.compile(backend="aot_eager", fullgraph=True)
     return model
@@ -223,7 +205,8 @@ def test_blocks_that_the_script_compiles_are_left_to_it():
     assert "the script compiles it itself" in str(status)
 
 
-def test_a_model_without_blocks_is_compiled_whole():
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_model_without_blocks_is_taken_whole(backend):
     class Mean(nn.Module):
         def forward(self, x):
             return x.mean()
@@ -232,8 +215,9 @@ def test_a_model_without_blocks_is_compiled_whole():
         layers = (m for _ in range(12) for m in (nn.Linear(WIDTH, WIDTH), nn.GELU()))
         return nn.Sequential(*layers, Mean())
 
-    status, _, peak, _ = train_as_eager_does(make, 0.5, rows=4096)
-    assert "Sequential (the whole model): compiled" in str(status)
+    status, _, peak, _ = train_as_eager_does(make, 0.5, backend, rows=4096)
+    assert status.models[0].blocks[0].name == ""
+    assert status.step.peak <= status.step.limit
     assert peak < 0.6
 
 
@@ -292,9 +276,9 @@ def test_nothing_is_left_on_the_model():
     assert saved(model) == before
     nn.init.zeros_(twin[0].up.weight)
     assert not torch.allclose(twin(x), model(x))
-    assert "Compiled" in model(x).grad_fn.name()
+    assert "Gate" in model(x).grad_fn.name()
     torch_overlay.revert()
-    assert "Compiled" not in model(x).grad_fn.name()
+    assert "Gate" not in model(x).grad_fn.name()
     assert nn.Module._compiled_call_impl is None
 
 
@@ -378,26 +362,25 @@ def test_a_block_that_selects_rows_is_planned_for_all_of_them():
 @pytest.mark.parametrize(
     "make, backend, cause",
     [
-        (Branching, "aot_eager", "test_blocks.py"),
+        (Branching, "aot_eager", "writes to an input"),
         (Repeating, "aot_eager", "data|ynamic"),
         (Layer, "eager", "does not plan"),
     ],
 )
-def test_what_cannot_be_compiled_is_checkpointed_as_needed(make, backend, cause):
+def test_what_cannot_be_compiled_is_replayed_as_needed(make, backend, cause):
     def run(limit):
         torch_overlay.revert()
         return train_as_eager_does(lambda: Stack(make, 12), limit, backend, rows=4096)
 
     status, said, peak, tight = run(0.6)
-    assert len(said) == 1
-    assert "is checkpointed as memory_limit needs" in said[0]
+    assert ["stays eager" in each for each in said] == [True] * (make is not Branching)
     assert any(word in status.models[0].blocks[-1].reason for word in cause.split("|"))
     assert peak < 0.62
     assert status.step.peak <= status.step.limit
     assert run("1GiB")[3] == 1 < tight < run(1)[3]
 
 
-def test_without_a_compiler_blocks_are_checkpointed():
+def test_without_a_compiler_blocks_are_replayed():
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
         _, said, peak, _ = train_as_eager_does(Stack, 1, "inductor")
     assert sum("No working C++ compiler" in each for each in said) == 1
@@ -407,9 +390,11 @@ def test_without_a_compiler_blocks_are_checkpointed():
 def test_the_scripts_own_fault_is_raised_as_in_eager():
     model = Stack()
     torch_overlay.apply(compile="aot_eager")
-    with pytest.raises(RuntimeError, match="mat1 and mat2 shapes"):
-        model(torch.randn(4, WIDTH + 1))
-    model(torch.randn(4, WIDTH)).backward()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="mat1 and mat2 shapes"):
+            model(torch.randn(4, WIDTH + 1))
+        assert not torch._C._len_torch_dispatch_stack()
+        model(torch.randn(4, WIDTH)).backward()
     assert torch_overlay.status().models[0].blocks[0].is_compiled
 
 
@@ -450,8 +435,9 @@ def test_a_cache_is_filled_without_a_compile_for_each_layer(
     def run():
         torch.manual_seed(0)
         model, tokens = language_model(name, **sizes), torch.randint(600, (2, 32))
-        output = model(input_ids=tokens, labels=tokens, use_cache=True)
-        output.loss.backward()
+        for _ in range(2):
+            output = model(input_ids=tokens, labels=tokens, use_cache=True)
+            output.loss.backward()
         cached = [t for layer in output.past_key_values for t in layer if t is not None]
         graphs = len(torch_overlay.status().graphs)
         words = model.generate(tokens[:, :4], max_new_tokens=10, do_sample=False)
@@ -538,7 +524,7 @@ def test_a_model_that_cannot_be_compiled_still_tiles_its_head():
     assert status.models[0].heads[0].tile_rows
 
 
-def test_a_stride_that_varies_costs_no_second_division():
+def test_outputs_that_share_memory_are_not_compiled():
     class Halves(Layer):
         def forward(self, pair):
             return super().forward(torch.cat(pair, 1)).split([3, 5], 1)
@@ -553,9 +539,9 @@ def test_a_stride_that_varies_costs_no_second_division():
             x = self.stem(x).view(-1, 8, WIDTH)
             return sum(map(torch.mean, self.layers([x[:, :3] + 0, x[:, 3:] + 0])))
 
-    train_as_eager_does(Model, 0.8, rows=4096)
-    names = [graph.name for graph in torch_overlay.status().graphs]
-    assert max(Counter(name.partition(".")[0] for name in names).values()) <= 2
+    status, *_ = train_as_eager_does(Model, 0.8, rows=4096)
+    assert "share memory" in status.models[0].blocks[0].reason
+    assert status.step.peak <= status.step.limit
 
 
 @pytest.mark.filterwarnings("ignore")

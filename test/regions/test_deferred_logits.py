@@ -51,7 +51,7 @@ def outcome(use, dtype=torch.float64):
 
 def compare(use, dtype=torch.float64, **tolerances):
     expected, _ = outcome(use, dtype)
-    with torch_overlay.applied(compile="aot_eager", memory_limit=1):
+    with torch_overlay.applied(memory_limit=1):
         actual, read_by = outcome(use, dtype)
         actual = [each if each is None else each.detach() + 0 for each in actual]
     torch.testing.assert_close(actual, list(expected), equal_nan=True, **tolerances)
@@ -250,7 +250,7 @@ def test_an_operand_that_all_rows_share_may_be_trained(shape, loss, is_written_t
 def test_ignored_rows_get_zeros_from_a_gradient_that_is_not_finite():
     head, hidden, labels = setting()
     labels[:2] = -100
-    with torch_overlay.applied(compile="aot_eager"):
+    with torch_overlay.applied(memory_limit=1):
         (entropy(head(hidden), labels) * math.inf).backward()
     assert not hidden.grad[:2].any() and not hidden.grad[2:].isfinite().any()
 
@@ -286,7 +286,7 @@ def test_logits_keep_their_values_after_an_update(update, is_shared):
 def test_logits_smaller_than_the_weight_do_not_keep_it():
     head, hidden = nn.Linear(128, WORDS), torch.randn(64, 128)
     expected = head(hidden).detach()
-    with torch_overlay.applied(compile="aot_eager"):
+    with torch_overlay.applied(memory_limit=1):
         logits = head(hidden)
         logits.sum().backward()
         by_an_optimizer(head)
@@ -311,7 +311,7 @@ def test_the_weights_storage_may_be_freed_and_refilled_as_fsdp_does(keeps_logits
 def test_an_update_leaves_the_weight_where_it_was():
     head, hidden, labels = setting()
     address = head.weight.data_ptr()
-    with torch_overlay.applied(compile="aot_eager"):
+    with torch_overlay.applied(memory_limit=1):
         logits = head(hidden)
         entropy(logits, labels).backward()
         by_an_optimizer(head)
@@ -393,7 +393,7 @@ def test_autocast(dtype):
 
 def test_a_second_order_gradient_refuses_logits_that_were_written_to():
     head, hidden, labels = setting()
-    with torch_overlay.applied(compile="aot_eager"):
+    with torch_overlay.applied(memory_limit=1):
         loss = entropy(logits := head(hidden), labels)
         logits.mul_(2)
         with pytest.raises(RuntimeError, match="changed in place"):
@@ -406,7 +406,7 @@ def test_a_scripts_compiled_loss_takes_them():
 
 def test_a_bad_call_raises_as_in_eager():
     head, hidden, labels = setting()
-    with torch_overlay.applied(compile="aot_eager"):
+    with torch_overlay.applied(memory_limit=1):
         with pytest.raises(ValueError, match="batch_size"):
             entropy(head(hidden), labels[1:])
         with pytest.raises(IndexError, match="out of bounds"):
@@ -425,7 +425,7 @@ def test_a_total_reruns_nothing_and_holds_less_than_the_logits():
         entropy(head(hidden), labels).backward(inputs=[head.weight, hidden])
 
     _, flops = observe(step)
-    with torch_overlay.applied(compile="aot_eager", memory_limit=1):
+    with torch_overlay.applied(memory_limit=1):
         peak, own_flops = observe(step)
     assert own_flops == flops
     assert peak < labels.numel() * WORDS * 4 / 4
@@ -461,3 +461,9 @@ def test_a_gpus_tiles_are_large_and_few():
     assert rows_in_a_tile(8192, per_row, 0, True) == 256
     assert rows_in_a_tile(2**17, per_row, 0, True, total) == 256
     assert rows_in_a_tile(8192, per_row, 100 * per_row, False) == 64
+
+
+def test_logits_that_fit_are_made_as_on_stock():
+    head, hidden, _ = setting()
+    with torch_overlay.applied(memory_limit="1GiB"):
+        assert type(head(hidden)) is torch.Tensor

@@ -1,4 +1,4 @@
-"""Scripts that compile nothing and know nothing of the overlay, under run --compile."""
+"""Scripts that compile nothing and know nothing of the overlay, under run."""
 
 import functools
 import json
@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 pytestmark = [
     pytest.mark.slow,
     needs_transformers,
-    pytest.mark.parametrize("backend", ["aot_eager", "inductor"]),
+    pytest.mark.parametrize("backend", ["off", "aot_eager", "inductor"]),
 ]
 
 
@@ -78,7 +78,8 @@ def assert_trains_within(limit, ours, eager, script):
         error = math.dist(found["after"], expected["after"]) / moved
         shares = [round(peak / limit, 3) for peak in found["peaks"]]
         print(f"{found['status']}\nof {limit} bytes: {shares}; error {error:.1e}")
-        assert found["models"] and found["graphs"], found["status"]
+        assert found["models"], found["status"]
+        assert bool(found["graphs"]) == ("compile=" in found["status"]), found["status"]
         assert max(found["peaks"]) <= limit, shares
         assert error < script.most_error
 

@@ -165,11 +165,11 @@ def test_reaching_the_recompile_limit_is_said():
     assert ["recompile_limit" in each for each in messages] == [True]
 
 
-def test_a_script_that_compiles_nothing_is_told(script):
+def test_a_script_with_no_module_and_no_graph_is_told(script):
     script.loss = chain
     with said() as messages:
         script.train(5)
-    assert ["no training graph has been compiled" in m for m in messages] == [True]
+    assert ["memory_limit is unused" in m for m in messages] == [True]
 
 
 @pytest.mark.parametrize("body", ["import torch", "import torch._dynamo"])

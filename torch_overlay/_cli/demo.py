@@ -31,15 +31,13 @@ def main() -> None:
     for option in ("COMPILE", "MEMORY_LIMIT", "PEAK_LIMIT", "PLANNER"):
         os.environ.pop(f"TORCH_OVERLAY_{option}", None)
     compile = functools.partial(torch.compile, backend="aot_eager")
+    limit = {"memory_limit": MEMORY_LIMIT}
     runs = [
-        _train(
-            f"compile=True, memory_limit={MEMORY_LIMIT}",
-            lambda model: model,  # the script itself compiles nothing
-            compile="aot_eager",
-            memory_limit=MEMORY_LIMIT,
-        ),
-        _train("no checkpoints, eager", lambda model: model),
-        _train("each layer checkpointed, eager", checkpointed),
+        _train("no checkpoints", lambda model: model),
+        _train("each layer checkpointed", checkpointed),
+        # The script itself compiles nothing.
+        _train(f"memory_limit={MEMORY_LIMIT}", lambda model: model, **limit),
+        _train("the same, with compile", lambda m: m, compile="aot_eager", **limit),
     ]
     with config.patch(activation_memory_budget=BUDGET):
         runs.append(_train(f"stock, budget {BUDGET}", compile))
@@ -51,7 +49,7 @@ def main() -> None:
             run.name,
             format_bytes(run.peak),
             f"{run.recomputed:.0%}",
-            f"{(run.weights - runs[1].weights).abs().max():.0e}",
+            f"{max(abs(a - b) for a, b in zip(run.weights, runs[0].weights)):.0e}",
             f"{run.losses[0]:.3f} -> {run.losses[-1]:.3f}",
         ]
         for run in runs
@@ -66,7 +64,7 @@ def main() -> None:
             f"{solve.runtime_saved:.3g}",
             f"{solve.seconds * 1000:.1f} ms",
         ]
-        for run in runs
+        for run in runs[-2:]
         for solve in run.solves
     ]
     print(format_table(["", "budget used", "FLOPs saved", "solver time"], rows))
@@ -77,7 +75,7 @@ class _Run(NamedTuple):
     solves: list[Solve]
     peak: int
     recomputed: float
-    weights: Tensor
+    weights: list[float]  # as a tensor, they would count against a later limit
     losses: list[float]
 
 
@@ -113,4 +111,4 @@ def _train(name: str, wrap: Callable[[Any], Any], **options: Any) -> _Run:
     resting = sum(each.nbytes for each in (*model.parameters(), *moments, *batch))
     recomputed = (flops - eager_flops) / forward_flops
     weights = torch.cat([w.detach().flatten() for w in model.parameters()])
-    return _Run(name, solves, resting + peak, recomputed, weights, losses)
+    return _Run(name, solves, resting + peak, recomputed, weights.tolist(), losses)

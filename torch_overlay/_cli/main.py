@@ -4,13 +4,14 @@ import argparse
 import os
 import re
 import sys
+import warnings
 from dataclasses import fields
 
 from .. import _autoload
 from .._api import finish
 from .._errors import UnsupportedTorchError
 from .._options import checked_options, environment_flag, Options, PLANNERS
-from .._report.step import NOTHING_COMPILED, NOTHING_FOUND
+from .._report.step import NOTHING_FOUND
 from .._state import state
 from . import fit_command
 from .run import run_as_main
@@ -31,6 +32,7 @@ def _status() -> None:
 
 
 def _demo() -> None:
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # it needs none
     from .._patching import switch
 
     switch.check()
@@ -63,7 +65,7 @@ def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None
     _autoload.apply_lazily(options)
     run_as_main(command[0], command[1:], is_module)
     if options.memory_limit is not None and _autoload.is_waiting():
-        state.warn_once(NOTHING_FOUND if options.compile else NOTHING_COMPILED)
+        state.warn_once(NOTHING_FOUND)
     finish()
 
 

@@ -10,7 +10,7 @@ import re
 
 # Each line starts with a module. Indented lines go on with the one above.
 _BY_MODULE = """
-torch: Tensor._make_wrapper_subclass _efficientzerotensor
+torch: Tensor._make_wrapper_subclass _efficientzerotensor _foreach_norm
 torch._C: DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.AutocastCPU
     DispatchKey.AutogradCPU DispatchKey.CompositeImplicitAutograd DispatchKeySet
     _DisableAutocast _ExcludeDispatchKeyGuard _are_functorch_transforms_active
@@ -22,7 +22,11 @@ torch._C: DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.Autocast
     _profiler.ActiveProfilerType.LEGACY _profiler.ProfilerConfig
     _profiler.ProfilerState.CPU _profiler._ExperimentalConfig
     _profiler._RecordFunctionFast _select_conv_backend _set_throw_on_mutable_data_ptr
-    _will_engine_execute_node
+    _will_engine_execute_node DispatchKey.BackendSelect TensorBase
+    _AutoDispatchBelowAutograd _autograd._pop_saved_tensors_default_hooks
+    _autograd._push_saved_tensors_default_hooks _dispatch_keyset_full_after
+    _get_dispatch_stack_at _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
+    _is_fwd_grad_enabled _set_grad_enabled
 torch._dispatch.python: enable_python_dispatcher
 torch._dynamo: lookup_backend
 torch._dynamo.compiled_autograd: in_compiled_autograd_region
@@ -40,7 +44,7 @@ torch._guards: CompileContext.current_compile_id TracingContext.get
 torch._higher_order_ops.wrap: tag_activation_checkpoint wrap
 torch._inductor: compile
 torch._inductor.compile_fx: fx_codegen_and_compile
-torch._inductor.config: pattern_matcher shape_padding triton.cudagraphs
+torch._inductor.config: patch pattern_matcher shape_padding triton.cudagraphs
 torch._inductor.debug: DebugContext
 torch._inductor.ir: ExternKernel FixedLayout MultiOutput NonOwningLayout
 torch._inductor.lowering: fallbacks lowerings
@@ -54,7 +58,8 @@ torch._prims_common: make_contiguous_strides_for
 torch._subclasses: FakeTensor FakeTensorMode
 torch._subclasses.fake_tensor: FakeTensor
 torch._subclasses.functional_tensor: FunctionalTensor
-torch.autograd: _disable_profiler_legacy _enable_profiler_legacy _enable_record_function
+torch.autograd: Variable._execution_engine.queue_callback
+    _disable_profiler_legacy _enable_profiler_legacy _enable_record_function
     _get_sequence_nr _profiler_enabled
 torch.autograd.forward_ad: _current_level
 torch.autograd.graph: _engine_run_backward
@@ -87,14 +92,17 @@ ATTRIBUTES = {
     "modules": "_backward_hooks _backward_pre_hooks _buffers _call_impl "
     "_compiled_call_impl _forward_hooks _forward_pre_hooks _is_replica _modules "
     "_orig_mod _parameters _wrapped_call_impl",
-    "ops": "_dispatch_cache _overloadname _overloadpacket _schema",
+    "ops": "_dispatch_cache _op _overloadname _overloadpacket _schema",
+    "names of ops": "_cudnn_rnn _embedding_bag _enter_autocast _generator "
+    "_index_put_impl _neg_view _unsafe_view",
+    "transformers": "_gradient_checkpointing_func",
     "autograd and fx nodes": "_erased _forward_cls _sequence_nr",
     "Dynamo": "_dynamo_source _dynamo_static_input_type _get_memo _torchdynamo_disable "
     "_torchdynamo_orig_callable",
     "the partitioner and Inductor": "_required_fw_nodes _sync_decision_cross_ranks "
     "_update_scheduler",
     "torch._C": "_accelerator_getAllocatorSettings _accelerator_setAllocatorSettings "
-    "_cuda_getAllocatorBackend",
+    "_cuda_getAllocatorBackend _top_saved_tensors_default_hooks",
     "torch.cpu": "_is_{feature}_supported",
 }
 

@@ -1,6 +1,7 @@
-"""The wrappers through which the ``compile`` option sees each module's call."""
+"""The wrappers through which ``memory_limit`` sees each module's call."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,40 +11,56 @@ from torch._dynamo.eval_frame import skip_code
 from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._regions.blocks.own_checkpoints import calls_a_block
+from .._options import Options
 from .._regions.finding import blocks_in
 from .._regions.registry import Regions
 from .._state import Observer, state
+from .._step.blocks.scheduler import Scheduler
 from .._step.callbacks import untraced
+from .._step.runs import is_in_backward
+from .._step.training import Training
+from .._ways.tape import tape_on_top
 from .plans import current_training
 
 
 _NOBODY = Observer()
 
 
-def begin(backend: str | None) -> None:
-    """Start afresh with this backend, or stop."""
+def begin(options: Options | None) -> None:
+    """Start afresh with these options, or stop."""
     if state.update_hook is not None:
         state.update_hook.remove()
+        state.regions.training.is_on = False
     state.regions = state.update_hook = None
-    if backend is not None and (training := current_training()):
-        # Keep Dynamo from compiling our wrapper's frame under a script's torch.compile.
-        skip_code(call_module.__code__)
-        state.regions = Regions(backend, training)
+    if options and options.memory_limit and (training := current_training()):
+        # A script's torch.compile would compile these frames too.
+        for each in _NEVER_COMPILED:
+            skip_code(each.__code__)
+        training.is_on = True
+        state.regions = Regions(options.compile, training)
         state.update_hook = register_optimizer_step_pre_hook(_before_an_update)
 
 
 def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Stands where ``Module.compile`` puts its result, so it runs before any hook."""
-    if torch.compiler.is_compiling() or state.regions is None:
+    if torch.compiler.is_compiling() or (regions := state.regions) is None:
         return module._call_impl(*args, **kwargs)
-    if state.regions.forwards.get(id(module), True):
-        # Dynamo has a callback within a function that the script compiles or exports.
-        # Its getter corrupts a reference count in 2.6.
-        set_eval_frame(callback := set_eval_frame(None))
-        if not callback and (forward := _forward_for(module)):
-            return _call_with_forward(module, forward, *args, **kwargs)
-    return module._call_impl(*args, **kwargs)
+    run = state.run.get()
+    is_plain = not regions.forwards.get(id(module), True)
+    if is_plain and not (run.is_whole_model if run else regions.training.is_wary):
+        return module._call_impl(*args, **kwargs)
+    if _is_under_dynamo() or _is_transformed():
+        return module._call_impl(*args, **kwargs)
+    forward = regions.forward_for(module)
+    if run is not None and run.is_whole_model:
+        run.before_a_module(regions.is_head(module))
+    if forward is None:
+        result = module._call_impl(*args, **kwargs)
+    else:
+        result = _call_with_forward(module, forward, *args, **kwargs)
+    if run is None and regions.training.is_wary:
+        regions.after_a_module(result)
+    return result
 
 
 def compile_module(
@@ -56,41 +73,56 @@ def compile_module(
 def checkpoint(
     stock: Callable[..., Any], function: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if _is_taken_over(function):
-        return _no_checkpoint()
-    return stock(function, *args, **kwargs)
+    as_it_is = functools.partial(stock, function, *args, **kwargs)
+    if not _manages_checkpoints():
+        return as_it_is()
+    return state.regions.checkpoints.around(function, args, kwargs, as_it_is)
 
 
 def reentrant_checkpoint(
     stock: Callable[..., Any], function: Any, preserves_draws: bool, *args: Any
 ) -> Any:
-    if _is_taken_over(function):
-        return function(*args)
-    return stock(function, preserves_draws, *args)
+    if not _manages_checkpoints():
+        return stock(function, preserves_draws, *args)
+    return state.regions.checkpoints.reentrant(stock, function, preserves_draws, args)
 
 
-def donated_buffers(stock: Callable[..., list[int]], *args: Any, **kwargs: Any) -> Any:
-    """Donate no buffers in a block, since that would forbid ``retain_graph=True``."""
-    return [] if state.block.get() else stock(*args, **kwargs)
+def note_raw_access(
+    stock: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.compiler.is_compiling() and (tape := tape_on_top()) is not None:
+        tape.note_raw_access(tensor)
+    return stock(tensor, *args, **kwargs)
 
 
-def _no_checkpoint() -> Iterator[None]:
-    yield
+def before_compiled_code(stock: Callable[..., Any], callback: Any) -> Any:
+    """Under a dispatch mode, Dynamo would leave the script's code uncompiled."""
+    if callback is not None and (tape := tape_on_top()) is not None:
+        if run := state.run.get():
+            run.stop_taping("the script compiles a part of it")
+        tape.stop()
+    return stock(callback)
 
 
-def _is_taken_over(function: Any) -> bool:
-    if state.regions is None or state.block.get() or _is_transformed():
+def before_barring_hooks(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if run := state.run.get():
+        run.step_aside("it uses torch.func, which allows no hooks on saved tensors")
+    stock(*args, **kwargs)
+
+
+def _manages_checkpoints() -> bool:
+    if torch.compiler.is_compiling() or state.regions is None or state.block.get():
         return False
-    return calls_a_block(function, state.regions.is_block)
+    if not (torch.is_grad_enabled() and state.regions.manages_checkpoints):
+        return False
+    return not (is_in_backward() or _is_under_dynamo() or _is_transformed())
 
 
-def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
-    if _is_transformed():
-        return None
-    if (forward := state.regions.forwards.get(id(module))) is None:
-        with state.lock:
-            forward = state.regions.meet(module)
-    return forward
+def _is_under_dynamo() -> bool:
+    """It has a callback within a function that the script compiles or exports."""
+    # Its getter corrupts a reference count in 2.6.
+    set_eval_frame(callback := set_eval_frame(None))
+    return bool(callback)
 
 
 def _call_with_forward(
@@ -119,7 +151,7 @@ def _call_with_forward(
 def _is_transformed() -> bool:
     """Tracers, transforms and modes must see the model's own ops."""
     return bool(
-        torch._C._len_torch_dispatch_stack()
+        torch._C._len_torch_dispatch_stack() > (tape_on_top() is not None)
         or state.observer.get(_NOBODY).on_graph  # explain() traces the whole step
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
@@ -129,6 +161,13 @@ def _is_transformed() -> bool:
     )
 
 
-def _before_an_update(*_: Any) -> None:
+def _before_an_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not torch.compiler.is_compiling() and state.regions is not None:
-        untraced(state.regions.before_an_update)()
+        untraced(state.regions.before_an_update)(optimizer)
+
+
+_NEVER_COMPILED = (
+    *(call_module, checkpoint, reentrant_checkpoint, note_raw_access, tape_on_top),
+    *(before_barring_hooks, _manages_checkpoints, _is_under_dynamo),
+    *(vars(each)["is_wary"].fget for each in (Training, Scheduler)),
+)

@@ -12,15 +12,16 @@ from torch import fx
 from torch._guards import TracingContext
 
 from .._core.policy import setting
-from .._core.policy.requests import Frugal, Request
+from .._core.policy.requests import Request
 from .._core.prediction.footprint import Footprint
-from .._regions.blocks.compiled import CannotCompile, cause_of
 from .._report import step as words
 from .._state import Compiling, state
 from .._step.controller import Controller
-from .._step.graphs import CannotAdd, Graph, Plan
+from .._step.graphs import Graph, Plan
 from .._step.training import Training
 from . import traced_frame
+from .block_graphs import compile_block
+from .further_plans import further_plan, plan_from
 from .input_names import traced_inputs
 from .trace import Trace
 
@@ -57,23 +58,27 @@ def compile_graph(
     training, frame = current_training(), state.frame.get()
     if training is None or frame is None:
         return stock(backend, module, inputs, **kwargs)
+    if state.block.get() is not None:
+        own = functools.partial(stock, backend, **kwargs)
+        return compile_block(own, module, inputs, frame[0])
     devices, (name, code) = traced_frame.devices_of(module), frame
     runner = training.runner(devices[0])
     compile = functools.partial(stock, backend, module, inputs, **kwargs)
     if not traced_frame.has_backward(module.graph):
         return _evaluation(training, runner, name, compile)
     owner, runs = traced_frame.like_modules()
-    runs = getattr(state.block.get(), "runs", runs)
     trace = Trace(functools.partial(stock, backend, **kwargs), module, inputs)
     weights = (each for each in inputs if isinstance(each, torch.nn.Parameter))
     trained = sum(w.numel() * w.itemsize for w in weights if w.requires_grad)
     first = Compiling(name, runner.first_request(runs, trained), traced_inputs())
     first.may_skip_inductor = _may_skip_inductor(training, trace, devices)
-    plan = _plan(first, compile)
+    plan = plan_from(first, compile)
     if first.footprint is None:
         return plan.function
     graph = Graph(devices[0], (code, owner), runs, [plan], requests=[first.request])
-    graph.compile = functools.partial(_further_plan, graph, trace, first)
+    graph.compile = lambda request: further_plan(
+        trace, first, len(graph.requests), request
+    )
     because = traced_frame.why_pinned(devices, first.is_replayed)
     graph.is_pinned = bool(because)
     if because and isinstance(runner, Controller):
@@ -120,44 +125,6 @@ def _may_skip_inductor(
     )
 
 
-def _plan(compiling: Compiling, compile: Callable[[], Any]) -> Plan:
-    token = state.compiling.set(compiling)
-    try:
-        function = compile()
-    finally:
-        state.compiling.reset(token)
-    # Dynamo disables itself around the dispatcher, and need not again at each run.
-    if getattr(function, "_torchdynamo_disable", False):
-        function = function._torchdynamo_orig_callable
-    name, request, skips = compiling.name, compiling.request, compiling.skips_inductor
-    return Plan(name, request, compiling.footprint, function, skips)
-
-
-def _further_plan(
-    graph: Graph, trace: Trace, first: Compiling, request: Request
-) -> Plan:
-    is_needed = isinstance(request, Frugal)
-    stance = torch._dynamo.eval_frame._stance.stance
-    is_barred = stance in ("eager_on_recompile", "fail_on_recompile")
-    if not is_needed and (is_barred or torch._dynamo.config.error_on_recompile):
-        raise CannotAdd("the script bars further compiles")
-    compiling = Compiling(f"{first.name}.{len(graph.requests)}", request, first.inputs)
-    try:
-        plan = _plan(compiling, trace.compile)
-    except Exception as error:
-        if is_needed and state.block.get():
-            raise CannotCompile(cause_of(error)) from None
-        # A backend's first failure is the script's to see, as on stock PyTorch.
-        if is_needed and not torch._dynamo.config.suppress_errors:
-            raise
-        traced_frame.raise_if_strict(error)
-        raise CannotAdd(cause_of(error)) from None
-    if compiling.footprint is None:
-        raise CannotAdd("the backend planned nothing when it was called again")
-    plan.accepts = trace.further_guards()
-    return plan
-
-
 def _dispatcher(training: Training, graph: Graph, trace: Trace) -> Callable[..., Any]:
     runner, sizes_of = training.runner(graph.device), trace.size_reader()
 
@@ -168,6 +135,8 @@ def _dispatcher(training: Training, graph: Graph, trace: Trace) -> Callable[...,
             return graph.plans[0].function(*args)
         if not _is_current(training):
             return _kept_plan(graph, trace, sizes_of(args), args).function(*args)
+        if run := state.run.get():
+            run.leave_to_the_script("the script compiles it")
         outputs = runner.run(graph, sizes_of(args), args)
         training.send_warnings()
         return outputs
@@ -190,7 +159,9 @@ def _evaluation(
 ) -> Any:
     if not isinstance(runner, Controller):
         return compile()
-    compiled = _plan(Compiling(name, runner.evaluation_request(), {}), compile).function
+    compiled = plan_from(
+        Compiling(name, runner.evaluation_request(), {}), compile
+    ).function
     is_new = True
 
     @functools.wraps(compiled, updated=())

@@ -27,6 +27,7 @@ class Need(enum.Flag):
     REPLACE_DP = enum.auto()
     PEAK = enum.auto()
     STEP = enum.auto()
+    BLOCKS = enum.auto()
     COMPILE = enum.auto()
     OBSERVED = enum.auto()
 

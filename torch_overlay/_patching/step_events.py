@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._report.step import SHARED_EXPANDABLE
@@ -38,6 +39,7 @@ def give_way(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 @torch.compiler.disable(recursive=False)
 def run_backward(*args: Any, **kwargs: Any) -> Any:
     """Report a backward's end, when a profiler can first be stopped."""
+    untraced(_note_beginning)(args, kwargs)
     try:
         gradients = torch.autograd.graph._engine_run_backward(*args, **kwargs)
     except BaseException as error:
@@ -51,7 +53,7 @@ def note_checkpoint(
     stock: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
 ) -> None:
     stock(checkpoint, *args, **kwargs)
-    if not (torch.compiler.is_compiling() or state.block.get()):
+    if not torch.compiler.is_compiling():
         _note_checkpoint(checkpoint)
 
 
@@ -92,12 +94,24 @@ def _note_checkpoint(checkpoint: Any) -> None:
         monitor.checkpoint_began(checkpoint)
 
 
+def _is_the_steps_own() -> bool:
+    """A compile runs a backward too, and so does the forward of a loss in tiles."""
+    return not TracingContext.try_get() and torch._C._is_fwd_grad_enabled()
+
+
+def _note_beginning(args: Any, kwargs: Any) -> None:
+    if _is_the_steps_own() and (training := current_training()):
+        names = "tensors", "grad_tensors", "keep_graph", "create_graph", "inputs"
+        given = dict(zip(names, args)) | kwargs
+        is_leaf = (
+            getattr(each, "is_leaf", False) for each in given.get("inputs") or ()
+        )
+        training.backward_begins(bool(given.get("create_graph")), not all(is_leaf))
+
+
 def _note_backward(error: BaseException | None) -> None:
-    for monitor in getattr(current_training(), "monitors", ()):
-        if error is None:
-            monitor.backward_ended()
-        else:
-            monitor.failed(error)
+    if _is_the_steps_own() and (training := current_training()):
+        training.backward_ended(error)
 
 
 def _abandon() -> None:

@@ -26,7 +26,7 @@ def install(options: Options) -> None:
             state.stop_measuring()
         state.options = options
         if is_new:
-            _find_regions(options.compile)
+            _find_regions(options)
         _listen(options.memory_limit is not None)
 
 
@@ -97,6 +97,8 @@ def _need_of(options: Options | None) -> Need:
         need |= Need.PEAK
     if options.follows_steps:
         need |= Need.STEP
+    if options.memory_limit is not None:
+        need |= Need.BLOCKS
     if options.compile:
         need |= Need.COMPILE
     return need
@@ -109,10 +111,10 @@ def _listen(is_wanted: bool) -> None:
     listen(is_wanted)
 
 
-def _find_regions(backend: str | None) -> None:
+def _find_regions(options: Options | None) -> None:
     from .module_calls import begin
 
-    begin(backend)
+    begin(options)
 
 
 def _switch_to(need: Need) -> None:

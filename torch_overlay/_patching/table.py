@@ -4,9 +4,11 @@
 """
 
 from .._core.rules.inputs import keep_snapshots
+from .._ways.hook_stack import pop, push
 from ..solver import dp_knapsack_sliding_hirschberg
 from . import (
     autocast,
+    block_graphs,
     cache,
     compiles,
     dispatch,
@@ -253,9 +255,9 @@ SEAMS = [
         "torch.nn.modules.module:Module._compiled_call_impl",
         signature=None,
         replacement=module_calls.call_module,
-        need=Need.COMPILE,
+        need=Need.BLOCKS,
     ),
-    Seam("torch.nn.modules.module:Module._call_impl", "self, ...", need=Need.COMPILE),
+    Seam("torch.nn.modules.module:Module._call_impl", "self, ...", need=Need.BLOCKS),
     Seam(
         "torch.nn.modules.module:Module.compile",
         "self, ...",
@@ -267,7 +269,7 @@ SEAMS = [
             f"torch.utils.checkpoint:_checkpoint_without_reentrant_generator{suffix}",
             "fn, ...",
             module_calls.checkpoint,
-            need=Need.COMPILE,
+            need=Need.BLOCKS,
             releases=releases,
         )
         for suffix, releases in [("", ((2, 6), (2, 14))), ("_impl", ((2, 14), (99, 0)))]
@@ -276,13 +278,13 @@ SEAMS = [
         "torch.utils.checkpoint:CheckpointFunction.apply",
         None,
         module_calls.reentrant_checkpoint,
-        need=Need.COMPILE,
+        need=Need.BLOCKS,
     ),
     *(
         Seam(
             f"{_AOT}.{module}:collect_bw_donated_buffer_idxs",
             "fw_module, bw_module, ...",
-            module_calls.donated_buffers,
+            block_graphs.donated_buffers,
             need=Need.COMPILE,
             releases=releases,
         )
@@ -290,5 +292,39 @@ SEAMS = [
             ("jit_compile_runtime_wrappers", ((2, 6), (2, 9))),
             ("graph_compile", ((2, 9), (99, 0))),
         ]
+    ),
+    Seam(
+        "torch.random:set_rng_state",
+        "new_state",
+        block_graphs.set_rng_state,
+        need=Need.COMPILE,
+    ),
+    *(
+        Seam(
+            f"torch:Tensor.{name}", None, module_calls.note_raw_access, need=Need.BLOCKS
+        )
+        for name in ("data_ptr", "numpy", "__dlpack__")
+    ),
+    Seam(
+        "torch._dynamo.eval_frame:_callback_from_stance",
+        "callback",
+        module_calls.before_compiled_code,
+        need=Need.BLOCKS,
+    ),
+    Seam(
+        "torch._C._autograd:_saved_tensors_hooks_disable",
+        None,
+        module_calls.before_barring_hooks,
+        need=Need.BLOCKS,
+    ),
+    *(
+        Seam(
+            f"torch._C._autograd:_{wrapper.__name__}_saved_tensors_default_hooks",
+            None,
+            wrapper,
+            need=Need.BLOCKS,
+            releases=((2, 6), (2, 8)),
+        )
+        for wrapper in (push, pop)
     ),
 ]

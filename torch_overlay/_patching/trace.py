@@ -34,6 +34,15 @@ class Trace:
     def is_dynamic(self) -> bool:
         return bool(self._places())
 
+    @property
+    def module(self) -> fx.GraphModule:
+        return self._module
+
+    def traced_sizes(self) -> Values:
+        """Return the dynamic sizes of the call that was traced."""
+        sizes = self.size_reader()(self._inputs)
+        return tuple((symbol, size.node.hint) for symbol, size in sizes)  # type: ignore[attr-defined]
+
     def compile(self) -> Any:
         """Compile the copy. Call it where the graph runs, for that autocast state."""
         shapes = self._mode.shape_env

@@ -15,9 +15,14 @@ from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
 from .._report.found import BlockRecord, HeadRecord, ModelRecord
+from .._state import state
 from .._step.training import Training
+from .._ways.kind import Kind
 from . import finding
-from .blocks.block import Block, Kind
+from .blocks.block import Block
+from .blocks.checkpoints import Checkpoints
+from .blocks.compiled import CompiledKind, CompileTime
+from .blocks.eager import tensors_among
 from .head.functional import Products
 from .head.linear import Head
 from .head.lookups import run_embedding
@@ -25,6 +30,8 @@ from .head.lookups import run_embedding
 
 # Is given the module, and then its arguments.
 Forward = Callable[..., Any]
+# In an unknown pass, what follows a module is taken to need this many of its results.
+_RESULT_COPIES = 4
 
 
 class _Found(NamedTuple):
@@ -35,19 +42,40 @@ class _Found(NamedTuple):
 
 
 class Regions:
-    def __init__(self, backend: str, training: Training) -> None:
-        self._backend, self._training = backend, training
+    def __init__(self, backend: str | None, training: Training) -> None:
+        self._backend, self.training, self._clock = backend, training, CompileTime()
         # By the id of every module that is known. None leaves it as it is.
         self.forwards: dict[int, Forward | None] = {}
         self._watches: dict[int, list[weakref.ref[nn.Module]]] = {}
-        self._kinds: dict[Hashable, Kind] = {}
+        self._kinds: dict[Hashable, tuple[Kind, CompiledKind | None]] = {}
+        self.checkpoints = Checkpoints(training, self.forwards)
         self._found: dict[int, _Found] = {}
         self._last: _Found | None = None
 
-    def is_block(self, module: nn.Module) -> bool:
-        return isinstance(self.forwards.get(id(module)), Block)
+    @property
+    def manages_checkpoints(self) -> bool:
+        """The graphs that a script compiles are planned around its checkpoints."""
+        return bool(self._kinds) and not self.training.has_graphs
 
-    def meet(self, module: nn.Module) -> Forward | None:
+    def is_head(self, module: nn.Module) -> bool:
+        return isinstance(getattr(self.forwards.get(id(module)), "__self__", 0), Head)
+
+    def forward_for(self, module: nn.Module) -> Forward | None:
+        if id(module) not in self.forwards:
+            with state.lock:
+                self._meet(module)
+        return self.forwards[id(module)]
+
+    def after_a_module(self, result: Any) -> None:
+        """Call it in an unknown pass, for a module that is outside the blocks."""
+        results = result.values() if isinstance(result, dict) else [result]
+        plain = (t for t in tensors_among(results) if type(t) is torch.Tensor)
+        for each in plain:
+            if scheduler := self.training.schedulers.get(each.device):
+                # A loss is computed in fp32.
+                scheduler.be_cautious(_RESULT_COPIES * 4 * each.numel())
+
+    def _meet(self, module: nn.Module) -> None:
         """Search the model around a module that is called for the first time."""
         if next(module.parameters(), None) is None or hasattr(module, "_is_replica"):
             self._assign(module, None)
@@ -55,9 +83,12 @@ class Regions:
             self._take(model, blocks)
         else:
             self._take(module, finding.whole(module), is_whole=True)
-        return self.forwards[id(module)]
 
-    def before_an_update(self) -> None:
+    def before_an_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if calls := [c for s in self.training.schedulers.values() for c in s.calls]:
+            weights = {id(p) for g in optimizer.param_groups for p in g["params"]}
+            for call in calls:
+                call.before_weights_change(weights)
         for found in list(self._found.values()):
             for head in found.heads.values():
                 head.before_an_update()
@@ -76,7 +107,9 @@ class Regions:
         for each in model.modules():
             self._assign(each, None)
             self._found.pop(id(each), None)
-        # A whole model runs eagerly in evaluation, or if it cannot be compiled.
+        is_compiled = any(map(finding.is_compiled_by_the_script, model.modules()))
+        if is_compiled and self._backend is None:
+            return
         heads = self._take_heads(list(model.modules()) if is_whole else outside, names)
         if not (heads or is_whole):
             heads = self._take_products(model, outside, names)
@@ -84,7 +117,7 @@ class Regions:
             if not is_whole and any(id(inner) in inside for inner in each.modules()):
                 self._assign(each, _uncompiled)
         own = [b for b in blocks if not finding.is_compiled_by_the_script(b)]
-        self._make_blocks(own, 1, is_whole_model=is_whole)
+        self._make_blocks(own, is_whole)
         listed: Any = [
             (names[id(b)], type(b).__name__, self.forwards[id(b)]) for b in blocks
         ]
@@ -124,20 +157,22 @@ class Regions:
         return named
 
     def _new_head(self, is_tied: bool) -> Head:
-        return Head(is_tied, self._backend == "inductor", self._room)
+        return Head(is_tied, self._backend == "inductor", self.training.scheduler)
 
-    def _make_blocks(self, modules: Iterable[nn.Module], runs: int, **how: Any) -> None:
-        kinds = [(each, finding.kind_of(each)) for each in modules]
-        counts = Counter(kind for _, kind in kinds)
-        for module, key in kinds:
+    def _make_blocks(self, modules: Iterable[nn.Module], is_whole_model: bool) -> None:
+        keys = {module: finding.kind_of(module) for module in modules}
+        counts = Counter(keys.values())
+        for module, key in keys.items():
             if key not in self._kinds:
-                name = f"{type(module).__name__}_{len(self._kinds)}"
-                self._kinds[key] = Kind(name, self._backend, self._training)
-            block = Block(self._kinds[key], runs * counts[key], self._divide, **how)
-            self._assign(module, block)
-
-    def _divide(self, module: nn.Module, runs: int) -> None:
-        self._make_blocks(finding.parts_in(module), runs, is_part=True)
+                kind, compiled = Kind(type(module).__name__), None
+                if self._backend is not None:
+                    name = f"{kind.label}_{len(self._kinds)}"
+                    compiled = CompiledKind(kind, name, self._backend, self._clock)
+                self._kinds[key] = kind, compiled
+            kind, compiled = self._kinds[key]
+            if compiled is not None:
+                compiled.count = counts[key]
+            self._assign(module, Block(kind, self.training, compiled, is_whole_model))
 
     def _assign(self, module: nn.Module, forward: Forward | None) -> None:
         if (key := id(module)) not in self._watches:
@@ -147,10 +182,6 @@ class Regions:
             drops = (functools.partial(table.pop, key) for table in tables)
             self._watches[key] = [weakref.ref(module, drop) for drop in drops]
         self.forwards[key] = forward
-
-    def _room(self, device: torch.device) -> int:
-        self._training.compiled()  # a head in tiles is a use of the limit too
-        return self._training.controller(device).room()
 
 
 def _model_around(module: nn.Module) -> nn.Module:
@@ -191,14 +222,15 @@ def _uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _record(found: _Found) -> ModelRecord:
-    groups: dict[tuple[str, Kind | None, str], list[str]] = {}
+    groups: dict[tuple[str, Kind | None, str | None], list[str]] = {}
     for name, type_name, block in found.blocks:
-        groups.setdefault(
-            (type_name, block.kind if block else None, _reason(block)), []
-        ).append(name)
+        key = type_name, block.kind if block else None, _why_not_compiled(block)
+        groups.setdefault(key, []).append(name)
     blocks = tuple(
-        BlockRecord(names[0], type_name, len(names), not reason, reason)
-        for (type_name, _, reason), names in groups.items()
+        BlockRecord(
+            names[0], type_name, len(names), why == "", why or "", *_replays(kind)
+        )
+        for (type_name, kind, why), names in groups.items()
     )
     heads = (
         HeadRecord(name, head.tile_rows, head.read_by)
@@ -208,9 +240,19 @@ def _record(found: _Found) -> ModelRecord:
     return ModelRecord(found.type, blocks, tuple(heads), found.eager)
 
 
-def _reason(block: Block | None) -> str:
-    """Say why a block is not compiled by the overlay."""
+def _why_not_compiled(block: Block | None) -> str | None:
+    """Return None without the compile option."""
     if block is None:
         return "the script compiles it itself"
-    unused = "" if block.kind.has_compiled else "it has not run compiled with gradients"
-    return block.in_parts_because or block.kind.failure or unused
+    if block.compiled is None:
+        return None
+    return block.kind.why_not_compiled or block.why_eager or block.compiled.why_waiting
+
+
+def _replays(kind: Kind | None) -> tuple[float, str]:
+    if kind is None:
+        return 0, ""
+    remark = kind.why_not_replayed and f"not replayed, since {kind.why_not_replayed}"
+    if kind.why_left_alone:
+        remark = f"a checkpoint of it stays, since {kind.why_left_alone}"
+    return kind.most_dropped / max(kind.most_saved, 1), remark

@@ -1,4 +1,4 @@
-"""What is said of the models that the ``compile`` option has found."""
+"""What is said of the models that ``memory_limit`` has found."""
 
 from dataclasses import dataclass
 
@@ -14,12 +14,24 @@ class BlockRecord:
     type: str
     count: int
     is_compiled: bool
-    reason: str  # why it is not
+    reason: str  # why it is not, under the compile option
+    recomputed: float = 0  # the most that an eager call dropped, of what it saved
+    remark: str = ""  # what keeps its saved tensors from being replayed
 
     def __str__(self) -> str:
         more = f" and {self.count - 1} more" if self.count > 1 else ""
-        how = "compiled" if self.is_compiled else f"not compiled, since {self.reason}"
-        return f"{self.type} ({self.name or 'the whole model'}{more}): {how}"
+        facts = [f"not compiled, since {self.reason}"] if self.reason else []
+        if self.is_compiled:
+            facts = ["compiled"]
+        elif self.recomputed:
+            facts.append(f"recomputes up to {self.recomputed:.0%} of what a call saves")
+        elif not self.remark:
+            facts.append("has recomputed nothing")
+        if self.remark:
+            facts.append(self.remark)
+        return (
+            f"{self.type} ({self.name or 'the whole model'}{more}): {'; '.join(facts)}"
+        )
 
 
 @dataclass(frozen=True)

@@ -63,8 +63,10 @@ class Status:
             f"torch_overlay is active ({options})",
             f"solver calls: {self.solver_calls}",
             *map(str, self.models),
-            *map(str, self.graphs or ["no training graph has been compiled yet"]),
+            *map(str, self.graphs),
         ]
+        if not (self.graphs or self.models):
+            lines.append("no training graph has been compiled yet")
         if "memory_limit" in self.options:
             lines.append(str(self.step or "no step has been measured yet"))
         return "\n".join(lines)

@@ -9,16 +9,17 @@ from .text import format_bytes
 
 
 _COMPILE = "pass compile=True to apply(), or --compile to run"
+_SMALLER_BATCH = "Try a smaller batch with gradient accumulation."
+_RESTING = (
+    "what rests between steps: weights, optimizer state and kept tensors",
+    "Try a lighter optimizer, lower precision, LoRA or sharding.",
+)
 # Logits are blamed from this share of what a step adds. Their loss holds more copies.
 _WEIGHTY_LOGITS = 0.1
 
-NOTHING_COMPILED = (
-    "memory_limit is unused, since no training graph has been compiled. To have the "
-    f"model compiled for you, {_COMPILE}. Or wrap it in torch.compile()."
-)
 NOTHING_FOUND = (
-    "memory_limit is unused, since no training graph has been compiled. The compile "
-    "option acts when an nn.Module is called in training, with gradients on."
+    "memory_limit is unused. It acts on an nn.Module that is called with gradients on "
+    "and has layers inside it, and on training graphs that torch.compile makes."
 )
 PAST_RECOMPILE_LIMIT = (
     "a function reached torch._dynamo.config.recompile_limit, so it runs eagerly on "
@@ -45,6 +46,10 @@ class GraphUse:
     name: str
     runs: int
     bytes: int  # of all those runs
+    is_graph: bool = True  # and not a kind of block
+
+    def __str__(self) -> str:
+        return f"{'graph ' if self.is_graph else ''}{self.name} ({_runs(self.runs)})"
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,11 @@ class StepRecord:
     set_aside: int = 0  # for that, out of the limit
 
     def __str__(self) -> str:
+        parts_are = "graphs" if all(each.is_graph for each in self.graphs) else "blocks"
         parts = [
             f"{format_bytes(self.resting)} rests between steps",
-            *(
-                f"{format_bytes(g.bytes)} in graph {g.name} ({_runs(g.runs)})"
-                for g in self.graphs
-            ),
-            f"{format_bytes(self.rest)} outside the graphs",
+            *(f"{format_bytes(each.bytes)} in {each}" for each in self.graphs),
+            f"{format_bytes(self.rest)} outside the {parts_are}",
         ]
         text = (
             f"measured peak on {self.device}: {format_bytes(self.peak)} of "
@@ -125,6 +128,19 @@ def over_the_limit(step: StepRecord, facts: Circumstances) -> str:
     )
 
 
+def blocks_over_the_limit(step: StepRecord, is_update: bool, remarks: list[str]) -> str:
+    rest = "the blocks' inputs, gradients and what runs outside them", _SMALLER_BATCH
+    if is_update:
+        rest = "gradients and the optimizer's update", _RESTING[1]
+    size, cause, advice = max(
+        (step.resting, *_RESTING),
+        (step.rest, *rest),
+        *((each.bytes, str(each), _SMALLER_BATCH) for each in step.graphs),
+    )
+    largest = f"The largest part, {format_bytes(size)}, is {cause}."
+    return " ".join([_excess(step.peak, step.limit), largest, *remarks, advice])
+
+
 def own_checkpoints(compiles_regions: bool) -> str:
     takeover = f" Or {_COMPILE}, which takes it over." * (not compiles_regions)
     return (
@@ -168,25 +184,17 @@ def unmeasured(peak: int, limit: int, has_measured: bool) -> str:
 
 def _parts(step: StepRecord, facts: Circumstances) -> list[tuple[int, str, str]]:
     """Return each part of the peak: its bytes, what it is, and what to try."""
-    smaller_batch = "Try a smaller batch with gradient accumulation."
     outside = f"Try compiling more of the step, the loss above all, or {_COMPILE}."
     gradients = min(facts.gradients, step.rest)
     return [
-        (
-            step.resting,
-            "what rests between steps: weights, optimizer state and kept tensors",
-            "Try a lighter optimizer, lower precision, LoRA or sharding.",
-        ),
+        (step.resting, *_RESTING),
         (gradients, "gradients", "Try lower precision, LoRA or sharding."),
         (
             step.rest - gradients,
             "what runs outside the compiled graphs",
-            smaller_batch if facts.compiles_regions else outside,
+            _SMALLER_BATCH if facts.compiles_regions else outside,
         ),
-        *(
-            (each.bytes, f"graph {each.name} ({_runs(each.runs)})", smaller_batch)
-            for each in step.graphs
-        ),
+        *((each.bytes, str(each), _SMALLER_BATCH) for each in step.graphs),
     ]
 
 

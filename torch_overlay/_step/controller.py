@@ -18,10 +18,8 @@ from .runs import is_in_backward
 
 log = logging.getLogger("torch_overlay")
 
-# Kept free, as shares of the limit: by every pass, and by a plan that has never run.
-_SLACK, _FIRST_USE_SLACK = 1 / 256, {"cpu": 0, "cuda": 1 / 64}
-# What each out-of-memory error takes off the limit, and the most that all do.
-_RETREAT, _MOST_RETREAT = 1 / 16, 1 / 4
+# The share of the limit that is kept free by a plan that has never run.
+_FIRST_USE_SLACK = {"cpu": 0, "cuda": 1 / 64}
 # A batch this many times smaller than any measured one is measured too.
 _MUCH_SMALLER = 1.5
 _MOST_PASSES_OP_BY_OP = 6
@@ -57,7 +55,7 @@ class Controller:
         self.monitor, self.state = monitor, State.IDLE
         self._runs, self._forecast = monitor.runs, Forecast()
         self._limit, self._peak_limit = monitor.limit, peak_limit
-        self._slack, self._retreat = int(self._limit * _SLACK), 0
+        self._slack = monitor.allowance.slack
         self._cache: dict[Any, Any] = {}  # of estimates and decisions
         # for each graph that begins passes, sizes that bound all seen so far
         self._tops: dict[Graph, Values] = {}
@@ -79,20 +77,13 @@ class Controller:
         """Return the bytes that may still be allocated now, under the limit."""
         return max(self._usable - self.monitor.live_bytes(), 0)
 
-    def run(
-        self,
-        graph: Graph,
-        sizes: Values,
-        args: Sequence[Any],
-        function_of: Callable[[Plan], Any] | None = None,
-    ) -> Any:
+    def run(self, graph: Graph, sizes: Values, args: Sequence[Any]) -> Any:
         """Call one of the graph's plans, and return its outputs."""
         try:
             if (plan := self._repeated_plan(graph, sizes)) is not None:
-                return (function_of(plan) if function_of else plan.function)(*args)
+                return plan.function(*args)
             run = self._admit(graph, sizes, args)
-            function = function_of(run.plan) if function_of else run.plan.function
-            return self.monitor.call(run, function, args)
+            return self.monitor.call(run, run.plan.function, args)
         except BaseException as error:
             self.monitor.failed(error)
             raise
@@ -111,7 +102,7 @@ class Controller:
 
     @property
     def _usable(self) -> int:
-        return self._limit - self.monitor.set_aside - self._retreat - self._slack
+        return self.monitor.allowance.usable
 
     def _repeated_plan(self, graph: Graph, sizes: Values) -> Plan | None:
         """Return the plan that a capture or a checkpoint's rerun must reuse."""
@@ -336,8 +327,7 @@ class Controller:
         if ending.observation is not None or self.state is not State.STALE:
             self.state = State.IDLE
         if ending.ran_out and not is_frugal:
-            most = int(self._limit * _MOST_RETREAT)
-            self._retreat = min(self._retreat + int(self._limit * _RETREAT), most)
+            self.monitor.allowance.retreat()
             self.monitor.warnings.append(words.RAN_OUT)
         if ending.ran_out:
             self._forecast.forget()

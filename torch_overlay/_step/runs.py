@@ -70,7 +70,7 @@ class Runs:
         outputs = function(*args)
         if dropped is not None and self._dropped_tensors() > dropped:
             run.checkpoint = self._checkpoints
-        if (node := _node_behind(outputs, earliest)) is None:
+        if (node := node_behind(outputs, earliest)) is None:
             return outputs, None
         slot, footprint = run.slot, run.plan.footprint
         self._holding[slot] = run, weakref.ref(node, partial(self._holding.pop, slot))
@@ -98,7 +98,7 @@ class Runs:
 skip_code(Runs._release.__code__)
 
 
-def _node_behind(outputs: Sequence[Any], earliest: int) -> Any:
+def node_behind(outputs: Sequence[Any], earliest: int) -> Any:
     """An output that is a view has nodes of its own in front of the graph's."""
     pending = [each.grad_fn for each in outputs if isinstance(each, Tensor)]
     for node in pending:

@@ -1,5 +1,6 @@
 """All that is known of the training that runs under one set of options."""
 
+import operator
 from collections.abc import Callable
 
 import torch
@@ -7,14 +8,19 @@ import torch
 from .._options import Options
 from .._report import step as words
 from .._report.step import StepRecord
+from .blocks.scheduler import Scheduler
+from .blocks.watch import Watch
 from .controller import Controller
 from .device.capacity import limit_in_bytes
 from .measure.monitor import Monitor
 from .repeats import RepeatCounter
+from .runs import is_in_backward
 
 
 # A script may update some other model before its compiled one has run.
 _UPDATES_BEFORE_A_WARNING = 3
+# It has no frame of its own, which Dynamo would compile under a script's torch.compile.
+_IS_WARY = operator.attrgetter("is_wary")
 
 
 class Training:
@@ -23,9 +29,11 @@ class Training:
         self.options, self._warn = options, warn
         self.monitors: list[Monitor] = []
         self._controllers: dict[torch.device, Controller] = {}
+        self.schedulers: dict[torch.device, Scheduler] = {}
+        self.is_on = False  # its options are in force, with a limit
         self._counter = RepeatCounter()
         self._earlier: list[StepRecord] = []
-        self._has_compiled, self._updates = False, 0
+        self.has_graphs, self._updates = False, 0  # that the script compiled
 
     def controller(self, device: torch.device) -> Controller:
         if device not in self._controllers:
@@ -37,22 +45,60 @@ class Training:
             self.monitors.append(monitor)
         return self._controllers[device]
 
+    def scheduler(self, device: torch.device) -> Scheduler:
+        if (scheduler := self.schedulers.get(device)) is None:
+            limit = self.options.memory_limit
+            assert limit is not None
+            watch = Watch(
+                device,
+                limit_in_bytes(limit, device),
+                isinstance(limit, str),
+                lambda: self.is_on,
+            )
+            scheduler = self.schedulers.setdefault(device, Scheduler(watch))
+        return scheduler
+
+    @property
+    def is_wary(self) -> bool:
+        """True during a forward of blocks that is like no measured one."""
+        return True in map(_IS_WARY, self.schedulers.values())
+
+    def backward_begins(self, creates_graph: bool, asks_for_activations: bool) -> None:
+        for scheduler in self.schedulers.values():
+            scheduler.asks_for_activations = asks_for_activations
+            if not is_in_backward():
+                scheduler.backward_begins(creates_graph)
+
+    def backward_ended(self, error: BaseException | None) -> None:
+        for monitor in self.monitors:
+            if error is None:
+                monitor.backward_ended()
+            else:
+                monitor.failed(error)
+        if self.schedulers and not is_in_backward():
+            for scheduler in self.schedulers.values():
+                scheduler.backward_ended(error)
+            if error is None:
+                self.send_warnings()
+
     def runner(self, device: torch.device) -> Controller | RepeatCounter:
         return self.controller(device) if self.options.memory_limit else self._counter
 
     def compiled(self) -> None:
-        self._has_compiled = True
+        self.has_graphs = True
 
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         self._updates += 1
         for monitor in self.monitors:
             monitor.optimizer_stepped(optimizer)
+        for watch in self._watches():
+            watch.optimizer_stepped()
         if self._updates == _UPDATES_BEFORE_A_WARNING:
             self.warn_if_unused()
         self.send_warnings()
 
     def stop_measuring(self, unless_under_way: bool = False) -> None:
-        for monitor in self.monitors:
+        for monitor in self._measurers():
             monitor.stop(unless_under_way)
 
     def forget_graphs(self) -> None:
@@ -67,15 +113,22 @@ class Training:
         return max(records, key=lambda each: each.peak / each.limit, default=None)
 
     def warn_if_unused(self) -> None:
-        if self.options.memory_limit is not None and not self._has_compiled:
-            is_searched = self.options.compile
-            self._warn(words.NOTHING_FOUND if is_searched else words.NOTHING_COMPILED)
+        is_used = self.has_graphs or self.schedulers
+        if self.options.memory_limit is not None and not is_used:
+            self._warn(words.NOTHING_FOUND)
 
     def send_warnings(self) -> None:
         """Issue the queued warnings, where it is safe for a filter to raise."""
-        for monitor in self.monitors:
+        for monitor in self._measurers():
             while monitor.warnings:
                 self._warn(monitor.warnings.pop(0))
 
     def _records(self) -> list[StepRecord]:
-        return list(filter(None, (each.report() for each in self.monitors)))
+        reports = (each.report() for each in self._measurers())
+        return list(filter(None, reports))
+
+    def _measurers(self) -> list[Monitor | Watch]:
+        return [*self.monitors, *self._watches()]
+
+    def _watches(self) -> list[Watch]:
+        return [each.watch for each in self.schedulers.values()]

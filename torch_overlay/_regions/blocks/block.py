@@ -1,6 +1,7 @@
-"""Running one call of a block: compiled if that works, and otherwise eagerly."""
+"""Running one call of a block: compiled where that is safe, or else eagerly."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,118 +9,107 @@ import torch
 from torch import nn, Tensor
 from torch._C import _len_torch_function_stack
 from torch.nn.modules import module as global_hooks
-from torch.utils._pytree import tree_leaves
 
 from ..._state import state
+from ..._step.runs import is_in_backward
 from ..._step.training import Training
+from ..._ways.hook_stack import top_hooks
+from ..._ways.kind import Kind
 from ..head.functional import without_products
-from .compiled import CannotCompile, CompiledKind, why_dynamo_is_off
-from .own_checkpoints import switched_off
-from .uncompiled import UncompiledKind
+from .compiled import CompiledKind, CompileFailed, NotCompiled
+from .eager import EagerRun, tensors_among
+from .first_pass import eager_cannot_fit
 
 
-# The value of ``state.block`` inside an eager block whose children are compiled.
-IN_PARTS = object()
-
-
-class Kind:
-    """The compiled and the eager runner that all blocks of one kind share."""
-
-    def __init__(self, name: str, backend: str, training: Training) -> None:
-        self.name, self.training = name, training
-        self.compiled, self.uncompiled = (
-            CompiledKind(name, backend),
-            UncompiledKind(name),
-        )
-        self.has_compiled = False
-        self.failure = ""
+HAS_HOOKS = "modules inside it have hooks, which must run as they are"
 
 
 @dataclass(eq=False)
 class Block:
     kind: Kind
-    runs: int  # how many of its kind the model has
-    # Gives the module's parts blocks of their own.
-    divide: Callable[[nn.Module, int], None]
+    training: Training
+    compiled: CompiledKind | None  # None without the compile option
     is_whole_model: bool = False
-    # a child of a block, compiled only while that block runs eagerly
-    is_part: bool = False
-    in_parts_because: str = ""
+    why_eager: str = ""  # of its latest call, beyond what holds for its kind
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        is_due = state.block.get() is IN_PARTS if self.is_part else True
-        if not (is_due and _is_trained(module, args, kwargs)):
+        if not torch.is_grad_enabled() or is_in_backward():
             return module.forward(*args, **kwargs)
-        # These two contexts are the slowest part of a call, so they are skipped if
-        # possible.
-        if module.__dict__.get("gradient_checkpointing") or _len_torch_function_stack():
-            with switched_off(module, args, kwargs), without_products():
+        if _len_torch_function_stack():
+            with without_products():
                 return self._train(module, args, kwargs)
         return self._train(module, args, kwargs)
 
-    def _train(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if _has_hooks_inside(module):
-            cause = "modules inside it have hooks, which must run once"
-            return self._in_parts(module, args, kwargs, cause)
-        kind = self.kind
-        if not (failure := kind.failure or why_dynamo_is_off()):
-            try:
-                result = _run_as(self, kind.compiled, module, args, kwargs)
-            except CannotCompile as error:
-                failure = str(error)
-            else:
-                kind.has_compiled, self.in_parts_because = True, ""
-                return result
-        # If the fault is the script's, this raises it as eager does.
-        if self.is_whole_model:
-            result = self._in_parts(module, args, kwargs, failure)
-        else:
-            given = kind.training, self.runs, module, args, kwargs
-            result = _run_as(self, kind.uncompiled, *given)
-            state.warn_once(
-                f"{type(module).__name__} runs eagerly, and is checkpointed as "
-                f"memory_limit needs, since {failure}."
-            )
-        kind.failure = "" if why_dynamo_is_off() else failure
-        return result
-
-    def _in_parts(self, module: nn.Module, args: Any, kwargs: Any, cause: str) -> Any:
-        """Run the module eagerly, and compile its children.
-
-        Checkpointing it would run its inner hooks twice, and around a whole model would
-        save no memory.
-        """
-        if not self.in_parts_because:
-            self.divide(module, self.runs)
-        result = _run_as(IN_PARTS, lambda: module.forward(*args, **kwargs))
-        self.in_parts_because = cause
-        state.warn_once(
-            f"{type(module).__name__} runs eagerly, since {cause}. Its parts are "
-            "compiled, and what lies between them is never recomputed."
+    def is_due_to_compile(
+        self, module: nn.Module, device: torch.device, given: Any
+    ) -> bool:
+        if self.compiled is None or self.kind.why_not_compiled:
+            return False
+        self.why_eager = HAS_HOOKS if has_hooks_inside(module) else ""
+        if self.why_eager or self.compiled.has_been_tried:
+            return not self.why_eager
+        # A whole model is divided as it runs eagerly, so no call of it is too large.
+        return not self.is_whole_model and eager_cannot_fit(
+            self.training.scheduler(device),
+            self.kind,
+            self.compiled.count,
+            module,
+            given,
         )
+
+    def _train(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if (outer := state.run.get()) is not None:
+            return self._within(outer, module, args, kwargs)
+        given = tensors_among(args, kwargs.values())
+        if (device := trained_device(given, module)) is None:
+            return module.forward(*args, **kwargs)
+        if top_hooks() is not None:
+            self.why_eager = "the script's own checkpoint or offloading is around it"
+            return module.forward(*args, **kwargs)
+        scheduler = self.training.scheduler(device)
+        run = EagerRun(scheduler, self.kind, given, module)
+        run.was_checkpointed = state.skips_a_checkpoint.get()
+        run.is_whole_model, failure = self.is_whole_model, ""
+        if self.compiled is not None:
+            run.is_trial = self.compiled.needs_a_trial
+            if run.was_checkpointed or self.is_due_to_compile(module, device, given):
+                try:
+                    return self.compiled(scheduler, run, module, args, kwargs)
+                except NotCompiled as cause:
+                    failure = str(cause) if isinstance(cause, CompileFailed) else ""
+        if failure:
+            gc.collect()  # Dynamo's garbage holds the call's tensors
+        with run:
+            result = module.forward(*args, **kwargs)
+        if failure:
+            self.kind.bar_compiling(failure)
+            state.warn_once(f"{self.kind.label} stays eager, since {failure}.")
+        self.training.send_warnings()
+        return result
+
+    def _within(
+        self, outer: EagerRun, module: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        """It is part of a larger call, such as a checkpoint of several blocks."""
+        first = outer.steps
+        result = module.forward(*args, **kwargs)
+        outer.blocks.append((self.kind, first, outer.steps))
+        if outer.kind is not self.kind:
+            self.why_eager = "the script checkpoints it together with other work"
         return result
 
 
-def _run_as(block: object, function: Callable[..., Any], *args: Any) -> Any:
-    token = state.block.set(block)
-    try:
-        return function(*args)
-    finally:
-        state.block.reset(token)
+def trained_device(
+    given: Sequence[Tensor], module: nn.Module | None
+) -> torch.device | None:
+    """Return None if the call records nothing for a backward."""
+    found = next((each for each in given if each.requires_grad), None)
+    if found is None and module is not None:
+        found = next((each for each in module.parameters() if each.requires_grad), None)
+    return None if found is None or found.is_meta else found.device
 
 
-def _is_trained(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    if args and isinstance(args[0], Tensor) and args[0].requires_grad:
-        return not args[0].is_meta
-    tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-    tensors += module.parameters()
-    return any(each.requires_grad and not each.is_meta for each in tensors)
-
-
-def _has_hooks_inside(module: nn.Module) -> bool:
-    """Say whether a submodule has hooks, which a shared compiled graph cannot run."""
+def has_hooks_inside(module: nn.Module) -> bool:
     pending: list[Any] = list(module._modules.values())
     for each in pending:
         if each is not None:

@@ -298,6 +298,9 @@ def make_values(sources: list[Source], reader: object) -> None:
         for recipe in source.living:
             family[recipe] = recipe.call
             sources += (each for each in recipe.sources if each not in sources)
+    for source in sources:
+        logits = len(source.hidden) * len(source.weight)
+        source.head.before_whole_logits(source.hidden.device, logits)
     for recipe, values in zip(family, replayed(family.values())):
         recipe.values, recipe.call, recipe.wide = values, None, None
         recipe.sources, recipe.stack = [], None

@@ -9,6 +9,8 @@ from torch import nn, Tensor
 
 from ..._core.rewrites.tile_kernels import CompiledTile, TileFunction
 from ..._state import state
+from ..._step.blocks.scheduler import Scheduler
+from ..._ways.hook_stack import is_in_a_checkpoint
 from .deferred import deferred_linear, make_values
 from .expression import Source
 from .snapshots import part_from_original
@@ -16,6 +18,9 @@ from .snapshots import part_from_original
 
 # Fewer rows than this, as in generation, are cheaper made than deferred.
 FEWEST_ROWS = 64
+# What a loss and its backward hold at once: four copies in fp32. Tiles gain nothing
+# while the second number of times that is free.
+_BYTES_OF_A_LOGIT, _SPARE = 16, 2
 # A tile takes this share of the most room that was seen, and leaves the rest to blocks.
 TILE_SHARE = 1 / 3
 # For fewer logits than this, compiling takes longer than it could save.
@@ -26,9 +31,12 @@ _MOST_COMPILES = 8
 
 class Head:
     def __init__(
-        self, is_tied: bool, compiles: bool, room: Callable[[torch.device], int]
+        self,
+        is_tied: bool,
+        compiles: bool,
+        scheduler: Callable[[torch.device], Scheduler],
     ) -> None:
-        self._is_tied, self._compiles, self._room = is_tied, compiles, room
+        self._is_tied, self._compiles, self._scheduler = is_tied, compiles, scheduler
         self.sources: weakref.WeakSet[Source] = weakref.WeakSet()
         self.tile_rows: int | None = None
         self.read_by = ""
@@ -46,12 +54,23 @@ class Head:
 
     def deferred(self, hidden: Any, weight: Tensor, bias: Any = None) -> Tensor | None:
         """Return None for a call that is not worth it, or that PyTorch refuses."""
-        # A block that is checkpointed must save the same tensors when it runs again.
-        is_in_a_block = hasattr(state.block.get(), "kind")
-        if is_in_a_block or (dtype := _dtype_of_result(hidden, weight, bias)) is None:
+        # A checkpoint must save the same tensors when it runs again.
+        if getattr(state.run.get(), "call", None) or is_in_a_checkpoint():
             return None
-        self.is_certain = True
+        if (dtype := _dtype_of_result(hidden, weight, bias)) is None:
+            return None
+        self.is_certain, scheduler = True, self._scheduler(weight.device)
+        logits = hidden.numel() // weight.shape[1] * len(weight)
+        if _SPARE * _BYTES_OF_A_LOGIT * logits <= scheduler.free():
+            self.before_whole_logits(weight.device, logits)
+            return None
         return deferred_linear(self, hidden.to(dtype), weight, bias, self._is_tied)
+
+    def before_whole_logits(self, device: torch.device, count: int) -> None:
+        self._scheduler(device).before_head("whole logits", _BYTES_OF_A_LOGIT * count)
+
+    def before_tiles(self, device: torch.device, need: int) -> None:
+        self._scheduler(device).before_head("tiles", need)
 
     def before_an_update(self) -> None:
         """Logits that are still alive keep the old weight, or their values if smaller.
@@ -71,7 +90,7 @@ class Head:
 
     def room_for_a_tile(self, device: torch.device, set_aside: int) -> int:
         """Return a tile's bytes, kept steady since blocks are planned around them."""
-        room = self._room(device) - set_aside
+        room = self._scheduler(device).room() - set_aside
         self._most_room = max(self._most_room, room)
         return min(int(TILE_SHARE * self._most_room), room)
 

@@ -39,7 +39,9 @@ class _Lookups(TorchFunctionMode):
 
 
 def _add_rows(tokens: Tensor, padding: int | None, gradients: Any) -> Any:
-    receiver = torch._C._current_autograd_node().next_functions[0][0]
+    if (node := torch._C._current_autograd_node()) is None:  # as in compiled autograd
+        return None
+    receiver = node.next_functions[0][0]
     total = getattr(getattr(receiver, "variable", None), "grad", None)
     if type(gradients[0]) is not Tensor or total is None or total.is_sparse:
         return None

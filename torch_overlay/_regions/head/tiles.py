@@ -276,10 +276,13 @@ class _Loop:
             for each in self._others
             if each.is_tiled and each.tensor.shape[self._subject.axis] > 1
         )
-        room = first.head.room_for_a_tile(
-            first.hidden.device, totals + (0 if on_gpu else wider)
+        head, device = first.head, first.hidden.device
+        room = head.room_for_a_tile(device, totals + (0 if on_gpu else wider))
+        rows = rows_in_a_tile(self._count, per_row * width, room, on_gpu, wider)
+        head.before_tiles(
+            device, totals + wider + min(rows, self._count) * per_row * width
         )
-        return rows_in_a_tile(self._count, per_row * width, room, on_gpu, wider)
+        return rows
 
     def _flat(self, operand: Operand) -> Tensor:
         if not operand.is_tiled:

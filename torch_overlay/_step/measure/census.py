@@ -20,16 +20,24 @@ class Census:
     No ``__torch_function__`` runs, and a tensor that cannot be read is passed over.
     """
 
-    def __init__(self, device: torch.device, known: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, device: torch.device, known: Iterable[Any] = (), collects: bool = True
+    ) -> None:
         """``known`` adds objects, since ``gc.freeze()`` hides those made before it."""
-        gc.collect()
+        if collects:
+            gc.collect()
         self.device = device
         kinds = [Tensor, torch.optim.Optimizer, DistributedDataParallel]
         for kind in kinds:
             kinds += type.__subclasses__(kind)
         # isinstance() would wake lazy modules and proxies, and is far slower.
-        objects, is_wanted = [*gc.get_objects(), *known], {*map(id, kinds)}.__contains__
-        found = list(compress(objects, map(is_wanted, map(id, map(type, objects)))))
+        objects, is_wanted = gc.get_objects(), set(kinds).__contains__
+        objects += known
+        try:
+            found = list(compress(objects, map(is_wanted, map(type, objects))))
+        except TypeError:  # a metaclass makes its classes unhashable
+            is_wanted = {*map(id, kinds)}.__contains__
+            found = list(compress(objects, map(is_wanted, map(id, map(type, objects)))))
         objects.clear()  # it holds itself, and so would hold every tensor
         self.optimizers = [o for o in found if isinstance(o, torch.optim.Optimizer)]
         self._replicas = [o for o in found if isinstance(o, DistributedDataParallel)]

@@ -11,6 +11,9 @@ from . import allocator
 from .census import Census
 
 
+_PROBE_BYTES = 2**14
+
+
 class Counts(NamedTuple):
     """One GPU's tensor bytes."""
 
@@ -29,6 +32,7 @@ class GpuGauge:
         # An allocator that the user plugs in keeps no statistics.
         has_statistics = allocator.backend() in ("native", "cudaMallocAsync")
         self._is_counted = device.type == "cuda" and has_statistics
+        self.is_blind = not self._is_counted
 
     def count(self) -> int:
         return self.counts().current
@@ -57,6 +61,9 @@ class CpuGauge:
     def __init__(self, device: torch.device) -> None:
         self._device, self._heap_bytes = device, _heap_counter()
         self._other_bytes, self._is_calibrated = 0, False
+        # Another C library, or a preloaded allocator, shows no tensors.
+        before, probe = self._heap_bytes(), torch.UntypedStorage(_PROBE_BYTES)
+        self.is_blind = self._heap_bytes() - before < probe.nbytes() // 2
 
     def estimate(self) -> int:
         """Return the last count, plus whatever the heap has grown by since."""
@@ -65,7 +72,7 @@ class CpuGauge:
     def count(self) -> int:
         """If the estimate is not trusted, this takes a good part of a second."""
         if not self._is_calibrated:
-            storages, borrowed = Census(self._device).take_storages()
+            storages, borrowed = Census(self._device, collects=False).take_storages()
             self.calibrate(sum(storage.nbytes() for storage in storages) + borrowed)
         return self.estimate()
 

@@ -4,6 +4,8 @@ Only a profiler is told of each allocation. The legacy one is used, with ops lef
 it belongs to one thread and its backwards, and starts neither Kineto nor CUPTI.
 """
 
+import ctypes
+import functools
 import threading
 import weakref
 from collections import Counter
@@ -22,6 +24,7 @@ from .gauges import Counts, CpuGauge, Gauge, GpuGauge
 
 
 _MARK, _FREED = "torch_overlay: mark", "torch_overlay: freed "
+_ERRORS = 2  # as a level of logging
 # Listing the allocator's blocks takes milliseconds, so it waits for this much growth.
 _GROWTH_BETWEEN_LISTINGS = 1.05
 
@@ -64,6 +67,7 @@ class Meter:
                 self._older.append(weakref.ref(storage, note))
                 self._first += storage.nbytes()
             gauge.calibrate(self._first)
+        self._log_level = _set_log_level(_ERRORS if self._older else None)
         settings: Any = (
             _profiler.ProfilerState.CPU,
             False,  # shapes
@@ -102,6 +106,7 @@ class Meter:
         self._older.clear()
         torch.autograd._enable_record_function(True)
         threads = torch.autograd._disable_profiler_legacy()
+        _set_log_level(self._log_level)
         events: list[Any] = [event for thread in threads for event in thread]
         events.sort(key=events[0].cpu_elapsed_us)
         if isinstance(self._gauge, GpuGauge):
@@ -113,6 +118,26 @@ class Meter:
             readings.append(Reading(level, max(accumulate(changes, initial=level))))
             level += sum(changes)
         return readings[1:]
+
+
+def _set_log_level(level: int | None) -> int | None:
+    """The CPU's allocator logs a warning when a block from before a profiler is freed.
+
+    Return the earlier level. Only c10's flag can change it once torch is imported.
+    """
+    if level is None or (flag := _log_flag()) is None:
+        return None
+    earlier, flag.value = flag.value, level
+    return earlier
+
+
+@functools.cache
+def _log_flag() -> ctypes.c_int | None:
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        return ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
+    except ValueError:
+        return None
 
 
 def _between_marks(changes: Iterator[int | None]) -> list[list[int]]:

@@ -4,7 +4,6 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ import torch
 from ..._report import step as words
 from ..._report.step import StepRecord
 from ..budget.observation import Observation
+from ..device.allowance import Allowance
 from ..graphs import Run
 from ..runs import Runs
 from . import allocator, meter
@@ -28,12 +28,6 @@ _PASSES_BEFORE_A_WARNING = 8
 # Measuring takes up to a second. This many passes may be measured in a row, plus one
 # for each compile. After that, one pass in the second number is.
 _MOST_CREDIT, _PASSES_FOR_A_CREDIT = 10, 32
-# Unusable reserved memory is rounded up to the first share of the limit, so that plans
-# repeat between processes. It is capped at the second, since an allocator with room to
-# spare fragments more than a full one.
-_UNUSABLE_GRAIN, _MOST_UNUSABLE = 1 / 128, 1 / 4
-# Plans are redone once that memory takes a step this far over the limit.
-_TOLERATED_UNUSABLE = 1 / 32
 
 
 class Ending(NamedTuple):
@@ -55,15 +49,14 @@ class Monitor:
         is_share: bool = False,
         compiles_regions: bool = False,
     ) -> None:
-        """A share of the device must hold what its allocator wastes, too."""
         self.limit, self.runs = limit, Runs()
         self.warnings: list[str] = []  # for the caller to take
         self.has_checkpoints = False
         self.is_due = False  # the next pass that can be measured should be
-        self.set_aside = self._unusable = 0  # for the allocator
+        self.allowance = Allowance(limit, is_share)
         self._device, self._gauge = device, gauge_for(device)
         self._is_metered = not meter.why_unmeasured(device)
-        self._is_cuda, self._is_share = device.type == "cuda", is_share
+        self._is_cuda = device.type == "cuda"
         self._compiles_regions = compiles_regions
         self._record: StepRecord | None = None  # the highest
         self._counts = self._gauge.counts()
@@ -120,9 +113,7 @@ class Monitor:
 
     def report(self) -> StepRecord | None:
         """Return the highest step, with all that is known of the allocator's waste."""
-        return self._record and replace(
-            self._record, unusable=self._unusable, set_aside=self.set_aside
-        )
+        return self._record and self.allowance.added_to(self._record)
 
     def is_capturing(self) -> bool:
         """A capture is no step: nothing runs, and its memory is a pool of its own."""
@@ -247,7 +238,7 @@ class Monitor:
         if recording is not None and record is not None:
             ending = ending._replace(old_gradients=recording.old_gradients)
             if not (self._has_compiled or ran_out):
-                self._note_waste(record)
+                self.allowance.note_waste(record, self._is_on_first_plans)
                 self.is_due = False
                 ending = ending._replace(
                     observation=recording.observe(), peak=record.peak
@@ -296,16 +287,6 @@ class Monitor:
             self.warnings.append(words.unmeasured(peak, self.limit, measured > 0))
         self.is_due |= peak > measured
 
-    def _note_waste(self, record: StepRecord) -> None:
-        grain = max(int(self.limit * _UNUSABLE_GRAIN), 1)
-        wanted = record.unusable + -record.unusable % grain
-        is_pressing = record.peak + record.unusable > self.limit * (
-            1 + _TOLERATED_UNUSABLE
-        )
-        if self._is_share and (is_pressing or self._is_on_first_plans):
-            most = int(self.limit * _MOST_UNUSABLE)
-            self.set_aside = max(self.set_aside, min(wanted, most))
-
     def _finish(self, recording: Recording, has_compiled: bool) -> None:
         """Record the pass, unless autotuning's allocations are mixed with its own."""
         record = recording.stop(self.limit)
@@ -313,7 +294,7 @@ class Monitor:
             self._tuned_peak, self.is_due = max(self._tuned_peak, record.peak), True
             return
         earlier = self._record.peak if self._record else 0
-        self._unusable = max(self._unusable, record.unusable)
+        self.allowance.unusable = max(self.allowance.unusable, record.unusable)
         recording.record = record
         if record.peak > earlier:
             self._record = record

@@ -1,0 +1,128 @@
+"""Compiling the graph that Dynamo has traced of a block, to give eager's results."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx, Tensor
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch.utils._pytree import tree_leaves
+
+from .._core.policy.requests import Request
+from .._regions.blocks.plan_choice import CannotCompile, TracedBlock
+from .._state import Compiling, state
+from .._step.graphs import Plan
+from .._ways.late_uses import outputs_of
+from . import traced_frame
+from .further_plans import further_plan, plan_from
+from .input_names import traced_inputs
+from .trace import Trace
+
+
+# Set where PyTorch has them. Eager's backward runs outside the forward's autocast, and
+# a backward that fails to compile must do so while the call can still be eager.
+_AOT_SETTINGS = {
+    "backward_pass_autocast": "off",
+    "force_non_lazy_backward_lowering": True,
+}
+# A larger graph, as from a loop over tokens, takes minutes to compile.
+_MOST_NODES = 2000
+_WRITES = "it writes to an input or a buffer"
+
+
+def compile_block(
+    backend: Callable[..., Any], module: fx.GraphModule, inputs: list[Any], name: str
+) -> Callable[..., Any]:
+    run = state.block.get()
+    run.has_traced = True
+    if cause := _why_unlike_eager(module):
+        raise CannotCompile(cause)
+    if (outputs := outputs_of(module.graph)) is None:
+        raise CannotCompile("its outputs share memory, or are made from each other")
+    trace = Trace(backend, module, inputs)
+    first = Compiling(name, run.request(trace.traced_sizes()), traced_inputs())
+    with _as_eager_does():
+        plan = plan_from(first, functools.partial(backend, module, inputs))
+
+    is_random = plan.footprint is not None and not plan.footprint.runs_alike_uncompiled
+    if is_random and run.shares_its_generator:
+        raise CannotCompile("it draws random numbers, and so may other threads")
+
+    def compile(request: Request) -> Plan:
+        with _as_eager_does():
+            return further_plan(trace, first, len(traced.requests), request)
+
+    facts = trace.module, outputs, trace.size_reader(), compile, [plan], [first.request]
+    traced = TracedBlock(*facts)
+    return lambda *args: state.block.get().run(traced, args)
+
+
+def set_rng_state(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A compile sets the CPU's generator back, which repeats other threads' draws."""
+    if state.block.get() is None:
+        stock(*args, **kwargs)
+
+
+def donated_buffers(stock: Callable[..., list[int]], *args: Any, **kwargs: Any) -> Any:
+    """Donate no buffers in a block, since that would forbid ``retain_graph=True``."""
+    return [] if state.block.get() else stock(*args, **kwargs)
+
+
+@contextmanager
+def _as_eager_does() -> Iterator[None]:
+    aot = torch._functorch.config
+    settings = {name: to for name, to in _AOT_SETTINGS.items() if hasattr(aot, name)}
+    with aot.patch(settings), torch._inductor.config.patch(fallback_random=True):
+        yield
+
+
+def _why_unlike_eager(module: fx.GraphModule) -> str:
+    devices = traced_frame.devices_of(module)
+    if not traced_frame.has_backward(module.graph):
+        return "its graph has nothing to differentiate"
+    if cause := traced_frame.why_pinned(
+        devices, torch._inductor.config.triton.cudagraphs
+    ):
+        return cause
+    graphs = [m.graph for m in module.modules() if isinstance(m, fx.GraphModule)]
+    nodes = [each for graph in graphs for each in graph.nodes]
+    if len(nodes) > _MOST_NODES:
+        return f"its {len(nodes)} ops would take minutes to compile"
+    returned = tree_leaves(module.graph.find_nodes(op="output")[0].args)
+    if len(graphs) > 1 and len(returned) > 1:
+        return "its checkpoint hides how its outputs depend on each other"
+    return next(filter(None, map(_why_unlike_eager_at, nodes)), "")
+
+
+def _why_unlike_eager_at(node: fx.Node) -> str:
+    """An eager call shows some of these too, if there was room for one."""
+    target, example = node.target, node.meta.get("example_value")
+    if node.op == "placeholder":
+        if "random_value" in str(target):
+            return "it draws from Python's random module"
+        is_written = (
+            isinstance(example, Tensor)
+            and not example.is_inference()
+            and example._version
+        )
+        return _WRITES if is_written else ""
+    name = getattr(target, "__name__", "")
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        # A custom Function's backward would be fixed as it was traced.
+        is_checkpoint = target is tag_activation_checkpoint
+        return (
+            "" if is_checkpoint else f"it calls {name}, whose backward is traced once"
+        )
+    if name in ("batch_norm", "instance_norm"):
+        return _WRITES
+    if "c10d" in str(target) or "distributed" in (
+        getattr(target, "__module__", "") or ""
+    ):
+        return "it exchanges tensors with other ranks"
+    if name == "_enter_autocast" and not hasattr(
+        torch._functorch.config, "backward_pass_autocast"
+    ):
+        return "this PyTorch would run its backward under the forward's autocast"
+    return ""

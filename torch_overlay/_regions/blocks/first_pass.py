@@ -1,0 +1,51 @@
+"""Foreseeing that a first pass fits only if its blocks are compiled.
+
+A compiled block can run in tiles, so it may need far less than an eager one.
+"""
+
+from collections.abc import Sequence
+
+from torch import nn, Tensor
+
+from ..._step.blocks.scheduler import Scheduler
+from ..._ways.kind import Kind
+
+
+# An unseen block is taken to need this many copies of its linear layers' operands.
+_OPERAND_COPIES = 3
+
+
+def eager_cannot_fit(
+    scheduler: Scheduler,
+    kind: Kind,
+    count: int,
+    block: nn.Module,
+    given: Sequence[Tensor],
+) -> bool:
+    """False too if the blocks' inputs alone do not fit, since then nothing does."""
+    floats = (each for each in given if each.is_floating_point() and each.dim() > 1)
+    if (stream := next(floats, None)) is None or stream.is_sparse or stream.is_nested:
+        return False
+    to_come = count - sum(call.kind is kind for call in scheduler.calls)
+    room, inputs = scheduler.room(), max(to_come, 0) * stream.nbytes
+    if room <= inputs:
+        return False
+    if kind.least_need:
+        return room < inputs + kind.least_need
+    # The first call may be eager if it fits alone. Its backward is the last.
+    widths = sum(map(_widths_of, block.modules()))
+    operands = stream.nbytes // max(stream.shape[-1], 1) * widths
+    return room < _OPERAND_COPIES * operands + count * trained_bytes(block)
+
+
+def _widths_of(module: nn.Module) -> int:
+    """A quantized layer's weight is packed, so its shape says nothing."""
+    if isinstance(module, nn.Linear):
+        return module.in_features + module.out_features
+    weight = module._parameters.get("weight")
+    is_table = weight is None or weight.dim() != 2 or isinstance(module, nn.Embedding)
+    return 0 if weight is None or is_table else sum(weight.shape)
+
+
+def trained_bytes(block: nn.Module) -> int:
+    return sum(p.numel() * p.itemsize for p in block.parameters() if p.requires_grad)

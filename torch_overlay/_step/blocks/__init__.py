@@ -1,0 +1,1 @@
+"""Holding a step to the limit, by what its blocks keep for their backward."""

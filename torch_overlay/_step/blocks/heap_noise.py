@@ -1,0 +1,72 @@
+"""Telling tensors from the rest of the CPU's heap, whose size is quick to read."""
+
+from typing import Any
+
+import torch
+
+from ..measure.gauges import CpuGauge
+from .needs import Needs, Sizes
+
+
+_LEAST_NOISE = 2**16  # bytes
+_LEVELS_KEPT = 4
+
+
+class Heap:
+    def __init__(self, gauge: CpuGauge, slack: int) -> None:
+        self._gauge, self._noise = gauge, max(slack, _LEAST_NOISE)
+        self.has_long_tapes = False
+        self.left = Needs()  # by each part of a pass, beyond what calls hold
+        self._levels: list[int] = []  # of the tensor bytes, as passes began
+        # The one under way, with the bytes that calls did not hold as it began.
+        self._part: tuple[Any, Sizes, int] | None = None
+        self._correction = self._before_dropping = 0
+
+    @property
+    def is_noisy(self) -> bool:
+        """The script's profiler, or a long graph, takes as much of it as tensors do."""
+        return self.has_long_tapes or torch.autograd.profiler._is_profiler_enabled
+
+    def has_moved(self) -> bool:
+        now, noise = self._gauge.estimate(), self._noise
+        return not any(-noise <= now - each <= 4 * noise for each in self._levels)
+
+    def settle(self, may_count: bool) -> None:
+        """Counting tensors is slow. Without it, they are taken not to have shrunk."""
+        if may_count:
+            self._gauge.distrust()
+            self.note_level()
+        elif self._levels and self._gauge.count() < min(self._levels):
+            self._gauge.calibrate(min(self._levels))
+
+    def note_level(self) -> None:
+        self._levels = [*self._levels, self._gauge.count()][-_LEVELS_KEPT:]
+
+    def end_part(self, following: Any, held: int) -> None:
+        """A block leaves what it was measured to. Other code leaves no less."""
+        if self._part is not None:
+            part, sizes, others = self._part
+            # Too little runs between two blocks to matter.
+            is_short = part.phase == "between" and following.phase == "forward"
+            if (
+                left := self.left.of((part, following), sizes)
+            ).is_close and not is_short:
+                expected = others + left.bytes + held
+                is_block = part.phase != "between"
+                self._correct(
+                    expected if is_block else max(expected, self._gauge.count())
+                )
+        self._before_dropping = self._gauge.count() - held
+
+    def begin_part(self, part: Any, sizes: Sizes, held: int) -> None:
+        self._correct(max(self._before_dropping + held, self._gauge.count()))
+        self._part = part, sizes, self._gauge.count() - held
+
+    def _correct(self, live: int) -> None:
+        self._correction += live - self._gauge.count()
+        self._gauge.calibrate(live)
+
+    def end_pass(self) -> None:
+        if self._correction:
+            self._gauge.calibrate(self._gauge.count() - self._correction)
+        self._part, self._correction = None, 0

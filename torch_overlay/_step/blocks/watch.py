@@ -1,0 +1,319 @@
+"""Measuring passes of blocks: when to, what each part needed, and what to warn of."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._report import step as words
+from ..._report.step import GraphUse, StepRecord
+from ..device.allowance import Allowance
+from ..measure import allocator, meter
+from ..measure.census import Census
+from ..measure.gauges import CpuGauge, gauge_for
+from ..measure.meter import Meter, Reading
+from ..measure.recording import benchmarks_run
+from .heap_noise import Heap
+from .needs import Need, Needs, Sizes
+from .rooms import Moment, Rooms
+
+
+# This many passes may be measured in a row. After that, one in the second number is.
+_MOST_CREDIT, _PASSES_FOR_A_CREDIT = 10, 32
+_MOST_MARKS = 20_000
+_PASSES_BEFORE_A_WARNING = 8
+
+
+class Part(NamedTuple):
+    """A stretch of a pass, from one chance to drop to the next."""
+
+    phase: str  # "forward", "between", "backward", or "pass" for all of it
+    kind: Any
+    way: Any = None  # None if it is eager
+    variant: bool = False  # as under create_graph
+
+
+class Holding(NamedTuple):
+    kind: Any
+    run: object  # the same for the calls that one call of a block is divided into
+    held: int
+    dropped: int
+    most: int  # that it could hold
+
+
+@dataclass
+class _Mark:
+    part: Part
+    sizes: Sizes
+    holding: list[Holding]
+    running: Holding | None  # in its backward
+    freed: int = 0  # by drops before the next mark
+
+    @property
+    def held(self) -> int:
+        return sum(each.held for each in (*self.holding, self.running) if each)
+
+
+@dataclass
+class _Measured:
+    meter: Meter
+    census: Census
+    kind: Hashable
+    sizes: Sizes
+    gradients: int  # as it began
+    benchmarks: int
+    awaits_update: bool
+    marks: list[_Mark] = field(default_factory=list)
+    has_backward: bool = False
+    has_compiled: bool = False
+
+
+class Watch:
+    def __init__(
+        self,
+        device: torch.device,
+        limit: int,
+        is_share: bool,
+        is_on: Callable[[], bool],
+    ) -> None:
+        """``is_on`` is False after ``revert()``, when nothing would stop a meter."""
+        self._is_on = is_on
+        self.device, self.needs, self.rooms = device, Needs(), Rooms()
+        self.warnings: list[str] = []  # for the caller to take
+        self.is_due = True  # the next pass that can be measured should be
+        self.awaits_state = False  # an optimizer has yet to make its own
+        self._allowance = Allowance(limit, is_share)
+        self.limit, self.slack = limit, self._allowance.slack
+        self._gauge = gauge_for(device)
+        self.is_blind = self._gauge.is_blind
+        self.live = self._gauge.count
+        is_cpu = isinstance(self._gauge, CpuGauge)
+        self.heap = Heap(self._gauge, self.slack) if is_cpu else None  # type: ignore[arg-type]
+        self._is_metered = not meter.why_unmeasured(device)
+        self._measured: _Measured | None = None
+        self._record: StepRecord | None = None  # the highest
+        self._credit: float = _MOST_CREDIT
+        self._refusals = self._updates = 0
+        self._counts = self._gauge.counts()
+        self._is_far = self._has_dropped = False
+
+    @property
+    def usable(self) -> int:
+        return self._allowance.usable
+
+    @property
+    def is_measuring(self) -> bool:
+        return self._measured is not None
+
+    def report(self) -> StepRecord | None:
+        return self._record and self._allowance.added_to(self._record)
+
+    def begin_pass(self, kind: Hashable, sizes: Sizes) -> None:
+        is_new = not self.needs.of(Part("pass", kind), sizes).is_bound
+        is_wanted = (self.is_due or is_new) and self._is_metered and self._credit >= 1
+        if is_wanted and self._is_on() and meter.can_start() and self._measured is None:
+            self._start(kind, sizes)
+            return
+        self._refusals += is_wanted
+        if is_wanted and self._refusals == _PASSES_BEFORE_A_WARNING:
+            self.warnings.append(words.CANNOT_MEASURE)
+        if self.heap is not None and self.heap.has_moved():
+            self.heap.settle(self._credit >= 1)
+            self._credit -= (self._credit >= 1) / 2
+
+    def end_pass(self) -> None:
+        self.stop()
+        if self.heap is not None:
+            self.heap.end_pass()
+        self.is_due |= self._is_far and self._has_dropped
+        self._is_far = self._has_dropped = False
+        self._credit = min(self._credit + 1 / _PASSES_FOR_A_CREDIT, _MOST_CREDIT)
+        earlier, self._counts = self._counts, self._gauge.counts()
+        highest = self._record.peak if self._record else 0
+        # A GPU's own statistics show what happened while nothing was measured.
+        if self._counts.peak > max(earlier.peak, self.limit) >= highest:
+            self.warnings.append(
+                words.unmeasured(self._counts.peak, self.limit, highest > 0)
+            )
+            self.is_due = True
+
+    def note_use(self, need: Need) -> None:
+        self.is_due |= not (need.is_bound or self._measured)
+        self._is_far |= not (need.is_close or self._measured)
+
+    def note_drop(self, size: int) -> None:
+        self._has_dropped = True
+        if self._measured and self._measured.marks:
+            self._measured.marks[-1].freed += size
+
+    def expect(self, peak: int) -> None:
+        """A first step over the limit is measured, so that its warning has a cause."""
+        if peak > self.limit and (not self._record or self._record.peak <= self.limit):
+            self.is_due = True
+
+    def live_before_a_compile(self) -> int | None:
+        """Only the CPU's count needs it, since a compile grows the heap too."""
+        return None if self.heap is None else self.live()
+
+    def compiled(self, live: int | None) -> None:
+        if isinstance(self._gauge, CpuGauge) and live is not None:
+            self._gauge.calibrate(live)
+        if self._measured is not None:
+            self._measured.has_compiled = True
+        self.is_due, self._credit = True, min(self._credit + 2, _MOST_CREDIT)
+
+    def mark(
+        self, part: Part, sizes: Sizes, holding: list[Holding], running: Holding | None
+    ) -> None:
+        if (measured := self._measured) is not None and measured.meter.mark():
+            measured.marks.append(_Mark(part, sizes, holding, running))
+            measured.has_backward |= part.kind == "backward"
+            if len(measured.marks) > _MOST_MARKS:
+                self.failed(None)
+
+    def backward_ended(self) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        if (measured := self._measured) is None:
+            return
+        if measured.awaits_update and is_main:
+            self.mark(Part("between", "update"), measured.sizes, [], None)
+        else:
+            self.stop()
+
+    def optimizer_stepped(self) -> None:
+        self._updates += 1
+        if self._measured and self._measured.has_backward:
+            self.stop()
+        # The first update adds the optimizer's state to every later peak.
+        self.is_due |= self._updates == 1
+        self.awaits_state = False
+
+    def failed(self, error: BaseException | None) -> None:
+        """Discard the measurement of a pass that was cut short."""
+        if allocator.is_out_of_memory(error) and self._allowance.retreat():
+            self.warnings.append(words.RAN_OUT)
+            self.needs = Needs()
+        if (measured := self._take()) is not None:
+            measured.meter.stop()
+
+    def stop(self, unless_under_way: bool = False) -> None:
+        if unless_under_way and self._measured and not self._measured.has_backward:
+            return
+        if (measured := self._take()) is None:
+            return
+        measured.meter.mark()
+        *readings, last = measured.meter.stop()
+        if not measured.has_backward or measured.benchmarks != benchmarks_run():
+            return
+        if not measured.has_compiled:
+            self._learn(measured, readings)
+        before = readings[0].start - measured.gradients
+        after = last.start - measured.census.gradient_bytes()
+        self._note_peak(measured, readings, max(min(before, after), 0))
+
+    def _start(self, kind: Hashable, sizes: Sizes) -> None:
+        census = Census(self.device, collects=False)
+        awaits_update = bool(census.optimizers)
+        self.awaits_state = awaits_update and not self._updates
+        facts = kind, sizes, census.gradient_bytes(), benchmarks_run(), awaits_update
+        self._measured = _Measured(Meter(census, self._gauge), census, *facts)
+        if self.heap is not None:
+            self.heap.note_level()
+        self._credit, self._refusals = self._credit - 1, 0
+
+    def _take(self) -> _Measured | None:
+        """End the measured pass, if this thread can stop its meter now."""
+        measured = self._measured
+        if measured is None or not (measured.meter.can_stop or measured.meter.is_lost):
+            return None
+        self._measured = None
+        return None if measured.meter.is_lost else measured
+
+    def _learn(self, measured: _Measured, readings: list[Reading]) -> None:
+        marks, start, whole, moments = measured.marks, readings[0].start, 0, []
+        for place, (mark, reading) in enumerate(zip(marks, readings)):
+            part, running = mark.part, mark.running
+            if part.kind == "dropping":
+                continue
+            reading = reading._replace(peak=reading.peak + mark.freed)
+            rise = reading.peak - reading.start - (running.dropped if running else 0)
+            # The last backward includes the embedding's, when nothing is left to drop.
+            is_last = running is not None and not mark.holding
+            if not (is_last and self.needs.of(part, mark.sizes).is_bound):
+                self.needs.learn(part, mark.sizes, max(rise, 0))
+            if self.heap is not None and place + 2 < len(marks):
+                grown = readings[place + 1].start - reading.start
+                left = grown - marks[place + 1].held + mark.held
+                self.heap.left.learn((part, marks[place + 2].part), mark.sizes, left)
+            dropped = sum(each.most - each.held for each in mark.holding)
+            whole = max(whole, reading.peak + dropped - start)
+            if part.phase == "forward":
+                later = marks[place + 1].holding if place + 1 < len(marks) else []
+                running = next((h for h in later[::-1] if h.kind is part.kind), None)
+            if mark.holding or running:
+                moments.append(_moment(mark, running, reading, start))
+        self.needs.learn(Part("pass", measured.kind), measured.sizes, whole)
+        self.rooms.learn(measured.kind, measured.sizes, moments)
+        self.is_due = False
+
+    def _note_peak(
+        self, measured: _Measured, readings: list[Reading], resting: int
+    ) -> None:
+        mark, reading = max(
+            zip(measured.marks, readings), key=lambda each: each[1].peak
+        )
+        runs, used = Counter[str](), Counter[str]()
+        for each in (*mark.holding, *filter(None, [mark.running])):
+            runs[each.kind.label] += 1
+            used[each.kind.label] += each.held
+        if mark.part.phase != "between":
+            runs[mark.part.kind.label] += mark.running is None
+            used[mark.part.kind.label] += reading.peak - reading.start
+        uses = tuple(
+            GraphUse(n, runs[n], size, False) for n, size in used.items() if size
+        )
+        resting = min(resting, max(reading.peak - used.total(), 0))
+        rest = max(reading.peak - resting - used.total(), 0)
+        record = StepRecord(
+            str(self.device), self.limit, reading.peak, resting, uses, rest
+        )
+        self._allowance.note_waste(
+            replace(record, unusable=measured.meter.unusable), True
+        )
+        earlier = self._record.peak if self._record else 0
+        if record.peak > earlier:
+            self._record = record
+        if record.peak > self.limit >= earlier:
+            is_update = mark.part.kind == "update"
+            kinds = dict.fromkeys(each.kind for each in mark.holding)
+            remarks = [
+                f"{kind.label} is not recomputed, since {kind.why_not_replayed}."
+                for kind in kinds
+                if kind.why_not_replayed and not kind.most_dropped
+            ]
+            self.warnings.append(
+                words.blocks_over_the_limit(record, is_update, remarks)
+            )
+
+
+def _moment(
+    mark: _Mark, running: Holding | None, reading: Reading, start: int
+) -> Moment:
+    """A compiled plan would stand for all the calls of the running one's run."""
+    own = [each for each in mark.holding if running and each.run is running.run]
+    others = [each for each in mark.holding if each not in own]
+    base, earlier = start + sum(h.held for h in others), sum(h.held for h in own)
+    saved = earlier + (running.held + running.dropped if running else 0)
+    return Moment(
+        mark.part.phase,
+        running.kind if running else None,
+        Counter({each.run: each.kind for each in others}.values()),
+        sum(each.most for each in (*own, running) if each),
+        mark.part.way is None,
+        saved - earlier,
+        reading.start - base - earlier - (mark.running.held if mark.running else 0),
+        reading.peak - base - saved,
+    )

@@ -1,0 +1,128 @@
+"""The tensors that a call reads and did not make, and noticing when they change."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn, Tensor
+
+
+# Copies that calls share, by what was copied.
+Copies = weakref.WeakValueDictionary[Any, Tensor]
+
+
+class Input:
+    __slots__ = (
+        *(
+            "bytes",
+            "is_activation",
+            "is_copy",
+            "is_lost",
+            "is_saved",
+            "is_weight",
+            "shift",
+            "start",
+        ),
+        *("storage", "tensor", "version"),
+    )
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.storage = tensor, weakref.ref(tensor.untyped_storage())
+        self.version = version_of(tensor)
+        self.is_weight = is_weight(tensor)
+        self.is_activation = not self.is_weight and not tensor.is_leaf
+        self.bytes = tensor.nbytes
+        self.start: Any = tensor.storage_offset() * tensor.itemsize
+        self.shift = 0
+        self.is_saved = False  # by autograd too, which forbids a write to it
+        self.is_copy = self.is_lost = False
+
+    def let_go_of_the_graph(self) -> None:
+        """A later write in place would give the tensor a history that holds us."""
+        if not self.tensor.is_leaf:
+            self.tensor = self.tensor.detach()
+
+    @property
+    def was_written(self) -> bool:
+        return self.is_lost or version_of(self.tensor) != self.version
+
+    @property
+    def was_swapped(self) -> bool:
+        """True once ``tensor.data`` has been assigned."""
+        return not self.is_copy and self.storage() is not self.tensor.untyped_storage()
+
+    @property
+    def is_freed(self) -> bool:
+        """Sharding empties a weight's storage, and fills it before the backward."""
+        return self.tensor.numel() > self.tensor.untyped_storage().nbytes() == 0
+
+    @property
+    def is_at_risk(self) -> bool:
+        """Say whether the script may write to it, and a copy is affordable."""
+        is_matrix = self.is_weight and self.tensor.dim() > 1
+        return not (self.is_saved or self.is_copy or is_matrix)
+
+    def keep_a_copy(self, copies: Copies | None = None) -> None:
+        tensor, start = self.tensor.detach(), self.start
+        count, whole = (
+            span_of(tensor),
+            tensor.untyped_storage().nbytes() // tensor.itemsize,
+        )
+        if 2 * count > whole:  # so that its other views share the copy
+            count, start = whole, 0
+        key = self.storage, start, count * tensor.itemsize, self.version
+        if copies is None or (copy := copies.get(key)) is None:
+            copy = tensor.as_strided([count], [1], start // tensor.itemsize).clone()
+            if copies is not None:
+                copies[key] = copy
+        self.tensor, self.shift = copy, start
+        self.version, self.is_copy = version_of(copy), True
+
+    def follow_a_swap(self) -> None:
+        if self.was_swapped:
+            self.shift = (
+                self.start - self.tensor.storage_offset() * self.tensor.itemsize
+            )
+
+
+def is_weight(tensor: Tensor) -> bool:
+    base = tensor._base
+    own = type(tensor if base is None else base)
+    if own is nn.Parameter or own is Tensor:
+        return own is nn.Parameter
+    return isinstance(tensor if base is None else base, nn.Parameter)
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def span_of(tensor: Tensor) -> int:
+    """Return how many elements of its storage lie between its first and its last."""
+    steps = zip(tensor.shape, tensor.stride())
+    return (
+        1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    )
+
+
+def checksums(tensors: Sequence[Tensor]) -> Tensor:
+    """Return a number for each, since a write through ``.data`` moves no version.
+
+    They have one device. A norm's bits change with nearly any change of values.
+    """
+    usual = (torch.float32, torch.bfloat16, torch.float16)
+    floats = [each for each in tensors if each.dtype in usual]
+    with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowAutograd():
+        norms = iter(torch._foreach_norm(floats, 2, torch.float32) if floats else ())
+        sums = [next(norms) if t.dtype in usual else _checksum(t) for t in tensors]
+        return torch.stack(sums).view(torch.int32)
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """A sum in the tensor's own width makes no wider copy of it."""
+    if tensor.is_complex() or tensor.dtype == torch.float64:
+        return torch.linalg.vector_norm(tensor).float()
+    if tensor.itemsize == 1:
+        tensor = tensor.view(torch.uint8)
+    return tensor.sum(dtype=tensor.dtype).float()

@@ -1,0 +1,39 @@
+"""Reading autograd's stack of saved-tensor hooks."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._state import state
+
+
+class Hooks(NamedTuple):
+    pack: Callable[[Tensor], Any]
+    unpack: Callable[[Any], Tensor]
+
+
+def top_hooks() -> Hooks | None:
+    if read := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        top = read(True)
+    else:
+        top = next(reversed(state.saved_hooks.get()), None)
+    return top and Hooks(*top)
+
+
+def is_in_a_checkpoint() -> bool:
+    """True of its second run too."""
+    top = top_hooks()
+    return getattr(top and top.pack, "__module__", "") == "torch.utils.checkpoint"
+
+
+# Before 2.8 the stack cannot be read, so these two follow it.
+def push(stock: Callable[..., None], pack: Any, unpack: Any) -> None:
+    stock(pack, unpack)
+    state.saved_hooks.set((*state.saved_hooks.get(), (pack, unpack)))
+
+
+def pop(stock: Callable[[], None]) -> None:
+    stock()
+    state.saved_hooks.set(state.saved_hooks.get()[:-1])

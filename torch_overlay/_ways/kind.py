@@ -1,0 +1,46 @@
+"""What is known of the calls that run one code on the same shapes of weights."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._step.blocks.mix import EagerCosts
+from .generators import other_threads_may_draw
+from .op_facts import OpFacts
+
+
+@dataclass(eq=False)
+class Kind:
+    label: str
+    # The script's checkpoint stays as it is, since ranks must agree or a hook needs it.
+    why_left_alone: str = ""
+    why_not_replayed: str = ""  # so its calls are not taped
+    why_not_compiled: str = ""
+    facts: dict[int, OpFacts] = field(default_factory=dict)  # of its ops, by their ids
+    proven: set[OpFacts] = field(default_factory=set)  # by a trial replay
+    times: dict[Any, list[float]] = field(default_factory=dict)
+    time_per_byte: float = 0  # of a whole call; 0 until one is taped
+    eager_costs: EagerCosts | None = None
+    eager_backwards: int = 0
+    compiled_calls: int = 0
+    late_uses: int = 0  # backwards of compiled calls that ran eagerly
+    forward_estimate: int = 0  # from its latest call
+    least_need: int = 0  # of its latest eager call, if nothing else were held
+    # As it was found, before compiles started threads of their own.
+    met_other_threads: bool = field(default_factory=other_threads_may_draw)
+    is_too_large: bool = False  # for a first pass of eager calls
+    # Inputs that the script is free to write to. None until a call is taped.
+    reads_unsaved: bool | None = None
+    # The most that one call saved, and the most that one dropped.
+    most_saved: int = 0
+    most_dropped: int = 0
+
+    def bar_compiling(self, cause: str) -> None:
+        self.why_not_compiled = self.why_not_compiled or cause
+
+    def bar_replays(self, cause: str) -> None:
+        self.why_not_replayed = self.why_not_replayed or cause
+        self.bar_compiling(cause)
+
+    def leave_alone(self, cause: str) -> None:
+        self.why_left_alone = self.why_left_alone or cause
+        self.bar_compiling(cause)

@@ -1,0 +1,147 @@
+"""What a tape must know of an op, read once from its schema and tags."""
+
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+# Their ops compute their results and do nothing else. Any other library's op may hold
+# a collective or private state, so it runs once.
+_PURE_LIBRARIES = ("aten", "bitsandbytes", "flash_attn", "torchao", "torchvision")
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "symm_mem", "fsdp")
+# They alias an operand, though their schemas do not say so.
+_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh")
+_CHANGE_STORAGE = ("resize_", "resize_as_", "set_")
+_HAVE_HIDDEN_STATE = ("_cudnn_rnn", "miopen_rnn", "record_stream")
+# On a GPU they add with atomics, so two runs round differently.
+_UNORDERED_SUMS = (
+    *("index_add", "index_put", "_index_put_impl", "index_reduce", "put", "cumsum"),
+    *("scatter_add", "scatter_reduce", "_embedding_bag", "bincount"),
+)
+_ALLOCATIONS = (
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+)
+
+# Their Python bindings take the same arguments, and are quicker than a boxed call.
+_BOUND = {
+    **{
+        f"aten.{n}.default": getattr(torch._C.TensorBase, n)
+        for n in ("view", "t", "unsqueeze", "expand", "permute")
+    },
+    **{
+        f"aten.{n}.default": getattr(torch, n)
+        for n in ("mm", "bmm", "addmm", "neg", "rsqrt", "cat")
+    },
+    "aten.transpose.int": torch.transpose,
+    "aten.add.Tensor": torch.add,
+    "aten.mul.Tensor": torch.mul,
+}
+
+# An argument's position and name.
+Formal = tuple[int, str]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class OpFacts:
+    name: str
+    call: Any
+    is_view: bool = False
+    is_pure: bool = False
+    is_collective: bool = False
+    is_unordered: bool = False
+    allocates: bool = False  # and leaves the values unset
+    writes: tuple[Formal, ...] = ()
+    is_in_place: bool = False  # all that it returns are operands
+    draws: bool = False
+    dropout: Formal | None = None  # with a probability of 0, it draws nothing
+    generator: Formal | None = None
+    call_with_generator: Any = None
+    is_plain: bool = False  # pure, and none of the rest
+    makes_one: bool = False  # new tensor, and nothing else
+
+
+@functools.cache
+def facts_of(op: Any) -> OpFacts:
+    if not isinstance(op, torch._ops.OpOverload):
+        return OpFacts(str(op), op)
+    schema, call = op._schema, _BOUND.get(str(op), op._op)
+    library, _, name = schema.name.partition("::")
+    if name == "_neg_view":  # its flag is not in a view's strides
+        return OpFacts(name, call, writes=((0, "self"),), is_in_place=True)
+    changes_view = torch.Tag.inplace_view in op.tags and name not in _CHANGE_STORAGE
+    if op.is_view or changes_view or name in _VIEWS or library in ("prim", "profiler"):
+        return OpFacts(name, call, is_view=True)
+    formals = {
+        each.name: (place, each.name) for place, each in enumerate(schema.arguments)
+    }
+    is_collective = library in _COLLECTIVES
+    # Neither collectives nor batch norms declare what they write.
+    writes = tuple(
+        formals[each.name]
+        for each in schema.arguments
+        if (each.alias_info and each.alias_info.is_write)
+        or each.name.startswith("running_")
+        or is_collective
+    )
+    is_pure = library in _PURE_LIBRARIES
+    is_pure &= name not in (*_CHANGE_STORAGE, *_HAVE_HIDDEN_STATE)
+    draws = torch.Tag.nondeterministic_seeded in op.tags or "dropout_p" in formals
+    generator, seeded = formals.get("generator"), op
+    if draws and generator is None and (twin := _overload_with_a_generator(op)):
+        generator, seeded = (len(twin._schema.arguments), "generator"), twin
+    is_unordered, allocates = name.rstrip("_") in _UNORDERED_SUMS, name in _ALLOCATIONS
+    return OpFacts(
+        name,
+        call,
+        is_pure=is_pure,
+        is_collective=is_collective,
+        is_unordered=is_unordered,
+        allocates=allocates,
+        writes=writes,
+        is_in_place=bool(writes) and all(each.alias_info for each in schema.returns),
+        draws=draws,
+        dropout=formals.get("dropout_p") or formals.get("dropout"),
+        generator=generator,
+        call_with_generator=seeded._op,
+        makes_one=library == "aten"
+        and [str(r.type) for r in schema.returns] == ["Tensor"],
+        is_plain=is_pure and not (writes or draws or is_unordered or allocates),
+    )
+
+
+def argument(formal: Formal, args: Any, kwargs: Any) -> Any:
+    """The dispatcher leaves out arguments that have their default values."""
+    return args[formal[0]] if formal[0] < len(args) else kwargs.get(formal[1])
+
+
+def call_unprofiled(op: Any, args: Any, kwargs: Any) -> Any:
+    """The script's profiler has seen the op, and would count its FLOPs again."""
+    tensors = [each for each in args if isinstance(each, torch.Tensor)]
+    formals = op._schema.arguments
+    has_scalars = any(
+        str(formal.type) == "Tensor" and isinstance(given, (int, float, complex))
+        for formal, given in zip(formals, args)
+    )
+    if has_scalars or not tensors or any(each.name == "device" for each in formals):
+        # These cannot be redispatched. The ops that they call go unseen too.
+        torch.autograd._enable_record_function(False)
+        try:
+            return op(*args, **kwargs)
+        finally:
+            torch.autograd._enable_record_function(True)
+    keys = functools.reduce(operator.or_, map(torch._C._dispatch_keys, tensors))
+    backends = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    return op.redispatch(keys & backends, *args, **kwargs)
+
+
+def _overload_with_a_generator(op: Any) -> Any:
+    own = op._overloadname
+    name = "generator" if own == "default" else f"{own}_generator"
+    return getattr(op._overloadpacket, name, None)

@@ -1,0 +1,116 @@
+"""Making values again from a tape's steps."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .call_inputs import Input
+from .values import seen_as, Step, Value
+
+
+class Replay:
+    """The steps that lead to the ``wanted`` values, from inputs and ``kept`` values."""
+
+    def __init__(self, wanted: Collection[Value], kept: Mapping[Value, Tensor]) -> None:
+        self._wanted, self._kept = wanted, kept
+        self.inputs: set[Input] = set()
+        self.is_possible = True
+        self._makes: dict[Step, list[Value]] = {}
+        self._last_reader: dict[Value, int] = {}
+        pending, last = list(wanted), self._last_reader
+        for value in pending:
+            if (step := value.step) is None:
+                self.is_possible = False
+            elif step in self._makes:
+                self._makes[step].append(value)
+            else:
+                self._makes[step] = [value]
+                for read in step.reads:
+                    if type(read) is Input:
+                        self.inputs.add(read)
+                    elif read in last:
+                        last[read] = max(last[read], step.index)
+                    elif read not in kept:
+                        last[read] = step.index
+                        if read not in wanted:
+                            pending.append(read)
+
+    def run(self, on_made: Callable[[Value, Tensor], Tensor]) -> None:
+        """``on_made`` gets each wanted value, and returns the tensor to go on with."""
+        made, last, wanted = dict(self._kept), self._last_reader, self._wanted
+        had_grad = has_grad = torch.is_grad_enabled()
+        with (
+            torch._C._AutoDispatchBelowAutograd(),
+            torch._C._DisableAutocast(),
+            torch._C.DisableTorchFunction(),
+        ):
+            try:
+                for step in sorted(self._makes, key=_index_of):
+                    if step.has_grad is not has_grad:
+                        torch._C._set_grad_enabled(has_grad := step.has_grad)
+                    results = _call(step, made)
+                    for value in self._makes[step]:
+                        place = value.place
+                        tensor = results[place] if type(place) is int else made[place]
+                        if value in wanted:
+                            tensor = on_made(value, tensor)
+                        if value in last:
+                            made[value] = tensor
+                    results = tensor = None  # type: ignore[assignment]
+                    for read in step.reads:
+                        if last.get(read) == step.index:
+                            made.pop(read, None)
+            finally:
+                torch._C._set_grad_enabled(had_grad)
+
+
+def rebuildable(
+    saved: Iterable[Value], steps: list[Step], lost: set[Input]
+) -> set[Value]:
+    """Return the saved values that can be made from inputs and other saved values."""
+    held, broken = set(saved), set()
+    for step in steps:
+        for read in step.reads:
+            if type(read) is Input:
+                is_missing = read in lost
+            else:
+                is_missing = read not in held and (not read.step or read.step in broken)
+            if is_missing:
+                broken.add(step)
+    return {each for each in held if each.step and each.step not in broken}
+
+
+def _index_of(step: Step) -> int:
+    return step.index
+
+
+def _call(step: Step, made: dict[Value, Tensor]) -> Any:
+    facts, args, kwargs = step.facts, _real(step.args, made), step.kwargs
+    kwargs = dict(zip(kwargs, _real(kwargs.values(), made))) if kwargs else {}
+    for place, _ in facts.writes:
+        # A batch norm's statistics were copied once, and may be replayed twice.
+        noted = step.args[place] if place < len(args) else None
+        if type(noted) is tuple and type(noted[0]) is Input:
+            args[place] = args[place].clone()
+    if step.draw is None:
+        result = facts.call(*args, **kwargs)
+    else:
+        result = step.draw.repeat(facts, args, kwargs)
+    return result if isinstance(result, (tuple, list)) else (result,)
+
+
+def _real(items: Iterable[Any], made: dict[Value, Tensor]) -> list[Any]:
+    real = []
+    for each in items:
+        if type(each) is tuple:
+            source = each[0]
+            if type(source) is Input:
+                each = seen_as(source.tensor, each, source.shift)
+            else:
+                each = seen_as(made[source], each)
+        elif type(each) is list and each and type(each[0]) is not int:
+            each = _real(each, made)
+        real.append(each)
+    return real

@@ -1,0 +1,324 @@
+"""An eager call whose saved tensors can be dropped one by one, and replayed."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._step.blocks.mix import EagerCosts
+from .call_inputs import Input, is_weight, version_of
+from .kept_call import GRADIENT_COPIES, KeptCall, Saved
+from .replay_times import replay_times
+from .replaying import rebuildable, Replay
+from .rereads import changed_error, Rereads
+from .tape import is_plain, NotDense, Tape
+from .values import seen_as, Value
+from .verdicts import fault_of, GATHERED, judge
+
+
+# A replay is as low as a checkpoint if it must keep no more than this share.
+_NEGLIGIBLE = 1 / 256
+# In an unknown pass, the limit is checked each time that a call saves this share of it.
+_CHECKED_SHARE = 1 / 32
+_MOST_TIMES_CACHED = 256
+# With more steps, the objects of a graph and its tape blur the CPU's count of tensors.
+_LONG_TAPE = 250
+
+
+class TapedCall(KeptCall):
+    def open(self, given: Sequence[Tensor] = ()) -> None:
+        super().open()
+        self._lost: set[Input] | None = None  # as when it was last sorted out
+        self.tape: Any = Tape(self.kind.facts)
+        self._holders: dict[Value, list[weakref.ref[Saved]]] = {}
+        self._droppable: set[Value] = set()
+        self._gone: set[Value] = set()
+        self._pinned: dict[Value, tuple[Tensor, int]] | None = None
+        self._rereads: Rereads | None = None
+        self._held = self._checked = 0
+        self._interval = int(self.scheduler.watch.limit * _CHECKED_SHARE)
+        self.tape.start()
+
+    def pack(self, tensor: Tensor) -> Saved:
+        saved, tape = KeptCall.pack(self, tensor), self.tape
+        if not (tape.is_on and (type(tensor) is Tensor or is_plain(tensor))):
+            return saved
+        try:
+            saved.view = view = tape.view_of(tensor)
+        except NotDense:
+            return saved
+        if type(source := view[0]) is Input:
+            source.is_saved = True
+        elif (holders := self._holders.get(source)) is not None:
+            holders.append(self._saved[-1])
+        else:
+            self._holders[source] = [self._saved[-1]]
+            self._held += source.bytes
+            if self._held > self._checked + self._interval:
+                self._checked = self._held
+                self.scheduler.be_cautious(GRADIENT_COPIES * source.bytes)
+        return saved
+
+    @property
+    def tensors_saved(self) -> float:
+        """In copies of the largest."""
+        return self.held / max((each.bytes for each in self._holders), default=1)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._saved or self.tape.values)
+
+    def stop_taping(self, cause: str) -> None:
+        if self.tape.is_on and self.tape.is_on_top:
+            self.tape.stop()
+            self.kind.bar_replays(cause)
+
+    def close(self) -> bool:
+        tape, kind = self.tape, self.kind
+        tape.stop()
+        if self.is_empty and not (tape.writes_to_inputs or tape.has_collectives):
+            self.remove_hooks()
+            return False
+        is_held = super().close()
+        with torch._C.DisableTorchFunction():
+            for each in tape.inputs:
+                each.let_go_of_the_graph()
+            judge(kind, tape, self.is_trial)
+            self._sort_out()
+        if heap := self.scheduler.watch.heap:
+            heap.has_long_tapes |= len(tape.steps) > _LONG_TAPE
+        self._largest = max((each.bytes for each in self._holders), default=0)
+        kind.forward_estimate = self.held + GRADIENT_COPIES * self._largest
+        kind.least_need = kind.forward_estimate - self._largest
+        if self._droppable:
+            self.is_proven = kind.proven.issuperset(s.facts for s in tape.steps)
+            # A checkpoint would read the changed inputs too.
+            if self.is_trial or not self.trusts_inputs:
+                self._rereads = Rereads(self.scheduler, tape.inputs)
+        return is_held
+
+    def offers(self) -> Iterator[tuple[int, float, Any]]:
+        if self._droppable and not self.is_proven:
+            self._prove()
+        if self._droppable and self._pinned is None:
+            with torch._C.DisableTorchFunction():
+                self._sort_out()
+        if not self._droppable:
+            yield from super().offers()
+            return
+        for value, time in zip(self._holders, self._times()):
+            if value in self._droppable and value.bytes and value not in self._gone:
+                yield value.bytes, time, weakref.ref(value)
+
+    def drop(self, tokens: Sequence[Any]) -> bool:
+        if not self._droppable:
+            return super().drop(tokens)
+        if self._pinned is None and not self._prepare():
+            return False
+        size = 0
+        for value in (token() for token in tokens):
+            self._gone.add(value)
+            size += value.bytes
+            for known in self._holders[value]:
+                if (saved := known()) is not None:
+                    saved.holder, saved.tensor = saved.tensor.device, None
+        self._note_dropped(size)
+        return True
+
+    def hand_over(self) -> None:
+        super().hand_over()
+        if self.is_handed_over and self._is_closed:
+            self._forget_the_forward()
+
+    def before_weights_change(self, weights: set[int]) -> None:
+        # Under autocast, autograd saves a cast, and the script may update the weight.
+        if self._gone and not self.trusts_inputs:
+            unsaved = (
+                e.tensor for e in self.tape.inputs if not (e.is_saved or e.is_copy)
+            )
+            if any(id(t) in weights or id(t._base) in weights for t in unsaved):
+                self.restore()
+                self._forget_the_forward()
+
+    def begin_backward(self) -> None:
+        if self.is_trial and self._rereads is not None:
+            unsaved = (e for e in self.tape.inputs if e.is_weight and not e.is_copy)
+            if any(e.was_written for e in unsaved) or self._rereads.have_changed():
+                self.kind.bar_compiling(
+                    "its weights or inputs change before the backward"
+                )
+        super().begin_backward()
+
+    def restore(self) -> None:
+        if not self._gone:
+            return
+        with torch._C.DisableTorchFunction():
+            wanted = {each for each in self._gone if self._holder_of(each)}
+            replay = Replay(wanted, self._kept())
+            changed = [e for e in replay.inputs if e.was_written or e.is_freed]
+            if changed or not replay.is_possible:
+                return self._give_up(changed)
+            for each in replay.inputs:
+                each.follow_a_swap()
+            if self._rereads is not None and not self.trusts_inputs:
+                self._rereads.check(replay.inputs, self.kind, self.block)
+        replay.run(self._put_back)
+        self._held, self.dropped, self._gone = self.held + self.dropped, 0, set()
+
+    def tensor_for(self, saved: Saved) -> Tensor:
+        if saved.tensor is None:
+            self.restore()
+        if saved.tensor is not None and saved.tensor._version == saved.version:
+            return saved.tensor
+        return super().tensor_for(saved)
+
+    def _sort_out(self) -> None:
+        """Find what can be dropped, and give way to a checkpoint that is lower."""
+        tape, kind = self.tape, self.kind
+        lost = {each for each in tape.inputs if each.was_written}
+        if lost == self._lost and not (kind.why_not_replayed or kind.why_left_alone):
+            return
+        self._lost = lost
+        held = [
+            each for each in self._holders if each.is_last and self._holder_of(each)
+        ]
+        if tape.opaque or lost:
+            self._droppable = rebuildable(held, tape.steps, lost)
+        else:
+            self._droppable = set(held)
+        if self.checkpoint is not None:
+            unseen = (
+                s.tensor
+                for s in self._living()
+                if s.view is None and s.tensor is not None
+            )
+            must_keep = sum(
+                each.numel() * each.itemsize for each in unseen if not is_weight(each)
+            )
+            must_keep += sum(
+                e.bytes
+                for e in self._holders
+                if e not in self._droppable and self._holder_of(e)
+            )
+            if must_keep > _NEGLIGIBLE * self.held:
+                kind.bar_replays(
+                    f"it runs {tape.opaque or 'an op that writes in place'}"
+                )
+        # Replays hold the call's inputs, where autograd may have held none of them.
+        price = sum(e.bytes for e in tape.inputs if e.is_activation and not e.is_saved)
+        gain = sum(each.bytes for each in self._droppable)
+        if kind.why_not_replayed or gain <= (0 if self.checkpoint else price):
+            self._forget_the_forward()
+        if kind.why_left_alone:
+            self.hand_over()
+
+    def _times(self) -> list[float]:
+        """Calls with equal counts and bytes are taken to be alike."""
+        kind, saved = self.kind, self.held + self.dropped
+        key = len(self.tape.steps), len(self._holders), saved
+        if (times := kind.times.get(key)) is None:
+            if len(kind.times) > _MOST_TIMES_CACHED:
+                kind.times.clear()
+            on_gpu = self.scheduler.device.type != "cpu"
+            times = kind.times[key] = replay_times(self._holders, on_gpu)
+            kind.time_per_byte = sum(times) / max(saved, 1)
+            items = [
+                (v.bytes, time) for v, time in zip(self._holders, times) if v.bytes
+            ]
+            kind.eager_costs = EagerCosts(items, len(self.tape.steps))
+        return times
+
+    def _prepare(self) -> bool:
+        """Secure what a replay starts from. Return False if the offers have changed."""
+        before = self._droppable
+        with torch._C.DisableTorchFunction():
+            if self.checkpoint is not None and any(
+                e.was_swapped for e in self.tape.inputs
+            ):
+                self.kind.leave_alone(GATHERED)
+            if self.kind.why_left_alone or any(e.was_written for e in self.tape.inputs):
+                self._sort_out()
+            if self._droppable != before:
+                return False
+            kept = self._kept().items() if len(before) < len(self._holders) else ()
+            self._pinned = {v: (t, version_of(t)) for v, t in kept if v not in before}
+            if not self.trusts_inputs:
+                for each in self.tape.inputs:
+                    if each.is_at_risk and not (each.was_written or each.is_freed):
+                        each.keep_a_copy(self.scheduler.copies)
+        return True
+
+    def _prove(self) -> None:
+        """Replay all once, while the saved tensors are there to compare with."""
+        kind, steps = self.kind, self.tape.steps
+        if kind.why_not_replayed or kind.proven.issuperset(s.facts for s in steps):
+            self.is_proven = True
+            return
+        with torch._C.DisableTorchFunction():
+            self._sort_out()
+            kept = self._kept()
+            wanted = {each for each in self._droppable if each in kept}
+            replay = Replay(wanted, {v: t for v, t in kept.items() if v not in wanted})
+            if not replay.is_possible or any(
+                e.is_freed or e.was_swapped for e in replay.inputs
+            ):
+                return self._forget_the_forward()
+            if self._rereads is not None and self._rereads.have_changed():
+                return self._forget_the_forward()
+
+        saved = {each: (kept[each], self._holder_of(each)) for each in wanted}
+        if fault := fault_of(replay, saved):
+            kind.bar_replays(fault)
+        self.is_proven = True
+        if kind.why_not_replayed:
+            self._forget_the_forward()
+        else:
+            kind.proven.update(each.facts for each in steps)
+
+    def _holder_of(self, value: Value) -> Saved | None:
+        for known in self._holders[value]:
+            if (saved := known()) is not None:
+                return saved
+        return None
+
+    def _kept(self) -> dict[Value, Tensor]:
+        """Return the saved values that are there, as they were."""
+        pinned = (self._pinned or {}).items()
+        kept = {v: tensor for v, (tensor, was) in pinned if version_of(tensor) == was}
+        for value in self._holders:
+            if value.is_last and value not in self._gone:
+                saved = self._holder_of(value)
+                if saved is None or saved.tensor._version != saved.version:
+                    continue
+                # A hook may give a weight other data.
+                if saved.tensor.untyped_storage() is value.storage():
+                    kept[value] = saved.tensor
+        return kept
+
+    def _put_back(self, value: Value, made: Tensor) -> Tensor:
+        for known in self._holders[value]:
+            if (saved := known()) is not None:
+                saved.tensor = tensor = seen_as(made, saved.view)
+                saved.version = tensor._version
+        value.storage = weakref.ref(made.untyped_storage())
+        return made
+
+    def _give_up(self, changed: list[Input]) -> None:
+        if self.checkpoint is not None:
+            return self.hand_over()
+        tensor = changed[0].tensor if changed else None
+        raise changed_error(
+            self.kind, self.block, tensor, () if tensor is None else tensor.shape
+        )
+
+    def _forget_the_forward(self) -> None:
+        """Free the inputs, which the steps hold."""
+        if self.tape.steps or self.tape.inputs:
+            for each in self.tape.inputs:
+                each.tensor = None
+            self.tape = Tape(self.kind.facts)
+        self._droppable, self._gone = set(), set()
+        self._pinned = self._rereads = None
+        self.is_proven = True

@@ -1,0 +1,65 @@
+"""What a tape is made of: the contents of storages, and the steps that compute them."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .op_facts import OpFacts
+
+
+class Value:
+    """One storage's contents, from one write to the next.
+
+    With no ``step``, it cannot be made again.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "bytes",
+        "is_blank",
+        "is_last",
+        "place",
+        "step",
+        "storage",
+    )
+
+    def __init__(
+        self, storage: UntypedStorage, step: "Step | None", place: Any
+    ) -> None:
+        self.storage, self.bytes = weakref.ref(storage), storage.nbytes()
+        # The position among the step's results, or the value that it overwrites.
+        self.step, self.place = step, place
+        self.is_last = True  # the storage still has these contents
+        self.is_blank = False  # it is allocated, and no op has filled it
+
+
+# A tensor in a value or an input: that, the dtype, shape, strides and offset. It is a
+# plain tuple, for speed. The dispatcher's own sequences are lists.
+View = tuple[Any, torch.dtype, torch.Size, tuple[int, ...], Any]
+
+
+class Step:
+    """One op, with a ``View`` for each tensor among its arguments."""
+
+    __slots__ = ("args", "draw", "facts", "has_grad", "index", "kwargs", "reads")
+
+    facts: OpFacts
+    index: int
+    args: list[Any]
+    kwargs: dict[str, Any] | None
+    reads: list[Any]  # values and inputs
+    has_grad: bool  # a few kernels return more in grad mode
+    draw: Any
+
+
+def seen_as(base: Tensor, view: View, shift: int = 0) -> Tensor:
+    """Return the view of ``base``'s storage, in which it lies ``shift`` bytes lower."""
+    _, dtype, shape, strides, offset = view
+    if shift:
+        offset -= shift // dtype.itemsize
+    if base.dtype is dtype:
+        return base.as_strided(shape, strides, offset)
+    empty = torch.empty(0, dtype=dtype, device=base.device)
+    return empty.set_(base.untyped_storage(), offset, shape, strides)

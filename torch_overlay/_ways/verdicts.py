@@ -1,0 +1,74 @@
+"""What a tape shows of its kind: whether to replay, compile or leave it alone."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .kind import Kind
+from .replaying import Replay
+from .tape import Tape
+from .values import seen_as, Value
+
+
+# A graph of more ops, as from a loop over tokens, takes minutes to compile.
+_MOST_COMPILED_STEPS = 1000
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+GATHERED = "hooks gather and free its weights"
+
+
+def judge(kind: Kind, tape: Tape, is_trial: bool) -> None:
+    """Call it as the forward ends. A trial is of whether the kind can be compiled."""
+    if tape.has_collectives:
+        kind.leave_alone("it exchanges tensors with other ranks")
+    elif tape.opaque and has_ranks():
+        kind.leave_alone(f"it runs {tape.opaque}, which may wait for other ranks")
+    if any(e.is_weight and (e.is_freed or e.was_swapped) for e in tape.inputs):
+        kind.leave_alone(GATHERED)
+        kind.bar_replays(GATHERED)
+    if tape.is_impure:
+        kind.bar_compiling(f"it runs {tape.opaque}")
+    if tape.writes_to_inputs:
+        kind.bar_compiling("it writes to an input or a buffer")
+    if len(tape.steps) > _MOST_COMPILED_STEPS:
+        kind.bar_compiling(f"its {len(tape.steps)} ops would take minutes to compile")
+    if is_trial:
+        unsaved = any(not (each.is_saved or each.is_weight) for each in tape.inputs)
+        kind.reads_unsaved = kind.reads_unsaved or unsaved
+
+
+def has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def fault_of(replay: Replay, saved: Mapping[Value, tuple[Tensor, Any]]) -> str:
+    """Run the replay, and say how it differs from the forward, if it does.
+
+    Each value comes with its tensor, and with what autograd holds of it.
+    """
+    faults = []
+
+    def compare(value: Value, made: Tensor) -> Tensor:
+        kept, holder = saved[value]
+        # Later results, such as attention's seed, may have bytes that are unset.
+        is_first = type(value.place) is not int or value.place == 0
+        if is_first and not _same_bits(seen_as(made, holder.view), holder.tensor):
+            assert value.step is not None
+            faults.append(f"a replay of its {value.step.facts.name} gave other values")
+        return kept
+
+    try:
+        replay.run(compare)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        return f"a replay raised {str(error).splitlines()[0]:.200}"
+    return faults[0] if faults else ""
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    if (integer := _INTEGERS.get(first.itemsize)) is None:
+        return torch.equal(first, second)
+    return torch.equal(first.view(integer), second.view(integer))
