@@ -62,7 +62,7 @@ PLAIN = [
 UNUSUAL = [
     *(counted, kept_aside, with_a_buffer, selected, hooked),
     lambda b, x, y: x * torch.rand(x.shape, generator=b.generator),
-    lambda b, x, y: x + torch.randn_like(x) * y,
+    lambda b, x, y: x + torch.randn(x.shape) * y,
     lambda b, x, y: x.roll(random.randint(0, 3), 0),
     lambda b, x, y: b.norm(x),
     lambda b, x, y: checkpoint(lambda z: b.first(z).sin(), x, use_reentrant=False),
@@ -153,7 +153,6 @@ def tolerances(options):
 def drops_at_random(monkeypatch):
     """Any subset of what is offered may be dropped, at any chance to."""
     rng = random.Random(0)
-    monkeypatch.setattr(Scheduler, "is_ample", lambda *_: False)
 
     def make_room(self, need, caution=0):
         self._list_all()

@@ -46,8 +46,9 @@ def compile_block(
     with _as_eager_does():
         plan = plan_from(first, functools.partial(backend, module, inputs))
 
-    is_random = plan.footprint is not None and not plan.footprint.runs_alike_uncompiled
-    if is_random and run.shares_its_generator:
+    if plan.footprint is None:  # 2.6 wraps a backend twice, and this is the outer call
+        return plan.function
+    if not plan.footprint.runs_alike_uncompiled and run.shares_its_generator:
         raise CannotCompile("it draws random numbers, and so may other threads")
 
     def compile(request: Request) -> Plan:

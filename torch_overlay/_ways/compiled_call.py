@@ -37,6 +37,10 @@ class CompiledCall(KeptCall):
         scheduler, kind, footprint = self.scheduler, self.kind, plan.footprint
         self.way, self._values, self._traced = plan, values, traced
         self._held = footprint.held(values)
+        if not kind.saved_per_element:
+            kind.saved_per_element = footprint.held_by_default(values) / max(
+                self.sizes[0], 1
+            )
         scheduler.before_forward(
             kind, plan, self.sizes, footprint.peak("forward", values)
         )
@@ -82,9 +86,8 @@ class CompiledCall(KeptCall):
 
     @property
     def most_held(self) -> int:
-        return max(
-            self.way.footprint.held_by_default(self._values), self.held + self.dropped
-        )
+        usual = int(self.kind.saved_per_element * self.sizes[0])
+        return max(usual, self.held + self.dropped)
 
     def offers(self) -> Iterator[tuple[int, float, Any]]:
         if self.held and self._inputs:

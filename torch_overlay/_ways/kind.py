@@ -24,6 +24,7 @@ class Kind:
     compiled_calls: int = 0
     late_uses: int = 0  # backwards of compiled calls that ran eagerly
     forward_estimate: int = 0  # from its latest call
+    saved_per_element: float = 0  # of its inputs, by a call that recomputes nothing
     least_need: int = 0  # of its latest eager call, if nothing else were held
     # As it was found, before compiles started threads of their own.
     met_other_threads: bool = field(default_factory=other_threads_may_draw)

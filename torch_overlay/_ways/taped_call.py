@@ -91,6 +91,7 @@ class TapedCall(KeptCall):
             heap.has_long_tapes |= len(tape.steps) > _LONG_TAPE
         self._largest = max((each.bytes for each in self._holders), default=0)
         kind.forward_estimate = self.held + GRADIENT_COPIES * self._largest
+        kind.saved_per_element = self.most_held / max(self.sizes[0], 1)
         kind.least_need = kind.forward_estimate - self._largest
         if self._droppable:
             self.is_proven = kind.proven.issuperset(s.facts for s in tape.steps)

@@ -44,10 +44,8 @@ class EagerRun:
 
     def __enter__(self) -> "EagerRun":
         self.outer: EagerRun | None = state.run.get()
-        self._scheduler.begin(self.kind, self.sizes)
-        self._is_ample = not self.is_trial and self._scheduler.is_ample(
-            self.kind, self.sizes
-        )
+        current = self._scheduler.begin(self.kind, self.sizes)
+        self._is_ample = bool(current.ample_until) and not self.is_trial
         self._announce()
         self._open()
         state.run.set(self)

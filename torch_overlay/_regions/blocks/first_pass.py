@@ -13,6 +13,7 @@ from ..._ways.kind import Kind
 
 # An unseen block is taken to need this many copies of its linear layers' operands.
 _OPERAND_COPIES = 3
+_NARROWING = 8
 
 
 def eager_cannot_fit(
@@ -33,18 +34,23 @@ def eager_cannot_fit(
     if kind.least_need:
         return room < inputs + kind.least_need
     # The first call may be eager if it fits alone. Its backward is the last.
-    widths = sum(map(_widths_of, block.modules()))
+    # An adapter shares its operands with the layer beside it.
+    layers = filter(None, map(_widths_of, block.modules()))
+    widths = sum(
+        sum(each) for each in layers if _NARROWING * min(each) > stream.shape[-1]
+    )
     operands = stream.nbytes // max(stream.shape[-1], 1) * widths
     return room < _OPERAND_COPIES * operands + count * trained_bytes(block)
 
 
-def _widths_of(module: nn.Module) -> int:
+def _widths_of(module: nn.Module) -> tuple[int, ...]:
     """A quantized layer's weight is packed, so its shape says nothing."""
     if isinstance(module, nn.Linear):
-        return module.in_features + module.out_features
+        return module.in_features, module.out_features
     weight = module._parameters.get("weight")
-    is_table = weight is None or weight.dim() != 2 or isinstance(module, nn.Embedding)
-    return 0 if weight is None or is_table else sum(weight.shape)
+    if weight is None or weight.dim() != 2 or isinstance(module, nn.Embedding):
+        return ()
+    return weight.shape
 
 
 def trained_bytes(block: nn.Module) -> int:

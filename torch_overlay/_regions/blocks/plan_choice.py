@@ -12,9 +12,9 @@ from torch import nn
 
 from ..._core.policy.requests import Frugal, Request, Room, Share
 from ..._core.prediction.footprint import Values
-from ..._step.blocks.mix import compiled_calls
+from ..._step.blocks.mix import compiled_calls, EagerCosts
 from ..._step.blocks.needs import Sizes
-from ..._step.blocks.rooms import Fit
+from ..._step.blocks.rooms import EAGER_OVER_SAVED, Fit
 from ..._step.blocks.scheduler import Scheduler
 from ..._step.graphs import CannotAdd, Plan
 from ..._ways.compiled_call import CompiledCall
@@ -28,8 +28,6 @@ _MOST_PLANS = 4
 _PASSES_FOR_A_QUICKER_PLAN = 3
 # Up to this share of a pass's calls may have to run twice, before eager is quicker.
 _MOST_RERUN = 1 / 4
-# An eager call's peak, in what PyTorch's default plan saves.
-_EAGER_OVER_SAVED = 1.25
 # Gradients are accumulated for at most this many passes, before the state is made.
 _MOST_PASSES_WITHOUT_AN_UPDATE = 256
 
@@ -118,8 +116,11 @@ class CompiledRun:
         kind, decided, fit = self._kind, self._decided, self._fit
         if (left := decided.get((kind, plan))) is None:
             count, footprint = None, plan.footprint
-            if isinstance(fit, Fit) and kind.eager_costs and not footprint.is_default:
-                costs = footprint.held(values), footprint.time(values), kind.eager_costs
+            if isinstance(fit, Fit) and not footprint.is_default:
+                eager = kind.eager_costs or EagerCosts.usual(
+                    footprint.forward_time(values)
+                )
+                costs = footprint.held(values), footprint.time(values), eager
                 on_gpu = self._scheduler.device.type != "cpu"
                 count = compiled_calls(fit, *costs, self.fuses, on_gpu)
             left = math.inf if count is None else count
@@ -157,7 +158,8 @@ class CompiledRun:
             )
         elif not plan.footprint.is_default and _has_room_for_more(plan, wanted):
             traced.wanted[wanted] += 1
-            if traced.wanted[wanted] >= _PASSES_FOR_A_QUICKER_PLAN:
+            is_first = len(traced.plans) == 1 and isinstance(plan.request, Frugal)
+            if is_first or traced.wanted[wanted] >= _PASSES_FOR_A_QUICKER_PLAN:
                 self._add(traced, wanted)
         if plan := best() or best(1 - _MOST_RERUN):
             return plan
@@ -170,13 +172,13 @@ class CompiledRun:
         args: Sequence[Any],
         eager_peak: float,
     ) -> Plan:
-        """``eager_peak`` is infinite if it was never measured."""
+        """``eager_peak`` is infinite if no pass has been measured."""
         plans = (p for p in traced.plans if not p.accepts or p.accepts(args))
         lowest = min(plans, key=lambda p: _peak(p, values), default=None)
         if lowest is not None and eager_peak == math.inf:
             unplanned = traced.plans[0].footprint.held_by_default(values)
             eager_peak = (
-                self._kind.least_need or _EAGER_OVER_SAVED * unplanned or math.inf
+                self._kind.least_need or EAGER_OVER_SAVED * unplanned or math.inf
             )
         if lowest is None or _peak(lowest, values) >= eager_peak:
             cause = "eager calls take less memory, and the limit needs that"

@@ -1,5 +1,6 @@
 """Telling tensors from the rest of the CPU's heap, whose size is quick to read."""
 
+import gc
 from typing import Any
 
 import torch
@@ -8,13 +9,13 @@ from ..measure.gauges import CpuGauge
 from .needs import Needs, Sizes
 
 
-_LEAST_NOISE = 2**16  # bytes
+_LEAST_NOISE = 2**18  # bytes
 _LEVELS_KEPT = 4
 
 
 class Heap:
     def __init__(self, gauge: CpuGauge, slack: int) -> None:
-        self._gauge, self._noise = gauge, max(slack, _LEAST_NOISE)
+        self._gauge, self._slack = gauge, slack
         self.has_long_tapes = False
         self.left = Needs()  # by each part of a pass, beyond what calls hold
         self._levels: list[int] = []  # of the tensor bytes, as passes began
@@ -28,8 +29,9 @@ class Heap:
         return self.has_long_tapes or torch.autograd.profiler._is_profiler_enabled
 
     def has_moved(self) -> bool:
-        now, noise = self._gauge.estimate(), self._noise
-        return not any(-noise <= now - each <= 4 * noise for each in self._levels)
+        """Counting too much only recomputes more, so more of that is tolerated."""
+        now, most = self._gauge.estimate(), max(4 * self._slack, _LEAST_NOISE)
+        return not any(-self._slack <= now - each <= most for each in self._levels)
 
     def settle(self, may_count: bool) -> None:
         """Counting tensors is slow. Without it, they are taken not to have shrunk."""
@@ -38,6 +40,12 @@ class Heap:
             self.note_level()
         elif self._levels and self._gauge.count() < min(self._levels):
             self._gauge.calibrate(min(self._levels))
+
+    def compiled(self, live: int) -> None:
+        """``live`` is from before it. Some of its garbage is freed only later."""
+        gc.collect()
+        self._gauge.calibrate(live)
+        self._correct(live + _LEAST_NOISE)
 
     def note_level(self) -> None:
         self._levels = [*self._levels, self._gauge.count()][-_LEVELS_KEPT:]

@@ -18,6 +18,11 @@ class EagerCosts(NamedTuple):
     items: list[tuple[int, float]]  # each saved value's bytes, and its time to replay
     ops: int
 
+    @classmethod
+    def usual(cls, forward_time: float) -> "EagerCosts":
+        """Return a transformer layer's: half of its bytes are from element-wise ops."""
+        return cls([(1, 0.1 * forward_time), (1, 0.9 * forward_time)], 40)
+
     def replay_time(self, saved: int, room: float) -> float:
         """Return the time of a call that saves these bytes, and has this room."""
         scale = saved / max(sum(size for size, _ in self.items), 1)

@@ -9,6 +9,8 @@ from ..budget.shares import Demand, divide, rooms_of
 from .needs import growth, Sizes
 
 
+# An eager call's peak over what it saves, until one is measured.
+EAGER_OVER_SAVED = 1.25
 _MOST_PASSES, _MOST_FITS = 16, 4096
 
 
@@ -70,13 +72,16 @@ class Rooms:
             )
             for each in moments
         ]
-        caps = dict(divide(demands, dict.fromkeys(most, 0), most, most))
         keeps_all = all(each.left(most) >= 0 for each in demands)
-        if keeps_all:
-            caps[kind] = free  # a compiled graph may save more than eager does
+        # A compiled graph may save more than eager does.
+        wanted = most | {kind: free} if keeps_all else most
+        caps = divide(demands, dict.fromkeys(most, 0), most, wanted)
         # The last backward includes the embedding's.
         eager = (each for each in own[:-1] or own if each.is_eager)
-        peak = max((m.at_peak - m.at_start + m.saved for m in eager), default=math.inf)
+        peak = max(
+            (m.at_peak - m.at_start + m.saved for m in eager),
+            default=EAGER_OVER_SAVED * most[kind] / scale,
+        )
         return Fit(
             tuple(rooms_of(kind, demands, caps)), keeps_all, most[kind], peak * scale
         )

@@ -34,6 +34,7 @@ _CAUTION, _CAUTION_WITH_CHECKPOINTS = 1, 3
 _AMPLE = 2
 # Sizes that depend on data, such as an expert's, vary from pass to pass.
 _VARIATION = 1 / 32
+_DOUBT = 1.1  # of an estimate
 
 
 class Call(Protocol):
@@ -73,7 +74,8 @@ class _Pass:
     first: tuple[Hashable, Sizes]  # its first call's kind and sizes
     sizes: Sizes  # of its latest call
     start: int  # the live bytes
-    ample_until: float = 0  # live bytes, if nothing is expected to be dropped
+    # Up to these live bytes, a call may keep what it saves with no way to drop it.
+    ample_until: float = 0
     caution: int = _CAUTION
     is_known: bool = True  # all its parts so far were measured
     is_over: bool = False  # so the next forward begins another
@@ -106,20 +108,15 @@ class Scheduler:
         current = self.current
         assert current is not None
         current.sizes = sizes
+        if current.ample_until:
+            need = self.watch.needs.bound(Part("forward", kind), sizes)
+            if self.watch.live() + need > current.ample_until:
+                current.ample_until = 0
         return current
 
     def note_checkpoint(self) -> None:
         if self.current is not None:
             self.current.caution = _CAUTION_WITH_CHECKPOINTS
-
-    def is_ample(self, kind: Hashable, sizes: Sizes) -> bool:
-        """Say whether a call may keep what it saves, with no way to drop it."""
-        if self.current is None or not self.current.ample_until:
-            return False
-        need = self.watch.needs.bound(Part("forward", kind), sizes)
-        if self.watch.live() + need > self.current.ample_until:
-            self.current.ample_until = 0
-        return bool(self.current.ample_until)
 
     def fit(self, kind: Hashable) -> Fit | None:
         """Return the room that this pass has for the kind's compiled calls."""
@@ -266,7 +263,7 @@ class Scheduler:
         is_known = need.is_bound or (part.phase != "between" and part.way is not None)
         current.is_known &= is_known
         self.watch.note_use(need)
-        rise = need.bytes if need.is_bound else max(need.bytes, estimate)
+        rise = need.bytes if need.is_bound else max(need.bytes, int(estimate * _DOUBT))
         rise = max(rise + rebuilt, least)
         if self.watch.is_measuring:
             self.watch.mark(

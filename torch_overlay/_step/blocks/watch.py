@@ -159,8 +159,8 @@ class Watch:
         return None if self.heap is None else self.live()
 
     def compiled(self, live: int | None) -> None:
-        if isinstance(self._gauge, CpuGauge) and live is not None:
-            self._gauge.calibrate(live)
+        if self.heap is not None and live is not None:
+            self.heap.compiled(live)
         if self._measured is not None:
             self._measured.has_compiled = True
         self.is_due, self._credit = True, min(self._credit + 2, _MOST_CREDIT)

@@ -1,0 +1,216 @@
+"""Scripts that compile nothing, with every tensor byte counted from their first step.
+
+Each returns its highest peak over the limit.
+"""
+
+import functools
+import json
+import sys
+import warnings
+
+from benchmarks.tensor_bytes import start_afresh, take_peak
+from uses import Block, each_checkpointed, in_turn, Stack
+
+import torch
+import torch.nn.functional as F
+import torch_overlay
+from torch import nn
+from torch.utils import checkpoint as stock
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+
+
+ROWS, WIDTH = 2048, 32
+
+
+def one_batch(model, step):
+    return model(torch.randn(ROWS, WIDTH)).square().mean()
+
+
+def peak_of(make, loss=one_batch, steps=4):
+    torch.manual_seed(0)
+    model = make()
+    optimizer = torch.optim.AdamW(model.parameters())
+    start_afresh()
+    for step in range(steps):
+        loss(model, step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return take_peak()
+
+
+def under(limit, make, *how):
+    with torch_overlay.applied(memory_limit=limit, compile=BACKEND):
+        return peak_of(make, *how) / limit
+
+
+def stack(block=Block, run=in_turn, depth=12):
+    return functools.partial(Stack, block, depth, WIDTH, run)
+
+
+def at_its_own_peak(make, *how):
+    return under(peak_of(make, *how), make, *how)
+
+
+def each_block():
+    return at_its_own_peak(stack(run=each_checkpointed))
+
+
+def reentrant():
+    def run(blocks, x):
+        for block in blocks:
+            x = checkpoint(block, x, use_reentrant=True)
+        return x
+
+    return at_its_own_peak(stack(run=run))
+
+
+def part_of_a_block():
+    class Tiled(Block):
+        def forward(self, x):
+            tiles = (checkpoint(self.mlp, t, use_reentrant=False) for t in x.chunk(8))
+            return x + torch.cat(list(tiles))
+
+    return at_its_own_peak(stack(Tiled))
+
+
+def several_blocks():
+    run = lambda b, x: checkpoint_sequential(b, 6, x, use_reentrant=False)  # noqa: E731
+    return at_its_own_peak(stack(run=run, depth=24))
+
+
+def a_block_and_other_work():
+    def both(block, x):
+        return block(x.repeat(1, 4).tanh()[:, :WIDTH])
+
+    def run(blocks, x):
+        for block in blocks:
+            x = checkpoint(lambda x, b=block: both(b, x), x, use_reentrant=False)
+        return x
+
+    return at_its_own_peak(stack(run=run))
+
+
+def nested():
+    def run(blocks, x):
+        for start in range(0, len(blocks), 6):
+            some = functools.partial(each_checkpointed, blocks[start : start + 6])
+            x = checkpoint(some, x, use_reentrant=False)
+        return x
+
+    return at_its_own_peak(stack(run=run, depth=36))
+
+
+def selective():
+    def run(blocks, x):
+        contexts = functools.partial(stock.create_selective_checkpoint_contexts, [])
+        for block in blocks:
+            x = checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+        return x
+
+    return at_its_own_peak(stack(run=run))
+
+
+def hooks_inside():
+    def make():
+        model = stack(run=each_checkpointed)()
+        for block in model.blocks:
+            nn.utils.weight_norm(block.up)
+        return model
+
+    return at_its_own_peak(make)
+
+
+def an_unseen_kernel():
+    class Kernel(Block):
+        def forward(self, x):
+            (wide := self.up(x)).data_ptr()
+            return x + self.down(wide.tanh())
+
+    return at_its_own_peak(stack(Kernel, each_checkpointed))
+
+
+def offloaded():
+    """NumPy's memory, which is not counted, stands for the host's."""
+
+    def run(blocks, x):
+        to_host = lambda t: t.detach().numpy().copy()  # noqa: E731
+        with torch.autograd.graph.saved_tensors_hooks(to_host, torch.tensor):
+            return each_checkpointed(blocks, x)
+
+    return at_its_own_peak(stack(run=run))
+
+
+def gathered_weights():
+    """Hooks fill each layer's weight from the host, and empty it again."""
+
+    def make():
+        model = Stack(Block, 12, 256, each_checkpointed)
+        for layer in (m for m in model.blocks.modules() if isinstance(m, nn.Linear)):
+            layer.shard = layer.weight.detach().numpy().copy()
+            layer.weight.requires_grad_(False).data = torch.empty(0)
+            layer.register_forward_pre_hook(gather)
+            layer.register_forward_hook(release)
+        return model
+
+    def gather(layer, args):
+        layer.weight.data = torch.tensor(layer.shard)
+
+    def release(layer, args, result):
+        layer.weight.data = torch.empty(0)
+
+    return at_its_own_peak(make, lambda m, _: m(torch.randn(256, 256)).square().mean())
+
+
+def logits_that_are_read():
+    """The script's peak is in its loss, which the first pass has yet to see."""
+
+    def make():
+        return nn.Sequential(
+            stack(run=each_checkpointed, depth=4)(), nn.Linear(WIDTH, 2048)
+        )
+
+    def loss(model, step):
+        logits = model(torch.randn(ROWS, WIDTH)).flip(0)
+        return F.cross_entropy(logits, torch.zeros(ROWS).long())
+
+    return at_its_own_peak(make, loss)
+
+
+def after_light_steps(heavy):
+    """The limit is a third of the way from checkpointing the heavy step to none."""
+
+    def loss(model, step):
+        light = lambda: model(torch.randn(ROWS // 2, WIDTH)).square().mean()  # noqa: E731
+        return heavy(model) if step == 4 else light()
+
+    low, high = (peak_of(stack(run=r), loss, 5) for r in (each_checkpointed, in_turn))
+    return under((2 * low + high) // 3, stack(), loss, 6)
+
+
+def a_longer_batch():
+    return after_light_steps(lambda m: m(torch.randn(4 * ROWS, WIDTH)).square().mean())
+
+
+def more_forwards():
+    batches = lambda: torch.randn(6, ROWS // 2, WIDTH)  # noqa: E731
+    return after_light_steps(lambda m: sum(m(x).square().mean() for x in batches()))
+
+
+def a_retained_graph():
+    def twice(model):
+        (loss := one_batch(model, 0)).backward(retain_graph=True)
+        return loss
+
+    return after_light_steps(twice)
+
+
+CASES = [
+    *(each_block, reentrant, part_of_a_block, several_blocks, a_block_and_other_work),
+    *(nested, selective, hooks_inside, an_unseen_kernel, offloaded, gathered_weights),
+    *(logits_that_are_read, a_longer_batch, more_forwards, a_retained_graph),
+]
+
+if __name__ == "__main__":
+    BACKEND = sys.argv[1]
+    warnings.simplefilter("ignore")
+    print(json.dumps({case.__name__: case() for case in CASES}))
