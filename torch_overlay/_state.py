@@ -1,5 +1,6 @@
 """Everything in the package that changes while it runs. Importing it needs no torch."""
 
+import itertools
 import logging
 import threading
 import warnings
@@ -99,6 +100,7 @@ class State:
         self.run: ContextVar[Any] = ContextVar("run", default=None)
         self.skips_a_checkpoint = ContextVar("skips_a_checkpoint", default=False)
         self.saved_hooks: ContextVar[Any] = ContextVar("saved_hooks", default=())
+        self.ticks = itertools.count()  # order the ops on deferred logits
         self.optimizer_hook: Any = None
         self.segments: Any = None  # our preference for expandable ones
         self.update_hook: Any = None

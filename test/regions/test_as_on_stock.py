@@ -218,6 +218,32 @@ def transform_inside():
     return gradients(warmed(Stack(Sloped)))
 
 
+def control_flow_inside():
+    """It calls torch.compile, as flex_attention does."""
+
+    class Choosing(Block):
+        def forward(self, x):
+            return x + torch.cond(
+                x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (self.mlp(x),)
+            )
+
+    return gradients(warmed(Stack(Choosing, 2), 1))
+
+
+def mask_written_between_blocks():
+    class Masked(Block):
+        def forward(self, x, mask):
+            return x + self.mlp(x + mask).sin()
+
+    def run(blocks, x):
+        mask = torch.ones(len(x), 1)
+        for row, block in enumerate(blocks):
+            x, mask[row] = block(x, mask), 0
+        return x
+
+    return gradients(warmed(Stack(Masked, run=run)))
+
+
 def complex_and_sparse_tensors():
     class Spectral(Block):
         mixing = torch.eye(64).roll(1, 0).to_sparse()
@@ -267,13 +293,16 @@ def reentrant_checkpoint_that_keeps_a_loss():
     return gradients(warmed(Stack(Routing, run=run)))
 
 
-SCRIPTS = [
+REPLAYED = [
     *(idle_output, logged_statistic, gradient_of_an_inner_output, python_random),
     *(region_without_autocast, private_generator, counter_and_state, batch_norm),
     *(gradient_penalty, batched_gradients, input_written_in_place, hooks_inside),
-    *(output_written_in_place, update_before_the_backward, transform_inside),
-    *(complex_and_sparse_tensors, unset_name_in_a_checkpoint),
-    *(checkpoints_output_written_in_place, reentrant_checkpoint_that_keeps_a_loss),
+    *(output_written_in_place, update_before_the_backward, mask_written_between_blocks),
+]
+OTHERS = [
+    *(transform_inside, control_flow_inside, complex_and_sparse_tensors),
+    *(unset_name_in_a_checkpoint, checkpoints_output_written_in_place),
+    reentrant_checkpoint_that_keeps_a_loss,
 ]
 # These come to their use after the blocks have been compiled.
 LATE = [
@@ -290,13 +319,12 @@ def compiled_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("line", LINES)
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", REPLAYED + OTHERS)
 def test_a_script_gives_stocks_results(script, line, compiled_calls):
     status = assert_as_on_stock(script, LINES[line])
     if line == "compiled" and script in LATE:
         assert compiled_calls
-    is_replayed = script not in SCRIPTS[-5:] + [transform_inside]
-    if line == "replayed" and is_replayed:
+    if line == "replayed" and script in REPLAYED:
         assert all(each.recomputed for each in blocks_of(status))
 
 

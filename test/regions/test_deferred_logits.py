@@ -24,12 +24,6 @@ from torch_overlay._regions.head.tile_size import rows_in_a_tile
 BATCH, TOKENS, WIDTH, WORDS = 4, 32, 8, 600
 
 
-@pytest.fixture(autouse=True)
-def no_census(monkeypatch):
-    """Counting the process's tensors is slow, and these tiles are the smallest."""
-    monkeypatch.setattr("torch_overlay._step.controller.Controller.room", lambda _: 0)
-
-
 def setting(dtype=torch.float64):
     torch.manual_seed(0)
     head = nn.Linear(WIDTH, WORDS, dtype=dtype)
@@ -467,3 +461,78 @@ def test_logits_that_fit_are_made_as_on_stock():
     head, hidden, _ = setting()
     with torch_overlay.applied(memory_limit="1GiB"):
         assert type(head(hidden)) is torch.Tensor
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def with_other_data(logits, labels):
+    logits.data = logits.data.clamp(-0.1, 0.1)
+    return entropy(logits, labels)
+
+
+def as_anothers_data(logits, labels):
+    kept = torch.zeros((), dtype=logits.dtype)
+    kept.data = logits.detach()
+    return kept.sum() + entropy(logits, labels)
+
+
+def gradient_after_a_read(logits, labels):
+    total = entropy(logits, labels) + logits.var()
+    return torch.autograd.grad(total, logits)[0]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(with_other_data, as_anothers_data, gradient_after_a_read),
+        lambda x, y: entropy(Reversed.apply(x), y),
+        lambda x, y: x.as_subclass(Tagged).sum().as_subclass(torch.Tensor),
+        lambda x, y: x.transpose(1, 2).topk(3, 1).values.view(-1),
+    ],
+)
+def test_uses_that_run_no_op_match_eager(use):
+    compare(on_logits(use))
+
+
+@torch.no_grad()
+def test_a_running_mean_does_not_grow_for_ever():
+    def use(head, hidden, labels):
+        mean = 0
+        for _ in range(400):
+            mean = 0.9 * mean + 0.1 * head(hidden).softmax(-1)
+        return mean.amax(-1)
+
+    expected, _ = outcome(use)
+    with torch_overlay.applied(memory_limit=1):
+        torch.testing.assert_close(outcome(use)[0][0], expected[0])
+
+
+def test_a_row_that_is_kept_does_not_keep_the_weight():
+    head, hidden, labels = setting()
+    with torch_overlay.applied(memory_limit=1):
+        kept = head(hidden)[0, -1].detach().clone()
+        by_an_optimizer(head)
+        assert kept._recipe.values is not None
+
+
+def test_an_embedding_that_is_frozen_before_the_backward_gets_no_gradient():
+    model, tokens = nn.Sequential(nn.Embedding(600, 8), nn.Tanh()), torch.arange(8)
+    torch_overlay.apply(memory_limit="1GiB")
+    model(tokens).sum().backward()
+    before, loss = model[0].weight.grad.clone(), model(tokens).sum()
+    model.requires_grad_(False)
+    loss.backward()
+    assert torch.equal(model[0].weight.grad, before)

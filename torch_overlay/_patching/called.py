@@ -95,6 +95,7 @@ ATTRIBUTES = {
     "ops": "_dispatch_cache _op _overloadname _overloadpacket _schema",
     "names of ops": "_cudnn_rnn _embedding_bag _enter_autocast _generator "
     "_index_put_impl _neg_view _unsafe_view",
+    "threads and frames": "_getframe _target",
     "transformers": "_gradient_checkpointing_func",
     "autograd and fx nodes": "_erased _forward_cls _sequence_nr",
     "Dynamo": "_dynamo_source _dynamo_static_input_type _get_memo _torchdynamo_disable "

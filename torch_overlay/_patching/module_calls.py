@@ -1,6 +1,7 @@
 """The wrappers through which ``memory_limit`` sees each module's call."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,7 @@ def begin(options: Options | None) -> None:
         # A script's torch.compile would compile these frames too.
         for each in _NEVER_COMPILED:
             skip_code(each.__code__)
+        skip_code(torch.Tensor.numpy.__code__)  # type: ignore[attr-defined]
         training.is_on = True
         state.regions = Regions(options.compile, training)
         state.update_hook = register_optimizer_step_pre_hook(_before_an_update)
@@ -97,11 +99,23 @@ def note_raw_access(
 
 def before_compiled_code(stock: Callable[..., Any], callback: Any) -> Any:
     """Under a dispatch mode, Dynamo would leave the script's code uncompiled."""
-    if callback is not None and (tape := tape_on_top()) is not None:
+    if callback is not None:
+        _stop_the_tape()
+    return stock(callback)
+
+
+def before_keys_are_saved(stock: Callable[[], bool]) -> bool:
+    """Newer releases put back the dispatch keys from before the call above."""
+    if sys._getframe(2).f_code.co_name == "compile_wrapper":
+        _stop_the_tape()
+    return stock()
+
+
+def _stop_the_tape() -> None:
+    if (tape := tape_on_top()) is not None:
         if run := state.run.get():
             run.stop_taping("the script compiles a part of it")
         tape.stop()
-    return stock(callback)
 
 
 def before_barring_hooks(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -168,6 +182,11 @@ def _before_an_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 _NEVER_COMPILED = (
     *(call_module, checkpoint, reentrant_checkpoint, note_raw_access, tape_on_top),
-    *(before_barring_hooks, _manages_checkpoints, _is_under_dynamo),
+    *(
+        before_barring_hooks,
+        before_keys_are_saved,
+        _manages_checkpoints,
+        _is_under_dynamo,
+    ),
     *(vars(each)["is_wary"].fget for each in (Training, Scheduler)),
 )

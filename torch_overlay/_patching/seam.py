@@ -40,7 +40,7 @@ class Seam(NamedTuple):
     # check: it is built in, or may be absent until it is replaced.
     signature: str | None
     wrapper: Callable[..., Any] | None = None  # is given the stock function first
-    replacement: Callable[..., Any] | None = None
+    replacement: Any = None  # a function, or a descriptor
     need: Need = Need.APPLIED
     # The first release that has it, and the first that no longer does.
     releases: tuple[tuple[int, int], tuple[int, int]] = (0, 0), (99, 0)

@@ -23,6 +23,7 @@ from . import (
     valuation,
 )
 from .seam import Need, Seam
+from .tensor_data import DataAttribute
 
 
 _KNAPSACK = "torch._functorch._activation_checkpointing.knapsack"
@@ -305,10 +306,17 @@ SEAMS = [
         )
         for name in ("data_ptr", "numpy", "__dlpack__")
     ),
+    Seam("torch:Tensor.data", None, replacement=DataAttribute(), need=Need.BLOCKS),
     Seam(
         "torch._dynamo.eval_frame:_callback_from_stance",
         "callback",
         module_calls.before_compiled_code,
+        need=Need.BLOCKS,
+    ),
+    Seam(
+        "torch._dynamo.eval_frame:_is_skip_guard_eval_unsafe_stance",
+        "",
+        module_calls.before_keys_are_saved,
         need=Need.BLOCKS,
     ),
     Seam(

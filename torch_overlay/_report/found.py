@@ -27,7 +27,7 @@ class BlockRecord:
             facts.append(f"recomputes up to {self.recomputed:.0%} of what a call saves")
         elif not self.remark:
             facts.append("has recomputed nothing")
-        if self.remark:
+        if self.remark and not (self.reason and self.remark.endswith(self.reason)):
             facts.append(self.remark)
         return (
             f"{self.type} ({self.name or 'the whole model'}{more}): {'; '.join(facts)}"

@@ -11,6 +11,15 @@ from torch import Tensor
 from .op_facts import argument, OpFacts
 
 
+# Progress bars, and the threads that talk to compile workers.
+_NEVER_DRAW = (
+    "tqdm",
+    "torch._inductor",
+    "concurrent.futures.process",
+    "multiprocessing",
+)
+
+
 class Draw(NamedTuple):
     source: torch.Generator
     before: torch.Generator  # a private copy
@@ -42,9 +51,10 @@ class Draw(NamedTuple):
 
 
 def other_threads_may_draw() -> bool:
-    """A progress bar's thread does not."""
     others = (t for t in threading.enumerate() if t is not threading.current_thread())
-    return any(not type(each).__module__.startswith("tqdm") for each in others)
+    owners = (getattr(each, "_target", None) or type(each) for each in others)
+    modules = (getattr(each, "__module__", None) or "" for each in owners)
+    return any(not each.startswith(_NEVER_DRAW) for each in modules)
 
 
 def default_draw(device: torch.device) -> Draw | None:

@@ -102,11 +102,13 @@ class Block:
 def trained_device(
     given: Sequence[Tensor], module: nn.Module | None
 ) -> torch.device | None:
-    """Return None if the call records nothing for a backward."""
+    """Return None if the call has no backward, or its device is of an untried type."""
     found = next((each for each in given if each.requires_grad), None)
     if found is None and module is not None:
         found = next((each for each in module.parameters() if each.requires_grad), None)
-    return None if found is None or found.is_meta else found.device
+    return (
+        found.device if found is not None and (found.is_cpu or found.is_cuda) else None
+    )
 
 
 def has_hooks_inside(module: nn.Module) -> bool:

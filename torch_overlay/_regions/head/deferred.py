@@ -7,7 +7,8 @@ an op that is not understood just makes the values, and all then goes on as in e
 import functools
 import os
 import traceback
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..._step.runs import retains_graph
-from .expression import has_changed, Product, Source, without_gradient
-from .history import Call, replayed
+from .expression import has_changed, Interest, Product, Source, without_gradient
+from .history import Call, now, replayed
 from .reductions import REDUCTIONS
 from .row_rules import classes_mask, extended, functional_of, Trained, Wide
 from .snapshots import snapshot
@@ -40,7 +41,15 @@ _COMBINATIONS: dict[Any, Any] = {
     **dict.fromkeys((torch.logsumexp, Tensor.logsumexp), torch.logaddexp),
     **dict.fromkeys((torch.sum, Tensor.sum), torch.add),
 }
+_MOST_SOURCES, _MOST_OPS = 8, 256
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@dataclass(eq=False)
+class _Memory:
+    """What a deferred tensor shares with its views."""
+
+    writes: int = 0
 
 
 @dataclass(eq=False)
@@ -52,15 +61,20 @@ class _Recipe:
     sources: list[Source]
     # False if the tensor's gradient cannot be derived from ``wide`` alone.
     is_tracked: bool
-    memory: object = field(default_factory=object)  # the same for a tensor's views
+    memory: _Memory = field(default_factory=_Memory)
     # ``wide`` is wrong, as after a write to another view, so there are no tiles.
     is_stale: bool = False
     stack: Any = None  # the tensors with their calls, the dimension, and its own call
     values: Tensor | None = None
+    interests: list[Interest] = field(default_factory=list)  # of its former sources
 
 
 class Deferred(Tensor):
     _recipe: _Recipe
+
+    def as_subclass(self, cls: Any) -> Any:
+        """PyTorch would wrap it without asking ``__torch_function__``."""
+        return _Values.apply(self).as_subclass(cls)
 
     @classmethod
     @torch.compiler.disable
@@ -128,7 +142,7 @@ class _Logits(torch.autograd.Function):
         shape = *leading, len(source.weight)
         meta = torch.empty(shape, dtype=hidden.dtype, device="meta")
         wide = Wide(Product(source, rows), len(leading), meta)
-        call = Call(0, _whole_logits, (source, shape), {})
+        call = Call(now(), _whole_logits, (source, shape), {})
         return _new(_Recipe(call, wide, [source], True), hidden.is_inference())
 
     @staticmethod
@@ -149,6 +163,44 @@ class _Logits(torch.autograd.Function):
         )
 
 
+class _Values(torch.autograd.Function):
+    """Returns a deferred tensor's values, as a plain tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Deferred) -> Tensor:
+        return _values_of(tensor, "as_subclass").detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def assign_data(
+    stock: Callable[[Tensor, Any], None], tensor: Tensor, data: Any
+) -> None:
+    """Stands for ``tensor.data = data``, which copies a tensor without any op."""
+    if isinstance(data, Deferred):
+        data = _values_of(data, "an assignment to data")
+    if not (isinstance(tensor, Deferred) and isinstance(data, Tensor)):
+        return stock(tensor, data)
+    _values_of(tensor, "an assignment to data")
+    recipe = replace(tensor._recipe, values=data.detach(), memory=_Memory())
+    with torch._C.DisableTorchFunctionSubclass():
+        stock(tensor, _wrapper(data, data.device))
+    tensor._recipe = recipe
+
+
+def _wrapper(like: Tensor, device: torch.device) -> Deferred:
+    tensor = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+        *(Deferred, like.shape, like.stride(), like.storage_offset()),
+        dtype=like.dtype,
+        device=device,
+    )
+    # C++ code that bypasses the dispatcher gets an error, and not a null pointer.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
 def _whole_logits(source: Source, shape: tuple[int, ...]) -> Tensor:
     dtype = source.hidden.dtype
     bias = None if source.bias is None else source.bias.to(dtype)
@@ -156,15 +208,8 @@ def _whole_logits(source: Source, shape: tuple[int, ...]) -> Tensor:
 
 
 def _new(recipe: _Recipe, is_inference: bool) -> Deferred:
-    meta, device = recipe.wide.meta, recipe.sources[0].hidden.device
     with torch.inference_mode(is_inference):
-        tensor = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
-            *(Deferred, meta.shape, meta.stride(), meta.storage_offset()),
-            dtype=meta.dtype,
-            device=device,
-        )
-    # C++ code that bypasses the dispatcher gets an error, and not a null pointer.
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+        tensor = _wrapper(recipe.wide.meta, recipe.sources[0].hidden.device)
     tensor._recipe = recipe
     for source in recipe.sources:
         source.living.add(recipe)
@@ -178,6 +223,17 @@ def _deferred_result(op: Any, args: Any, kwargs: Any) -> Any:
     is_recorded = torch.is_grad_enabled()
     if any(each._recipe.values is not None for each in lazy) or any(
         type(each) not in (Tensor, torch.nn.Parameter) or each.layout != torch.strided
+        for each in real
+    ):
+        return None
+
+    sources = list(dict.fromkeys(s for each in lazy for s in each._recipe.sources))
+    # A running total would hold every head's call, and every op, that went into it.
+    if len(sources) > _MOST_SOURCES or any(each.ops > _MOST_OPS for each in sources):
+        return None
+    # With no backward to come, a copy of so large an operand costs what tiles spare.
+    if not is_recorded and any(
+        each.numel() >= lazy[0].numel() > 1 and each.is_floating_point()
         for each in real
     ):
         return None
@@ -205,13 +261,11 @@ def _deferred_result(op: Any, args: Any, kwargs: Any) -> Any:
     if (made := extended(op, tree_map_only(Tensor, given, args), kwargs)) is None:
         return None
     calls = tree_map_only(Tensor, called, args)
-    sources = list(dict.fromkeys(s for each in lazy for s in each._recipe.sources))
-    # Times advance by two, so that a write's changed views can take the time between.
-    time = 2 + max(source.time for source in sources)
+    time = now()
     for source in sources:
-        source.time = time
+        source.ops += 1
     is_tracked = is_recorded and op is not torch.ops.aten.detach.default
-    is_tracked &= all(t._recipe.is_tracked for t in lazy if t.requires_grad)
+    is_tracked &= all(_is_tracked(t) for t in lazy if t.requires_grad)
     is_tracked &= any(each.requires_grad for each in tensors)
     is_stack = op is torch.ops.aten.stack.default
     is_stale = is_stack or any(each._recipe.is_stale for each in lazy)
@@ -222,7 +276,7 @@ def _deferred_result(op: Any, args: Any, kwargs: Any) -> Any:
 
     def new(wide: Wide, piece: int | None = None) -> Deferred:
         call = Call(time, op, calls, kwargs, piece)
-        memory = lazy[0]._recipe.memory if is_alias else object()
+        memory = lazy[0]._recipe.memory if is_alias else _Memory()
         recipe = _Recipe(call, wide, sources, is_tracked, memory, is_stale)
         if is_stack and (is_recorded or not any(t.requires_grad for t in lazy)):
             recipe.stack = [(t, t._recipe.call) for t in lazy], [*args, 0][1], call
@@ -243,6 +297,7 @@ def _deferred_write(op: Any, args: Any, kwargs: Any) -> Tensor | None:
     if (made.shape, made.dtype) != (target.shape, target.dtype):
         return None
     own, new = target._recipe, made._recipe
+    own.memory.writes += 1
     write = Call(new.call.time, op, new.call.args, kwargs)
     for each in [r for r in own.sources[0].living if r.memory is own.memory]:
         each.call, each.sources, each.is_stale = (
@@ -278,6 +333,12 @@ def _across_a_stack(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     return functools.reduce(combine, (tensor for tensor, _ in parts))
 
 
+def _is_tracked(tensor: Deferred) -> bool:
+    """A custom Function that marks it dirty changes its history, and runs no op."""
+    recipe = tensor._recipe
+    return recipe.is_tracked and tensor._version <= recipe.memory.writes
+
+
 def _subject_or_self(tensor: Deferred) -> Any:
     recipe = tensor._recipe
     is_trained = tensor.requires_grad and torch.is_grad_enabled()
@@ -285,7 +346,9 @@ def _subject_or_self(tensor: Deferred) -> Any:
         return tensor
     is_watched = any(source.is_watched for source in recipe.sources)
     expression, axis, _ = recipe.wide
-    if is_trained and (is_watched or not recipe.is_tracked or has_changed(expression)):
+    if is_trained and (
+        is_watched or not _is_tracked(tensor) or has_changed(expression)
+    ):
         return tensor
     expression = expression if is_trained else without_gradient(expression)
     return Subject(tensor, expression, axis, functools.partial(replayed, [recipe.call]))
@@ -303,6 +366,7 @@ def make_values(sources: list[Source], reader: object) -> None:
         source.head.before_whole_logits(source.hidden.device, logits)
     for recipe, values in zip(family, replayed(family.values())):
         recipe.values, recipe.call, recipe.wide = values, None, None
+        recipe.interests = [each.interest for each in recipe.sources]
         recipe.sources, recipe.stack = [], None
     for source in sources:
         source.living.clear()
@@ -327,8 +391,9 @@ def _watch(func: Any, args: Any, kwargs: Any) -> None:
             return
     for each in tree_leaves((args, kwargs)):
         if isinstance(each, Deferred):
-            for source in each._recipe.sources:
-                source.is_watched = True
+            recipe = each._recipe
+            for interest in (*recipe.interests, *(s.interest for s in recipe.sources)):
+                interest.is_shown = True
 
 
 def _name_of(func: Any) -> str:

@@ -14,6 +14,13 @@ from torch import Tensor
 
 
 @dataclass(eq=False)
+class Interest:
+    """Whether the script wants the logits' own gradient. It outlives their source."""
+
+    is_shown: bool = False
+
+
+@dataclass(eq=False)
 class Source:
     """One call of a head. Its tensors are snapshots, which autograd tracks."""
 
@@ -24,9 +31,13 @@ class Source:
     weight_is_trained: bool
     # What stands for each deferred tensor that is alive and was made from these logits.
     living: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
-    is_watched: bool = False  # the script wants the logits' own gradient
+    interest: Interest = field(default_factory=Interest)
     has_early_gradients: bool = False
-    time: int = 0  # of the last op on them
+    ops: int = 0  # on them, that are deferred
+
+    @property
+    def is_watched(self) -> bool:
+        return self.interest.is_shown
 
     @property
     def needs_gradients(self) -> bool:

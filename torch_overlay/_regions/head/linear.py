@@ -82,8 +82,9 @@ class Head:
             self._has_seen_an_update, self._most_room = True, 0
         for source in list(self.sources):
             if source.living and source.weight_is_trained:
-                row = source.weight.shape[1] * source.weight.itemsize
-                if len(source.hidden) * source.hidden.itemsize < row:
+                kept = {each.memory: each.wide.meta for each in source.living}
+                size = sum(each.untyped_storage().nbytes() for each in kept.values())
+                if size < source.weight.nbytes:
                     make_values([source], "logits that outlived an update")
                 else:
                     part_from_original(source.weight)

@@ -60,7 +60,7 @@ def _along_classes(name: str, parameters: Sequence[str]) -> Callable[..., Any]:
             operands[0] = without_gradient(subject.expression)
         results = in_tiles(subject, Apply(_on_a_tile, operands, keywords))
         parts = [each.view(*subject.leading, -1).movedim(-1, axis) for each in results]
-        parts = [each if keeps else each.squeeze(axis) for each in parts]
+        parts = [(each if keeps else each.squeeze(axis)).contiguous() for each in parts]
         if len(parts) == 1:
             return parts[0]
         return getattr(torch.return_types, name)(parts)

@@ -63,6 +63,7 @@ def may_add(receiver: Any, gradient: Tensor) -> bool:
     leaf: Any = getattr(receiver, "variable", None)
     is_allowed = (
         type(leaf) in (Tensor, nn.Parameter)
+        and leaf.requires_grad
         and _is_plain_backward()
         and leaf.shape == gradient.shape
         and getattr(leaf, "grad_dtype", leaf.dtype) == gradient.dtype
