@@ -173,7 +173,8 @@ def logits_that_are_read():
         logits = model(torch.randn(ROWS, WIDTH)).flip(0)
         return F.cross_entropy(logits, torch.zeros(ROWS).long())
 
-    return at_its_own_peak(make, loss)
+    # Deferred logits keep a copy of the head's bias.
+    return under(peak_of(make, loss) + 2**14, make, loss)
 
 
 def after_light_steps(heavy):

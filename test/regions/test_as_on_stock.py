@@ -26,6 +26,7 @@ import torch.nn.functional as F
 import torch_overlay
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch_overlay._state import state
 from torch_overlay._ways.compiled_call import CompiledCall
 
 
@@ -570,3 +571,21 @@ def test_compiled_autograd_gets_what_was_dropped():
             return gradients(model, loss)
 
     assert_as_on_stock(script, LINES["replayed"], rtol=1e-5, atol=1e-6)
+
+
+def test_a_replay_does_not_start_from_a_tensor_that_was_freed():
+    """Only an output that the script discards has saved the kernel's result."""
+
+    class Kernel(Block):
+        def forward(self, x):
+            (wide := self.up(x)).data_ptr()
+            return self.down((wide + 1).tanh().sin()), wide.sin()
+
+    def script():
+        model = Stack(Kernel, run=lambda blocks, x: blocks[1](blocks[0](x)[0])[0])
+        loss = model(batch()).square().mean()
+        if state.regions:
+            state.regions.training.schedulers[loss.device].make_room(2**40)
+        return gradients(model, loss)
+
+    assert blocks_of(assert_as_on_stock(script, {"memory_limit": "1GiB"}))[0].recomputed

@@ -30,7 +30,6 @@ _LONG_TAPE = 250
 class TapedCall(KeptCall):
     def open(self, given: Sequence[Tensor] = ()) -> None:
         super().open()
-        self._lost: set[Input] | None = None  # as when it was last sorted out
         self.tape: Any = Tape(self.kind.facts)
         self._holders: dict[Value, list[weakref.ref[Saved]]] = {}
         self._droppable: set[Value] = set()
@@ -103,9 +102,6 @@ class TapedCall(KeptCall):
     def offers(self) -> Iterator[tuple[int, float, Any]]:
         if self._droppable and not self.is_proven:
             self._prove()
-        if self._droppable and self._pinned is None:
-            with torch._C.DisableTorchFunction():
-                self._sort_out()
         if not self._droppable:
             yield from super().offers()
             return
@@ -179,9 +175,12 @@ class TapedCall(KeptCall):
         """Find what can be dropped, and give way to a checkpoint that is lower."""
         tape, kind = self.tape, self.kind
         lost = {each for each in tape.inputs if each.was_written}
-        if lost == self._lost and not (kind.why_not_replayed or kind.why_left_alone):
+        # Otherwise a replay starts from saved values, which may since have been freed.
+        is_simple = not (
+            lost or tape.opaque or kind.why_not_replayed or kind.why_left_alone
+        )
+        if is_simple and self._droppable:
             return
-        self._lost = lost
         held = [
             each for each in self._holders if each.is_last and self._holder_of(each)
         ]
@@ -239,8 +238,7 @@ class TapedCall(KeptCall):
                 e.was_swapped for e in self.tape.inputs
             ):
                 self.kind.leave_alone(GATHERED)
-            if self.kind.why_left_alone or any(e.was_written for e in self.tape.inputs):
-                self._sort_out()
+            self._sort_out()
             if self._droppable != before:
                 return False
             kept = self._kept().items() if len(before) < len(self._holders) else ()
@@ -254,11 +252,15 @@ class TapedCall(KeptCall):
     def _prove(self) -> None:
         """Replay all once, while the saved tensors are there to compare with."""
         kind, steps = self.kind, self.tape.steps
-        if kind.why_not_replayed or kind.proven.issuperset(s.facts for s in steps):
+        if kind.why_not_replayed:
+            return self._forget_the_forward()
+        if kind.proven.issuperset(each.facts for each in steps):
             self.is_proven = True
             return
         with torch._C.DisableTorchFunction():
             self._sort_out()
+            if not self._droppable:
+                return
             kept = self._kept()
             wanted = {each for each in self._droppable if each in kept}
             replay = Replay(wanted, {v: t for v, t in kept.items() if v not in wanted})
