@@ -589,3 +589,9 @@ def test_a_replay_does_not_start_from_a_tensor_that_was_freed():
         return gradients(model, loss)
 
     assert blocks_of(assert_as_on_stock(script, {"memory_limit": "1GiB"}))[0].recomputed
+
+
+def test_a_patched_linear_layer_is_recorded_op_by_op(monkeypatch):
+    linear = F.linear
+    monkeypatch.setattr(F, "linear", lambda *args: linear(*args).tanh())
+    assert_as_on_stock(lambda: gradients(Stack()), LINES["replayed"])

@@ -26,7 +26,7 @@ torch._C: DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.Autocast
     _AutoDispatchBelowAutograd _autograd._pop_saved_tensors_default_hooks
     _autograd._push_saved_tensors_default_hooks _dispatch_keyset_full_after
     _get_dispatch_stack_at _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
-    _is_fwd_grad_enabled _set_grad_enabled
+    _is_any_autocast_enabled _nn.linear _is_fwd_grad_enabled _set_grad_enabled
 torch._dispatch.python: enable_python_dispatcher
 torch._dynamo: lookup_backend
 torch._dynamo.compiled_autograd: in_compiled_autograd_region

@@ -20,6 +20,7 @@ from .._step.blocks.scheduler import Scheduler
 from .._step.callbacks import untraced
 from .._step.runs import is_in_backward
 from .._step.training import Training
+from .._ways.linear_layers import operands_of
 from .._ways.tape import tape_on_top
 from .plans import current_training
 
@@ -50,6 +51,9 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     run = state.run.get()
     is_plain = not regions.forwards.get(id(module), True)
     if is_plain and not (run.is_whole_model if run else regions.training.is_wary):
+        tape = tape_on_top() if run and type(module) is nn.Linear else None
+        if tape is not None and (operands := operands_of(module, args, kwargs)):
+            return tape.linear(*operands)
         return module._call_impl(*args, **kwargs)
     if _is_under_dynamo() or _is_transformed():
         return module._call_impl(*args, **kwargs)

@@ -58,7 +58,7 @@ class KeptCall:
         self.checkpoint, self.is_handed_over = checkpoint, False
         self.dropped, self.run = 0, object()
         self._saved: list[weakref.ref[Saved]] = []
-        self._given: set[int] = set()  # the ids of its arguments' storages
+        self._given: set[int] = set()  # ids of the storages that it did not make
         self._held: int | None = None
         self._largest = 0
         self._has_hooks = self._is_closed = False
@@ -91,6 +91,9 @@ class KeptCall:
                 # An output's node holds us, so we must not hold that node.
                 if tensor is not None and not tensor.is_leaf:
                     saved.tensor = tensor.detach()
+                    # Once it is detached, a weight's view cannot be told as one.
+                    if self._held is None and is_weight(tensor):
+                        self._given.update(map(id, _storages(tensor)))
         return is_held
 
     def pack(self, tensor: Tensor) -> Saved:

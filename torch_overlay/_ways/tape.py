@@ -14,6 +14,7 @@ from .values import Step, Value, View
 
 
 _STRIDED = torch.strided
+_LINEAR = OpFacts("linear", torch._C._nn.linear, is_pure=True, is_plain=True)
 _SCALARS = frozenset((int, float, bool, type(None)))
 # Tensors of these have a flag or a scale, beside their storage.
 _UNUSUAL = frozenset(
@@ -113,6 +114,21 @@ class Tape(TorchDispatchMode):
             self._note_results(step, result)
         return result
 
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Record it as one step. Its three views would each cost as much as a step."""
+        try:
+            step = self._step(_LINEAR, (x, weight, bias), None)
+        except NotDense:
+            return _LINEAR.call(x, weight, bias)
+        torch._C._pop_torch_dispatch_stack(None)
+        try:
+            result = _LINEAR.call(x, weight, bias)
+        finally:
+            torch._C._push_on_torch_dispatch_stack(self)
+        storage = result.untyped_storage()
+        self.values[id(storage)] = Value(storage, step, 0)
+        return result
+
     def _learn(self, op: Any) -> OpFacts:
         facts = self._facts[id(op)] = facts_of(op)
         return facts
@@ -121,10 +137,9 @@ class Tape(TorchDispatchMode):
         step, steps = Step(), self.steps
         step.facts, step.index, step.draw = facts, len(steps), None
         step.reads, step.has_grad = (reads := []), is_grad_enabled()  # type: ignore[var-annotated]
-        step.args = self._noted(args, reads)
-        step.kwargs = (
-            dict(zip(kwargs, self._noted(kwargs.values(), reads))) if kwargs else None
-        )
+        step.args, step.kwargs = self._noted(args, reads), None
+        if kwargs:
+            step.kwargs = dict(zip(kwargs, self._noted(kwargs.values(), reads)))
         steps.append(step)
         return step
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn, Tensor
 from torch._C import _len_torch_function_stack
-from torch.nn.modules import module as global_hooks
 
 from ..._state import state
 from ..._step.runs import is_in_backward
 from ..._step.training import Training
 from ..._ways.hook_stack import top_hooks
 from ..._ways.kind import Kind
+from ..._ways.linear_layers import has_global_hooks, has_hooks
 from ..head.functional import without_products
 from .compiled import CompiledKind, CompileFailed, NotCompiled
 from .eager import EagerRun, tensors_among
@@ -115,16 +115,8 @@ def has_hooks_inside(module: nn.Module) -> bool:
     pending: list[Any] = list(module._modules.values())
     for each in pending:
         if each is not None:
-            own = each.__dict__  # quicker than a module's attributes
-            if own["_forward_hooks"] or own["_forward_pre_hooks"]:
-                return True
-            if own["_backward_hooks"] or own["_backward_pre_hooks"]:
+            if has_hooks(own := each.__dict__):
                 return True
             if children := own["_modules"]:
                 pending += children.values()
-    return bool(pending) and bool(
-        global_hooks._global_forward_hooks
-        or global_hooks._global_forward_pre_hooks
-        or global_hooks._global_backward_hooks
-        or global_hooks._global_backward_pre_hooks
-    )
+    return bool(pending) and has_global_hooks()

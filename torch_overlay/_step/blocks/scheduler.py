@@ -34,6 +34,7 @@ _CAUTION, _CAUTION_WITH_CHECKPOINTS = 1, 3
 _AMPLE = 2
 # Sizes that depend on data, such as an expert's, vary from pass to pass.
 _VARIATION = 1 / 32
+_PASSES_FOR_A_LOOK = 4
 _DOUBT = 1.1  # of an estimate
 
 
@@ -273,6 +274,14 @@ class Scheduler:
         # A trial replay needs room itself, so it comes before memory is short.
         if not is_proven and self.free() < 2 * max(rise, estimate):
             self._list_all()
+        # Reading the live bytes is slow, and tells little once all has been dropped.
+        is_idle = not (self._heap or self._unlisted or self.watch.is_measuring)
+        if (
+            is_idle
+            and self.passes % _PASSES_FOR_A_LOOK
+            and not (heap and heap.is_noisy)
+        ):
+            return
         is_sure = current.is_known and is_proven
         free = self.make_room(
             rise + int(rise * _VARIATION), 0 if is_sure else current.caution
