@@ -314,6 +314,8 @@ LATE = [
 
 @pytest.fixture
 def compiled_calls(monkeypatch):
+    # Threads that earlier tests left would keep a block with dropout eager.
+    monkeypatch.setattr("torch_overlay._ways.generators._NEVER_DRAW", ("",))
     calls, run = [], CompiledCall.call
     monkeypatch.setattr(CompiledCall, "call", lambda *a: calls.append(1) or run(*a))
     return calls
