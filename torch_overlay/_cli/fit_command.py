@@ -43,10 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    gc.disable()  # collections take a fifth of the time, and find little to free
     try:
         fits = _answer(arguments)
     except (ValueError, ImportError, OSError) as error:
         sys.exit(f"torch_overlay fit: {error}")
+    finally:
+        gc.freeze()  # so that the one at exit passes over nothing
+        gc.enable()
     sys.exit(0 if fits else 1)
 
 
@@ -107,7 +111,6 @@ def _answer(arguments: argparse.Namespace) -> bool:
     if has_length and has_a_tower(model):
         images = 1 if images is None else images
         print(f"Images in each sequence, within its length: {images}.")
-    gc.freeze()  # or each collection would pass over all that was imported
     fits = target.what_fits(
         model, size, arguments.optimizer, length=length, loss=loss, host=host, **counts
     )

@@ -114,11 +114,12 @@ class Variants:
 
     def rewritten(self, tile_bytes: int, mlps: bool) -> Iterator[Variant]:
         """Yield the tiled variants, starting with the one that reruns no matmul."""
-        is_tiled = False
-        for early_gradients in [True] * self._has_heads + [False] * (
-            self._has_heads or mlps
-        ):
-            options = TileOptions(tile_bytes, early_gradients, mlps)
+        is_tiled, ways = False, [TileOptions(tile_bytes, False, mlps)]
+        if self._has_heads:
+            ways.insert(0, TileOptions(tile_bytes, True, mlps))
+        elif mlps:
+            ways.append(TileOptions(tile_bytes, False, True, whole_block=True))
+        for options in ways if self._has_heads or mlps else ():
             if options not in self._made:
                 self._made[options] = self._make_tiled(options)
             if variant := self._made[options]:
@@ -193,7 +194,7 @@ class Variants:
         try:
             return self._variant_of(tiled(self._compact, options, self._costs), True)
         except CannotTile as cause:
-            if not options.early_gradients:
+            if not (options.early_gradients or options.whole_block):
                 self.refusal = self.refusal or str(cause)
             return None
 

@@ -238,12 +238,14 @@ class Loop:
         order = _rows_first(layout, len(shape))
         node = editor.view(flat, [shape[dim] for dim in order])
         node = editor.permuted(node, list(map(order.index, range(len(shape)))))
-        # Later views may rely on the order of its strides.
+        # Later views rely on the order of its strides, and a convolution even on the
+        # stride of a dimension of size 1.
         strides = self.scope.sizes.strides(like.meta["val"])
-        order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
-        if editor.is_contiguous(node, order):
+        if self.scope.sizes.strides(node.meta["val"]) == strides:
             return node
-        node = editor.contiguous(editor.permuted(node, order))
+        order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+        node = editor.view(editor.permuted(node, order), [-1])
+        node = editor.view(node, [shape[dim] for dim in order])
         return editor.permuted(node, list(map(order.index, range(len(shape)))))
 
     def _places(self, parts: Sequence[Rows]) -> fx.Node:

@@ -32,7 +32,8 @@ class Scope:
     An end is made from a wide tensor, and is narrow or a total over rows.
     """
 
-    def __init__(self, seed: fx.Node, sizes: Sizes) -> None:
+    def __init__(self, seed: fx.Node, sizes: Sizes, takes_all: bool = False) -> None:
+        """With ``takes_all``, no tensor is narrow."""
         self.seed, self.sizes = seed, sizes
         self.same = Equality(seed.meta["val"].fake_mode.shape_env)
         self.follower, shape = Follower(self.same), shape_of(seed)
@@ -40,9 +41,8 @@ class Scope:
         layout = Layout(Rows(self.same), (len(shape) - 2,))
         width = math.prod(layout.columns(shape))
         # A fused matmul's result is cut in two or three, and each part is wide.
-        self._widest_narrow = max(
-            width // 4, width // shape[-1] * inner_size(seed, sizes)
-        )
+        narrow = max(width // 4, width // shape[-1] * inner_size(seed, sizes))
+        self._widest_narrow = 0 if takes_all else narrow
         self.wide: dict[fx.Node, Layout] = {seed: layout}
         # For a total, the layout is that of the wide tensor that it adds up.
         self.ends: dict[fx.Node, Layout] = {}

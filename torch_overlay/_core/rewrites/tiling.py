@@ -22,6 +22,7 @@ from .program import Program
 from .row_ops import Translator
 from .scope import Scope
 from .seeds import heads_in, mlps_in
+from .stages import ends_by_stage
 from .tile_costs import TileCosts
 from .tile_op import OP
 from .totals import split_totals
@@ -47,6 +48,7 @@ class TileOptions(NamedTuple):
     early_gradients: bool  # for heads
     mlps: bool = False
     fits_bytes: bool = False  # tiles take those, however many there then are
+    whole_block: bool = False  # around its largest MLP, as far as rows stay apart
 
 
 class _Outcome(NamedTuple):
@@ -60,6 +62,7 @@ def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
     heads = heads_in(joint)
     refusals: list[str] = []
     seeds = heads + (mlps_in(joint) if options.mlps else [])
+    seeds = seeds[:1] if options.whole_block else seeds
     while seeds:
         editor, outcomes = Editor(joint), {}
         try:
@@ -73,6 +76,8 @@ def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
                     outcomes[seed] = _tile_scope(editor, copy, own, costs)
             flops, time, _ = map(sum, zip(*outcomes.values()))
             words = _described(outcomes, joint.sizes) + refusals[:1]
+            if options.whole_block:
+                words[0] += ", as do the block's other ops that keep rows apart"
             return Tiled(editor.finish(), flops, time, "; ".join(words))
         except (CannotTile, *_BUGS) as error:
             cause = (
@@ -125,13 +130,14 @@ def _tile_scope(
     editor: Editor, seed: fx.Node, options: TileOptions, costs: CostModel
 ) -> _Outcome:
     sizes = editor.sizes
-    scope = Scope(seed, sizes)
+    scope = Scope(seed, sizes, options.whole_block)
     _read_sizes_elsewhere(editor, scope)
-    # A gradient may join the scope only through an op that has been split.
-    while split_totals(editor, scope):
-        scope = Scope(seed, sizes)
-    for cause in scope.refusals.values():
-        raise cause
+    if not options.whole_block:
+        # A gradient may join the scope only through an op that has been split.
+        while split_totals(editor, scope):
+            scope = Scope(seed, sizes)
+        for cause in scope.refusals.values():
+            raise cause
     _read_sizes_elsewhere(editor, scope)
     matmuls = [n for n in scope.wide if op_name(n) in MATMULS and editor.in_forward(n)]
     flops = {node: flops_of(node, sizes) for node in matmuls}
@@ -158,6 +164,10 @@ def _tile_scope(
         editor.sort()
         scope = Scope(seed, sizes)
         run(sum(_ends(editor, scope), []), seed)
+    elif options.whole_block:
+        for ends in filter(None, ends_by_stage(editor, scope)):
+            is_backward, body = not editor.in_forward(ends[0]), run(ends, ends[0])
+            rerun += (node for node in body if is_backward and node in flops)
     else:
         if backward:
             rerun = [node for node in run(backward, backward[0]) if node in flops]

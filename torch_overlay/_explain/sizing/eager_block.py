@@ -79,7 +79,7 @@ class Call:
             del args, kwargs, edges
             cached = with_cache - tape.live.total()
         totals = [each.total() for each in tape.moments]
-        self.checkpointed = self.plain = BlockCost(
+        self.plain = BlockCost(
             forward=max(totals[:middle], default=0),
             held=max(held - returned - cached, 0),
             backward=max(max(totals[middle:], default=0) - cached, 0),
@@ -92,9 +92,9 @@ class Call:
         lasting = accumulate([held, *tape.starts[1:middle][::-1]], min)
         brief = (now - kept for now, kept in zip(totals[:middle][::-1], lasting))
         self.trial_peak = self.plain.held + largest + max(brief, default=0)
-        if self.has_backward:
-            time = self.plain.time + self.forward_time
-            self.checkpointed = BlockCost(0, 0, max(totals), time, casts)
+        time = self.plain.time + self.forward_time
+        rerun = BlockCost(0, 0, max(totals, default=0), time, casts)
+        self.checkpointed = rerun if self.has_backward else self.plain
 
     @property
     def replayed(self) -> list[BlockCost]:
@@ -109,6 +109,10 @@ class Call:
         # A call keeps all that it saves until it ends.
         low = low._replace(forward=high.forward)
         return [low, high._replace(held=half, time=high.time + time), high]
+
+    @property
+    def stream_bytes(self) -> int:
+        return sum(each.nbytes for each in tensors_in(self.inputs)[:1])
 
     @property
     def inputs_without_cache(self) -> Any:

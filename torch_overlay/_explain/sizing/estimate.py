@@ -64,15 +64,25 @@ class Estimator:
     ranks: int
     host: int  # the bytes that may be offloaded
 
-    def pass_peak(self, way: Way, sizes: Sizes) -> int:
+    def pass_peak(self, way: Way, sizes: Sizes, is_eager: bool = False) -> int:
         """Return the least that the forward and backward need, with all that rests."""
         outline = self.outliner.outline(*sizes)
-        lowest = [each[0] for each in self._options(way, outline)]
+        options = self._options(Way.REPLAYS if is_eager else way, outline)
+        lowest = [each[0] for each in options]
         absent = self._most_absent(way, outline)
         return self._with_margin(self._walk(way, outline, lowest, 0, {}, absent))
 
     def peak(self, way: Way, sizes: Sizes) -> int:
-        return max(self.pass_peak(way, sizes), self.resting.least)
+        """Return a whole step's. A trace is spared where it could change little."""
+        peak = self.pass_peak(way, sizes)
+        if way.is_compiled:
+            # Under compile, blocks stay eager where that takes less.
+            eager = self.pass_peak(way, sizes, is_eager=True)
+            if eager - peak > _MOST_EXTRAPOLATED * self.limit:
+                self.retrace(way, sizes)
+                eager = min(self.pass_peak(way, sizes), eager)
+            peak = eager
+        return max(peak, self.resting.least)
 
     def unrecomputed_peak(self, sizes: Sizes) -> int:
         """Return the peak of ``compile=True`` with PyTorch's default plans."""
@@ -126,7 +136,7 @@ class Estimator:
         own = self.pass_peak(way, sizes) - self._rest
         runs = Counter(run.call for run in outline.runs)
         most = _MOST_EXTRAPOLATED * own
-        far = [call for call in runs if self.planned.extrapolated(call) > most]
+        far = [call for call in runs if self.planned.doubt(call) > most]
         for call in far:
             self.planned.trace(call, runs[call])
         return bool(far)

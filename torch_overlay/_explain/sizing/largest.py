@@ -18,7 +18,7 @@ def largest(peak: Callable[[int], float], limit: int, starts: list[int]) -> int:
     tried = [(start, peak(start)) for start in dict.fromkeys(starts)]
     high = min((size for size, at in tried if at > limit), default=None)
     low = max((size for size, _ in tried if size < (high or math.inf)), default=0)
-    while high is None or next_size(low) < high:
+    while next_size(low) < (high or math.inf) and not _is_the_last(low, tried, limit):
         guess = 2 * low if high is None else (low + high) // 2
         (a, at_a), (b, at_b) = tried[-2:] if tried[1:] else 2 * tried
         # Every fourth try halves, so that a kink cannot stall the search.
@@ -29,8 +29,6 @@ def largest(peak: Callable[[int], float], limit: int, starts: list[int]) -> int:
         size = max(rounded_down(max(min(guess, most), 1)), next_size(low))
         tried.append((size, peak(size)))
         low, high = (size, high) if tried[-1][1] <= limit else (low, size)
-        if _is_the_last(low, tried, limit):
-            break
     return low
 
 

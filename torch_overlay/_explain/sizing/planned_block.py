@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from ..._regions.blocks.compiled import cause_of
 from ..points import simulated_policy
 from ..tracing import study, Traced
 from .eager_block import BlockCost, Call
-from .hollow import meta_like, tensors_in
+from .hollow import meta_like
 from .op_times import graph_time
 
 
@@ -32,19 +33,41 @@ from .op_times import graph_time
 _BETWEEN = (0, 0.25, 0.5, 0.75)
 
 
+# A plan is scaled to calls between these multiples of the one that was traced. A
+# smaller call has fewer tiles, or none.
+_SCALES = 0.8, 4
+# Tiles add up each gradient in fp32, beside its own type.
+_COPIES_OF_FIXED_BYTES = 3
+
+
 class _Trace(NamedTuple):
     call: Call
     plans: list[BlockCost]  # none if the block cannot be compiled
-    doubt: float = 1  # the error of scaling to it, for each unit of distance
 
-    def distance(self, other: Call) -> float:
-        """A few long rows are unlike many short ones that take as much."""
-        pairs = zip(_measures(other), _measures(self.call))
-        return max(abs(new / (old or 1) - 1) for new, old in pairs)
+    def scale_to(self, other: Call) -> float:
+        return max(other.stream_bytes, 1) / max(self.call.stream_bytes, 1)
 
+    def doubt(self, other: Call) -> int:
+        """Return how many bytes the frugal plan's peak may be off, by scaling.
 
-def _measures(call: Call) -> tuple[int, ...]:
-    return call.plain.backward, *(each.numel() for each in tensors_in(call.inputs)[:1])
+        Eager's peak shows what does not grow with the tokens: gradients, or a square.
+        """
+        scale, lowest = self.scale_to(other), self.plans[0].backward
+        if not _SCALES[0] <= scale <= _SCALES[1]:
+            return other.plain.backward
+        bend = abs(other.plain.backward - scale * self.call.plain.backward)
+        return int(min(_COPIES_OF_FIXED_BYTES * bend, max(scale, 1) * lowest))
+
+    def scaled(self, plan: BlockCost, other: Call) -> BlockCost:
+        old, new, scale = self.call, other, self.scale_to(other)
+        sizes = zip(plan[:3], new.plain, old.plain)
+        forward, held, backward = (own * a // (b or 1) for own, a, b in sizes)
+        # Attention's time grows faster than the tokens, and no compiler shortens it.
+        time = scale * plan.time + new.plain.time - scale * old.plain.time
+        if plan.held < old.stream_bytes:
+            time += new.forward_time - scale * old.forward_time
+        time = max(time, min(scale * plan.time, new.plain.time) / 2)
+        return BlockCost(forward, held, backward, time, cached=new.plain.cached)
 
 
 class PlannedBlocks:
@@ -61,21 +84,14 @@ class PlannedBlocks:
             return [call.plain]
         if call.signature not in self._traces:
             self.trace(call, runs)
-        traced, plans, _ = self._nearest(call)
-        if not plans:
+        if not (trace := self._nearest(call)).plans:
             return call.replayed
-        scales = [new / (old or 1) for new, old in zip(call.plain, traced.plain)]
-        cached = call.plain.cached
-        scaled = ([int(a * b) for a, b in zip(plan, scales)] for plan in plans)
-        return [BlockCost._make(each)._replace(cached=cached) for each in scaled]
+        return [trace.scaled(each, call) for each in trace.plans]
 
-    def extrapolated(self, call: Call) -> int:
-        """Return how many bytes the frugal plan's peak may be off, by scaling."""
+    def doubt(self, call: Call) -> int:
         if not call.has_backward or not (trace := self._nearest(call)).plans:
             return 0
-        # A smaller call may get no tiles.
-        doubt = trace.doubt if call.plain.backward > trace.call.plain.backward else 1
-        return int(doubt * trace.distance(call) * trace.plans[0].backward)
+        return trace.doubt(call)
 
     def trace(self, call: Call, runs: int) -> None:
         args, kwargs = tree_map_only(Tensor, meta_like, call.inputs_without_cache)
@@ -88,14 +104,14 @@ class PlannedBlocks:
         except (ValueError, CannotModel, TorchDynamoException) as error:
             plans, cause = [], cause_of(error.__cause__ or error)
             self.failures[type(call.block).__name__] = cause
-        made, earlier = _Trace(call, plans), self._traces.setdefault(call.signature, [])
-        if plans and earlier and (distance := self._nearest(call).distance(call)):
-            miss = abs(self.plans(call, runs)[0].backward / plans[0].backward - 1)
-            made = made._replace(doubt=min(miss / distance, 1))
-        earlier.append(made)
+        self._traces.setdefault(call.signature, []).append(_Trace(call, plans))
 
     def _nearest(self, call: Call) -> _Trace:
-        return min(self._traces[call.signature], key=lambda each: each.distance(call))
+        def distance(trace: _Trace) -> tuple[int, float]:
+            doubt = trace.doubt(call) if trace.plans else 0
+            return doubt, abs(math.log(trace.scale_to(call)))
+
+        return min(self._traces[call.signature], key=distance)
 
     def _plans_in(
         self, call: Call, runs: int, stock: StockChoice, joint: JointGraph

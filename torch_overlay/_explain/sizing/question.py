@@ -74,7 +74,6 @@ class Question:
         with self._in_training():
             self._estimator.outliner.outline(*self.given)  # raises the model's errors
             batches, lengths = self._search("batch"), self._search("length")
-            self._estimator.retrace(Way.COMPILE, self.given)
             columns = self._timed(batches), self._timed(lengths)
             ways = {
                 way.value: WayToTrain(
