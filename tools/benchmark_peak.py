@@ -13,6 +13,7 @@ from typing import Any
 from benchmarks import peak_report, step_report, time_report
 from benchmarks.loops import LOOPS
 from benchmarks.named_models import build
+from benchmarks.probe import Probe
 from benchmarks.subjects import SUBJECTS
 from benchmarks.tensor_bytes import restart_with_the_counter
 from reporting import describe_machine, RESULTS, save_run
@@ -22,7 +23,6 @@ import torch_overlay
 from torch import Tensor
 from torch._functorch import config
 from torch_overlay._cli import models
-from torch_overlay._cli.probe import Probe
 
 
 MODELS = ["llama:32", "gpt2:32", "bert:32", "hf-t5:8", "hf-vit:12", "hf-resnet:12"]

@@ -1,6 +1,7 @@
 """Peak plans, judged by the allocator."""
 
 import pytest
+from benchmarks.probe import Probe
 from support import (
     assert_step_matches_eager,
     chain,
@@ -17,7 +18,6 @@ import torch_overlay
 from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch_overlay._cli.models import build, checkpointed
-from torch_overlay._cli.probe import Probe
 from torch_overlay._core.costs.model import CostModel
 
 

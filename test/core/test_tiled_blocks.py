@@ -13,6 +13,7 @@ import torch_overlay
 from torch import nn
 from torch_overlay._cli.probe import observe
 from torch_overlay._core.policy import variants
+from torch_overlay._core.rewrites.tiling import TileOptions
 
 
 WIDTH, WHOLE = 32, "as do the block's other ops"
@@ -55,7 +56,7 @@ class Block(nn.Module):
 def outcome(module, call, *inputs):
     torch.manual_seed(1)
     result = call(*inputs)
-    trained = [inputs[0], *(w for w in module.parameters() if w.requires_grad)]
+    trained = [t for t in (inputs[0], *module.parameters()) if t.requires_grad]
     tangent = torch.arange(result.numel()).view(result.shape).sin()
     gradients = torch.autograd.grad(result, trained, tangent, materialize_grads=True)
     return result, *gradients, *module.buffers()
@@ -87,9 +88,8 @@ def test_it_takes_less_than_with_its_mlp_alone_in_tiles(monkeypatch):
     block, inputs, peaks = Block(), block_inputs(16, 256), []
     for is_allowed in (True, False):
         if not is_allowed:
-            whole = variants.TileOptions
             monkeypatch.setattr(
-                variants, "TileOptions", lambda *given, **_: whole(*given)
+                variants, "TileOptions", lambda *a, **_: TileOptions(*a)
             )
         torch.compiler.reset()
         torch_overlay.apply(peak_limit=1)
@@ -99,6 +99,15 @@ def test_it_takes_less_than_with_its_mlp_alone_in_tiles(monkeypatch):
         assert (WHOLE in last_plan().tiling) == is_allowed
         assert peaks[-1] <= 1.01 * last_plan().predicted_peak
     assert peaks[0] < 0.85 * peaks[1]
+
+
+def test_a_block_whose_input_gets_no_gradient_takes_no_more():
+    block, (x, cos), peaks = Block(), block_inputs(16, 256), []
+    torch_overlay.apply(peak_limit=1)
+    for given in (x, x.detach()):
+        torch.compile(block, backend="aot_eager")(given, cos)
+        peaks.append(last_plan().predicted_peak)
+    assert peaks[1] <= peaks[0]
 
 
 def test_a_graph_of_several_blocks_tiles_only_their_mlps(monkeypatch):
@@ -142,6 +151,8 @@ def test_a_random_block_matches_eager(seed, backend, monkeypatch):
     reference = copy.deepcopy(block)
     print(*(each.step.__name__ for each in block))
     compiled = torch.compile(block, backend=backend, fullgraph=True)
-    actual = outcome(block, compiled, x.requires_grad_())
+    actual = outcome(block, compiled, x.requires_grad_(seed % 3 != 1))
     assert_close(actual, outcome(reference, reference, x))
-    assert seed >= 8 or WHOLE in last_plan().tiling
+    # A total over rows that is needed again leaves only the MLP to tile.
+    has_a_total = any(each.step is steps.statistics for each in block)
+    assert seed >= 8 or has_a_total or WHOLE in last_plan().tiling

@@ -26,10 +26,12 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import flop_counter
 from torch.utils.checkpoint import checkpoint
+from torch_overlay._cli.from_config import add_lora
 from torch_overlay._core.inductor.lowered import LoweredRun
 from torch_overlay._core.rewrites import tile_op
 from torch_overlay._core.rewrites.program import parse
 from torch_overlay._core.rewrites.tile_costs import TileCosts
+from torch_overlay._explain.sizing import planned_block
 
 
 MIB = 2**20
@@ -303,6 +305,38 @@ def check_slow_the_floor_of_a_llama_is_under_ligers():
     graphs = partition(lambda t: model(t, labels=t).loss, tokens, inductor=True)
     peaks = last_record().predicted_peak, *map(fake_cuda.scheduled_peak, graphs)
     assert max(peaks) <= 1.6 * 1024 * MIB, (peaks, last_record())
+
+
+def check_slow_a_block_takes_no_more_than_fit_allows_it():
+    """Llama 3.1 8B with LoRA, at about the longest sequence that 80 GB holds."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+    shape = transformers.LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes)
+    with torch.device("meta"):
+        add_lora(model := transformers.LlamaForCausalLM(shape).bfloat16(), 16)
+    length, allowed, stock = 350_000, [], planned_block._cost
+
+    def cost(choice, *others):
+        made = stock(choice, *others)
+        allowed.append(
+            made.backward / choice.joint.sizes.total_bytes(choice.joint.outputs)
+        )
+        return made
+
+    with mock.patch.object(planned_block, "_cost", cost):
+        torch_overlay.Target().what_fits(model, "80GB", length=2048)
+    block = fake_cuda.move(model.model.layers[0])
+    for name, each in block.named_parameters():
+        each.requires_grad_(".base." not in name and "norm" not in name)
+    stream, angles = empty(1, length, 4096), empty(1, length, 128, grad=False)
+    torch_overlay.apply(peak_limit=1)
+    graphs = partition(
+        lambda x, a: block(x, position_embeddings=(a, a)), stream, angles, inductor=True
+    )
+    assert "the block's other ops" in last_record().tiling, last_record()
+    peaks = last_record().predicted_peak, *map(fake_cuda.scheduled_peak, graphs)
+    # A dry run also counts the block's result, and that one's gradient.
+    streams = [peak / stream.nbytes for peak in peaks]
+    assert max(streams) - 2 <= allowed[0] <= 14, (streams, allowed)
 
 
 def head(x, weight, labels, bias=None):

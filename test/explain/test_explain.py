@@ -2,6 +2,7 @@ import functools
 import json
 
 import pytest
+from benchmarks.probe import Probe
 from support import chain, chain_inputs
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 import torch_overlay
 from torch.testing._internal.two_tensor import TwoTensor
 from torch_overlay._cli.models import build
-from torch_overlay._cli.probe import observe, Probe
+from torch_overlay._cli.probe import observe
 from torch_overlay._report.text import typed_size
 
 

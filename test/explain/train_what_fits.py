@@ -143,7 +143,7 @@ def peaks(make, batch, length, way, limit=None):
         found.append(take_peak())
     if limit:
         blocks = torch_overlay.status().models[0].blocks
-        assert all(each.is_compiled for each in blocks) == ("compile" in way), blocks
+        assert blocks[-1].is_compiled == ("compile" in way), blocks
         torch_overlay.revert()
         torch.compiler.reset()
     return found
@@ -173,7 +173,7 @@ def shares_of_the_limit(make, axes):
             at_larger = peaks(make, **larger, way=name, limit=is_ours and lowest)
             shares[f"{name}, {axis} {named[axis]}"] = (
                 max(at_named) / fits.limit,
-                (max(at_larger) if "limit" in name else min(at_larger[1:]))
+                (max(at_larger) if name != "compile=True" else min(at_larger[1:]))
                 / fits.limit,
             )
     return shares

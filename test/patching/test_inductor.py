@@ -1,6 +1,7 @@
 """Each hook into Inductor, on a model whose peak passes the limit without it."""
 
 import pytest
+from benchmarks.probe import Probe
 from support import chain, chain_inputs, compiled_step, last_plan
 
 import torch
@@ -8,7 +9,6 @@ import torch_overlay
 from torch import nn
 from torch._functorch import config
 from torch_overlay._cli.models import build
-from torch_overlay._cli.probe import Probe
 from torch_overlay._core.inductor import barrier
 from torch_overlay._core.policy import setting
 from torch_overlay._core.policy.limits import Limiter

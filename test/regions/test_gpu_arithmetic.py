@@ -20,7 +20,8 @@ CAN_WIDEN = "dtype_out" in torch.ops.aten.addmm.overloads()
 def gpu(request, monkeypatch):
     """It lists the calls of the matmul that only the newer one has."""
     widens, calls = request.param == "H100" and CAN_WIDEN, []
-    monkeypatch.setattr(arithmetic, "of", lambda device: Arithmetic(True, widens, 7))
+    monkeypatch.setattr(arithmetic, "of", lambda device: Arithmetic(True, widens))
+    monkeypatch.setattr(arithmetic, "padding", lambda words, dtype: -words % 7)
 
     def widened(total, left, right, dtype, *, beta=1, alpha=1, out):
         calls.append(left.dtype)
@@ -57,7 +58,7 @@ def test_many_tiles_in_half_precision_add_up_in_fp32(gpu):
 def test_older_gpus_do_not_widen(capability, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     found = arithmetic.of.__wrapped__(torch.device("cuda", 0))
-    assert found == (True, CAN_WIDEN and capability[0] == 8, 8)
+    assert found == (True, CAN_WIDEN and capability[0] == 8)
 
 
 def test_sums_by_atomics_are_not_replayed(gpu):

@@ -8,7 +8,7 @@ import importlib.util
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,12 +22,12 @@ from torch_overlay._step.offload.store import Copy
 
 
 Row = dict[str, Any]
-Use = Callable[[str], Iterator[list[Tensor]]]  # yields each step's results
+Use = Callable[["Build"], Iterator[list[Tensor]]]  # yields each step's results
 
 _WIDTH, _DEPTH, _STEPS = 64, 24, 3
 _ROWS = {"cuda": 2**17, "cpu": 2**11}  # so that blocks' inputs are most of the peak
-# As shares of the way from what rests to the peak of checkpointing each block.
-_UNDER_THE_FLOOR = {"spans": 0.7, "offloading": 0.45}
+# As shares of the way from checkpointing's peak with a few blocks, to that with all.
+_UNDER_THE_FLOOR, _FEW = {"spans": 0.6, "offloading": 0.25}, 3
 _MOST_ERROR = 1e-4  # in fp32; a stale tensor or another mask gives 0.1 or more
 _MOST_HALF_ERROR = 3e-2
 
@@ -84,11 +84,17 @@ class Routing(Block):
         return super().branch(x.index_add(0, rows, x) / 2)
 
 
+class Build(NamedTuple):
+    device: str
+    is_checkpointed: bool = False
+    depth: int = _DEPTH
+
+
 class Stack(nn.Module):
-    def __init__(self, block: type[Block], device: str) -> None:
+    def __init__(self, block: type[Block], build: Build) -> None:
         super().__init__()
-        self.blocks: Any = nn.ModuleList(block() for _ in range(_DEPTH)).to(device)
-        self.device, self.is_checkpointed = device, False
+        self.device, self.is_checkpointed, depth = build
+        self.blocks: Any = nn.ModuleList(block() for _ in range(depth)).to(self.device)
 
     def forward(self) -> Tensor:
         x = torch.randn(_ROWS[self.device], _WIDTH, device=self.device)
@@ -107,8 +113,8 @@ def _results(model: nn.Module, loss: Tensor) -> list[Tensor]:
 
 
 def _trained(block: type[Block], prepare: Callable[[Stack], object] = id) -> Use:
-    def use(device: str) -> Iterator[list[Tensor]]:
-        prepare(model := Stack(block, device))
+    def use(build: Build) -> Iterator[list[Tensor]]:
+        prepare(model := Stack(block, build))
         while True:
             yield _results(model, model())
 
@@ -130,31 +136,31 @@ def _checkpoint(model: Stack) -> None:
     model.is_checkpointed = True
 
 
-def _under_autocast(device: str) -> Iterator[list[Tensor]]:
-    model = Stack(Block, device)
+def _under_autocast(build: Build) -> Iterator[list[Tensor]]:
+    model = Stack(Block, build)
     while True:
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(build.device, torch.bfloat16):
             loss = model()
         yield _results(model, loss)
 
 
-def _two_backwards(device: str) -> Iterator[list[Tensor]]:
-    model = Stack(Block, device)
+def _two_backwards(build: Build) -> Iterator[list[Tensor]]:
+    model = Stack(Block, build)
     while True:
         (loss := model()).backward(retain_graph=True)
         yield _results(model, loss)
 
 
-def _gradient_penalty(device: str) -> Iterator[list[Tensor]]:
-    model = Stack(Block, device)
+def _gradient_penalty(build: Build) -> Iterator[list[Tensor]]:
+    model = Stack(Block, build)
     while True:
         weight = model.blocks[0].up.weight
         (slope,) = torch.autograd.grad(model(), weight, create_graph=True)
         yield _results(model, slope.square().sum())
 
 
-def _on_a_side_stream(device: str) -> Iterator[list[Tensor]]:
-    model, streams = Stack(Block, device), torch.get_device_module(device)
+def _on_a_side_stream(build: Build) -> Iterator[list[Tensor]]:
+    model, streams = Stack(Block, build), torch.get_device_module(build.device)
     side = streams.Stream()
     while True:
         side.wait_stream(streams.current_stream())
@@ -164,17 +170,17 @@ def _on_a_side_stream(device: str) -> Iterator[list[Tensor]]:
         yield results
 
 
-def _with_liger(device: str) -> Iterator[list[Tensor]]:
+def _with_liger(build: Build) -> Iterator[list[Tensor]]:
     import transformers
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
     config = transformers.LlamaConfig(num_hidden_layers=8, use_cache=False, **sizes)
-    model = transformers.LlamaForCausalLM(config).to(device).train()
+    model = transformers.LlamaForCausalLM(config).to(build.device).train()
     _apply_liger_kernel_to_instance(model)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     while True:
-        tokens = torch.randint(config.vocab_size, (8, 2048), device=device)
+        tokens = torch.randint(config.vocab_size, (8, 2048), device=build.device)
         yield _results(model, model(input_ids=tokens, labels=tokens).loss)
 
 
@@ -195,50 +201,50 @@ USES: dict[str, Use] = {
 LINES = ["replays", "compile", *_UNDER_THE_FLOOR]
 
 
-def _outcome(use: Use, device: str) -> tuple[list[Any], int]:
+def _outcome(use: Use, build: Build) -> tuple[list[Any], int]:
     """Return every step's results, off the device, and the peak."""
     torch.manual_seed(0)
-    start_afresh(device)
-    steps = (results for _, results in zip(range(_STEPS), use(device)))
+    start_afresh(build.device)
+    steps = (results for _, results in zip(range(_STEPS), use(build)))
     found = [each.cpu().double().numpy().copy() for step in steps for each in step]
-    return found, take_peak(device)
+    return found, take_peak(build.device)
 
 
 def as_on_stock(line: str, machine: Machine) -> Iterator[Row]:
-    """A line passes if it met its limit's way at least once, and changed no result."""
+    """A use passes if it gives stock's results within the limit."""
     warnings.filterwarnings("ignore", "torch_overlay")
     device, has_worked = machine.device, False
-    rest = _outcome(lambda _: iter([[]] * _STEPS), device)[1]
-    floor = _outcome(USES["its own checkpoints"], device)[1]
-    limit = int(rest + _UNDER_THE_FLOOR.get(line, 1) * (floor - rest))
     for name, use in USES.items():
         case = f"as on stock, {line}, {name}"
         if use is _with_liger and not (machine.is_gpu and _has_liger()):
             yield {"case": case, "passed": None, "skipped": "needs Liger and a GPU"}
             continue
-        expected, peak = _outcome(use, device)
-        own_limit = peak if use is _with_liger else limit
+        expected, stock_peak = _outcome(use, Build(device))
+        low, high = (_outcome(use, Build(device, True, n))[1] for n in (_FEW, _DEPTH))
+        limit = int(low + _UNDER_THE_FLOOR.get(line, 1) * (high - low))
         with tempfile.TemporaryDirectory() as folder:
             place = (machine.is_gpu or folder) if line == "offloading" else False
             backend = line == "compile" and machine.backend
             with torch_overlay.applied(
-                memory_limit=own_limit, compile=backend, offload=place
+                memory_limit=limit, compile=backend, offload=place
             ):
-                actual, peak = _outcome(use, device)
+                actual, peak = _outcome(use, Build(device))
                 status = torch_overlay.status()
         error = max(
             float(abs(a - b).max() / (abs(b).max() or 1))
             for a, b in zip(actual, expected, strict=True)
         )
         most = _MOST_HALF_ERROR if use is _under_autocast else _MOST_ERROR
+        # A backward that is differentiated holds all that was made again for it.
+        bound = max(stock_peak, limit) if use is _gradient_penalty else limit
         work: Any = status.work
         done = work.recomputed, len(status.graphs), work.reruns, work.offloaded
         has_worked |= done[LINES.index(line)] > 0
         yield {
             "case": case,
-            "passed": error < most,
+            "passed": error < most and peak <= bound,
             "gradient error": float(f"{error:.0e}"),
-            "peak over limit": round(peak / own_limit, 2),
+            "peak over limit": round(peak / limit, 2),
         }
     yield {"case": f"as on stock, {line} ran", "passed": has_worked}
 

@@ -145,7 +145,7 @@ def _linear_layers(model: nn.Module) -> list[tuple[nn.Module, str, nn.Module]]:
         (parent, name, child)
         for parent in parents
         for name, child in parent.named_children()
-        if type(child) in (nn.Linear, Conv1D, PackedLinear) or is_packed(child)
+        if type(child) in (nn.Linear, Conv1D) or is_packed(child)
     ]
 
 

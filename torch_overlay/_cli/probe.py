@@ -1,56 +1,18 @@
-"""Measuring a training step's real peak memory and recomputation.
+"""Measuring real peak memory, and the FLOPs of matmuls, attention and convolutions.
 
 This watches the allocator and the executed ops and knows nothing of the partitioner,
-so it can judge any plan. Peak is the most bytes live during forward and backward, above
-what was live before: activations, temporaries and gradients, but not weights.
-Recomputation is the matmul, attention and convolution FLOPs beyond an eager step's,
-over the forward's.
+so it can judge any plan.
 """
 
 import gc
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import nn, Tensor
 from torch.profiler import profile, ProfilerActivity
-
-
-class Step(NamedTuple):
-    peak: int
-    recomputed: float
-    gradient_error: float
-
-
-class Probe:
-    """Compares steps with an eager step of ``model``, which returns a loss."""
-
-    def __init__(self, model: nn.Module, batch: Sequence[Tensor]) -> None:
-        self.model, self.batch = model, batch
-        model.zero_grad()
-        _, self.forward_flops = self._observe(lambda: model(*batch))
-        _, self.eager_flops = self._observe(lambda: model(*batch).backward())
-        self.expected = self._take_gradients()
-
-    def measure(self, loss: Callable[..., Tensor]) -> Step:
-        """Measure one step of ``loss``, after one to warm it up."""
-        loss(*self.batch).backward()
-        self.model.zero_grad()
-        peak, flops = self._observe(lambda: loss(*self.batch).backward())
-        error = (self._take_gradients() - self.expected).abs().max()
-        recomputed = (flops - self.eager_flops) / max(self.forward_flops, 1)
-        return Step(peak, recomputed, (error / self.expected.abs().max()).item())
-
-    def _take_gradients(self) -> Tensor:
-        gradients = [w.grad for w in self.model.parameters() if w.grad is not None]
-        self.model.zero_grad()
-        return torch.cat([gradient.flatten().cpu() for gradient in gradients])
-
-    def _observe(self, work: Callable[[], object]) -> tuple[int, int]:
-        return observe(work, self.batch[0].is_cuda)
 
 
 def observe(work: Callable[[], object], on_cuda: bool = False) -> tuple[int, int]:

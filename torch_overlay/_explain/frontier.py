@@ -60,7 +60,7 @@ class Frontier:
                 format_bytes(point.peak),
                 f"{point.recomputed:.1%}",
                 format_bytes(sum(tensor.bytes for tensor in point.saved))
-                + "  (tiled)" * point.is_tiled,
+                + ("  (tiled)" if point.is_tiled else ""),
             ]
             for point in self.points
         ]

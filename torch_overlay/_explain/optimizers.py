@@ -1,15 +1,16 @@
-"""The memory that an optimizer takes, from running it on the meta device."""
+"""The memory that an optimizer takes, from running it on tensors with no values."""
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from .._core.costs.model import CostModel
+from .sizing.hollow import Hollow, Tape
 
 
 # The Trainer's names, with how many states each weight has, and their bits.
@@ -39,12 +40,11 @@ def optimizer_bytes(
     optimizer: Any, weights: Sequence[Any], on_gpu: bool
 ) -> OptimizerBytes:
     make = _factory(optimizer)
-    parameters = [
-        torch.empty(
-            w.shape, dtype=getattr(torch, w.dtype), device="meta"
-        ).requires_grad_()
+    metas = (
+        torch.empty(w.shape, dtype=getattr(torch, w.dtype), device="meta")
         for w in weights
-    ]
+    )
+    parameters: list[Tensor] = [Hollow(each).requires_grad_() for each in metas]
     for parameter in parameters:
         parameter.grad = torch.empty_like(parameter)
     stepper, is_fused = make(parameters), False
@@ -55,13 +55,14 @@ def optimizer_bytes(
         elif on_gpu and group.get("foreach", False) is None:
             group["foreach"] = True
     for _ in range(2):  # the first makes the state
-        with _Allocations() as allocations:
+        with _Updates(CostModel(cpu_stands_for_gpu=on_gpu)) as tape:
             stepper.step()
     held = (
         t for t in tree_leaves(list(stepper.state.values())) if isinstance(t, Tensor)
     )
     gradients = sum(parameter.nbytes for parameter in parameters)
-    temporaries = 0 if is_fused else allocations.peak
+    temporaries = max((each.total() for each in tape.moments), default=0)
+    temporaries = 0 if is_fused else temporaries
     return OptimizerBytes(sum(t.nbytes for t in held), gradients + temporaries)
 
 
@@ -115,28 +116,10 @@ class _FusedOptimizer(torch.optim.Optimizer):
         pass
 
 
-class _Allocations(TorchDispatchMode):
-    """Counts the most bytes that the ops' new results hold at once."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.live = self.peak = 0
-
+class _Updates(Tape):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+        if op is torch.ops.aten._local_scalar_dense.default and type(args[0]) is Hollow:
             return 1.0  # Adafactor reads each weight's norm
-        results = op(*args, **kwargs or {})
-        if not any(each.alias_info for each in op._schema.returns):
-            for result in tree_leaves(results):
-                if isinstance(result, Tensor):
-                    self._count(result.nbytes)
-                    weakref.finalize(
-                        result.untyped_storage(), self._count, -result.nbytes
-                    )
-        return results
-
-    def _count(self, change: int) -> None:
-        self.live += change
-        self.peak = max(self.peak, self.live)
+        return super().__torch_dispatch__(op, types, args, kwargs)

@@ -26,7 +26,7 @@ def draw_ways(
             axes.plot(*points[-1], "o", color=line.get_color())
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.set(xlabel="batch" + f", at a length of {length}" * bool(length), ylim=0)
+    axes.set(xlabel=f"batch, at a length of {length}" if length else "batch", ylim=0)
     axes.set(ylabel="estimated time for a token", title=f"What fits in {limit}")
     if any(curves.values()):
         axes.legend(title="largest batch", ncols=2, fontsize="small")

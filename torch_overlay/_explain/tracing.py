@@ -57,8 +57,12 @@ def study(
     kwargs: dict[str, Any],
     analyse: Callable[[StockChoice, JointGraph], Result],
     traced: Traced = Traced(),  # noqa: B008
+    check: Callable[[fx.GraphModule], object] = lambda module: None,
 ) -> Result:
-    """Return what ``analyse`` makes of the graph that the backend would partition."""
+    """Return what ``analyse`` makes of the graph that the backend would partition.
+
+    ``check`` sees Dynamo's graph first, and may raise.
+    """
     results: list[Result] = []
 
     def stop(*_: Any) -> NoReturn:
@@ -69,6 +73,7 @@ def study(
         stop()
 
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        check(module)
         # 2.6 refuses fake tensors from a mode other than its own.
         adopt = TracingContext.get().fake_mode.from_tensor  # type: ignore[union-attr]
         inputs = tree_map_only(FakeTensor, adopt, inputs)

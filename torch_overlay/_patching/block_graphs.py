@@ -16,7 +16,7 @@ from .._core.policy.requests import Request
 from .._regions.blocks.plan_choice import CannotCompile, TracedBlock
 from .._state import Compiling, state
 from .._step.graphs import Plan
-from .._ways.late_uses import outputs_of
+from .._ways.late_uses import Outputs, outputs_of
 from .._ways.op_facts import KERNEL_LIBRARIES
 from .._ways.verdicts import EXCHANGES, WRITES
 from . import traced_frame
@@ -43,10 +43,7 @@ def compile_block(
 ) -> Callable[..., Any]:
     run = state.block.get()
     run.has_traced = True
-    if cause := _why_unlike_eager(module):
-        raise CannotCompile(cause)
-    if (outputs := outputs_of(module.graph)) is None:
-        raise CannotCompile("its outputs share memory, or are made from each other")
+    outputs = checked_outputs(module)
     unfuse_matmuls(module)
     trace = Trace(backend, module, inputs)
     first = Compiling(name, run.request(trace.traced_sizes()), traced_inputs())
@@ -65,6 +62,15 @@ def compile_block(
     facts = trace.module, outputs, trace.size_reader(), compile, [plan], [first.request]
     traced = TracedBlock(*facts)
     return lambda *args: state.block.get().run(traced, args)
+
+
+def checked_outputs(module: fx.GraphModule, trusts_functions: bool = False) -> Outputs:
+    """Raise ``CannotCompile`` unless compiling it is known to change no result."""
+    if cause := _why_unlike_eager(module, trusts_functions):
+        raise CannotCompile(cause)
+    if (outputs := outputs_of(module.graph)) is None:
+        raise CannotCompile("its outputs share memory, or are made from each other")
+    return outputs
 
 
 def set_rng_state(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -86,7 +92,7 @@ def _as_eager_does() -> Iterator[None]:
         yield
 
 
-def _why_unlike_eager(module: fx.GraphModule) -> str:
+def _why_unlike_eager(module: fx.GraphModule, trusts_functions: bool) -> str:
     devices = traced_frame.devices_of(module)
     if not traced_frame.has_backward(module.graph):
         return "its graph has nothing to differentiate"
@@ -103,6 +109,8 @@ def _why_unlike_eager(module: fx.GraphModule) -> str:
         return "its checkpoint hides how its outputs depend on each other"
     if torch_release() < (2, 9) and any(map(_has_an_unused_draw, graphs)):
         return "this PyTorch would drop a draw that is not used, and so move the others"
+    if trusts_functions:
+        nodes = [n for n in nodes if not n.name.startswith("autograd_function")]
     return next(filter(None, map(_why_unlike_eager_at, nodes)), "")
 
 

@@ -163,7 +163,7 @@ def blocks_over_the_limit(step: StepRecord, is_update: bool, remarks: list[str])
 
 
 def own_checkpoints(compiles_regions: bool) -> str:
-    takeover = f" Or {_COMPILE}, which takes it over." * (not compiles_regions)
+    takeover = "" if compiles_regions else f" Or {_COMPILE}, which takes it over."
     return (
         "the model's own checkpointing recomputes its regions however much room "
         "memory_limit leaves, and keeps a better plan out of reach. Turn it off: "

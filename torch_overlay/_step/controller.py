@@ -46,6 +46,21 @@ class _Decision:
     wanted: dict[Graph, Request] = field(default_factory=dict)
 
 
+@dataclass(eq=False)
+class _Pass:
+    """All that is forgotten as a pass ends."""
+
+    plans: dict[Plan, Graph] = field(default_factory=dict)  # that have run
+    first_plans: dict[tuple[Graph, Values], Plan] = field(default_factory=dict)
+    known: dict[Slot, Values] = field(default_factory=dict)  # the runs' sizes so far
+    surplus: int = 0  # live bytes beyond those that were expected
+    # These are set once it is PLANNED.
+    first_slot: Any = None
+    decision: Any = None
+    patterns: list[frozenset[Slot]] = field(default_factory=list)  # that it may have
+    may_compile: bool = False
+
+
 class Controller:
     """IDLE moves to PLANNED or UNKNOWN at a pass's first run, PLANNED to UNKNOWN at a
     run that no measured pass had, and both back to IDLE as the pass ends. An
@@ -60,8 +75,7 @@ class Controller:
         self._cache: dict[Any, Any] = {}  # of estimates and decisions
         # for each graph that begins passes, sizes that bound all seen so far
         self._tops: dict[Graph, Values] = {}
-        self._trains_in_backward = False
-        self._begin_pass()
+        self._trains_in_backward, self._pass = False, _Pass()
 
     def first_request(self, expected_runs: int, trained_bytes: int) -> Request:
         """``trained_bytes`` are those of one run's weights."""
@@ -124,24 +138,24 @@ class Controller:
         plan = self._scheduled(slot, sizes) if self.state is State.PLANNED else None
         if plan is None:
             self.monitor.start(args)
-        if self.monitor.has_checkpoints and (graph, sizes) in self._first_plans:
-            plan = self._first_plans[graph, sizes]
+        if self.monitor.has_checkpoints and (graph, sizes) in self._pass.first_plans:
+            plan = self._pass.first_plans[graph, sizes]
         elif (
             plan is None
             or plan.skips_inductor
             or (plan.accepts and not plan.accepts(args))
         ):
             plan = self._frugal(graph, sizes)
-        if plan not in self._plans:
+        if plan not in self._pass.plans:
             self._note_use(graph, plan, args)
         if not is_in_backward():
-            graph.latest[sizes] = self._first_plans[graph, sizes] = plan
+            graph.latest[sizes] = self._pass.first_plans[graph, sizes] = plan
         return Run(slot, sizes, plan)
 
     def _plan_pass(self, slot: Slot, sizes: Values, args: Sequence[Any]) -> None:
         graph, holding = slot[0], self._runs.holding
-        self._known = {run.slot: run.sizes for run in holding} | {slot: sizes}
-        if (estimate := self._estimate(self._known)) is None:
+        self._pass.known = {run.slot: run.sizes for run in holding} | {slot: sizes}
+        if (estimate := self._estimate(self._pass.known)) is None:
             return self._move(State.UNKNOWN)
         if graph.growth(top := self._tops.setdefault(graph, sizes), sizes) > 1:
             self._tops[graph] = budget.covering(graph, [top, sizes])
@@ -150,35 +164,36 @@ class Controller:
         if self._forecast.old_gradients and self.monitor.may_hold_gradients():
             expected += self._forecast.old_gradients
         surplus = self.monitor.surplus(expected + self._slack // 2)
-        self._surplus = surplus + -surplus % (self._slack or 1)
-        self._first_slot, self.state = slot, State.PLANNED
+        self._pass.surplus = surplus + -surplus % (self._slack or 1)
+        self._pass.first_slot = slot
+        self._move(State.PLANNED)
         if (decision := self._follow(estimate)).needs_measuring or self.monitor.is_due:
             self.monitor.start(args)
-        self._patterns = estimate.patterns
+        self._pass.patterns = estimate.patterns
         # Wait with new plans if this pass is being measured, which may change them.
         is_learning = decision.needs_measuring and self.monitor.is_recording
         # An unmeasured surplus may be a profiler's events, which soon go again.
-        self._may_compile = not (is_learning or self._surplus)
+        self._pass.may_compile = not (is_learning or self._pass.surplus)
 
     def _scheduled(self, slot: Slot, sizes: Values) -> Plan | None:
-        decision = self._decision
-        if len(self._patterns) > 1:
-            self._patterns = [each for each in self._patterns if slot in each]
-        if not self._patterns or slot not in self._patterns[0]:
+        decision = self._pass.decision
+        if len(self._pass.patterns) > 1:
+            self._pass.patterns = [each for each in self._pass.patterns if slot in each]
+        if not self._pass.patterns or slot not in self._pass.patterns[0]:
             self._move(State.UNKNOWN)
             return None
         if decision.schedule.runs[slot][0] != sizes:
-            self._known[slot] = sizes
-            if (estimate := self._estimate(self._known)) is None:
+            self._pass.known[slot] = sizes
+            if (estimate := self._estimate(self._pass.known)) is None:
                 self._move(State.UNKNOWN)
                 return None
-            decision, self._patterns = self._follow(estimate), estimate.patterns
+            decision, self._pass.patterns = self._follow(estimate), estimate.patterns
             self.monitor.is_due |= (
                 decision.needs_measuring and not self.monitor.is_recording
             )
         if (
             slot[0] in decision.wanted
-            and self._may_compile
+            and self._pass.may_compile
             and self.monitor.knows_the_state
             and self._has_waited(slot)
         ):
@@ -190,7 +205,8 @@ class Controller:
     def _has_waited(self, slot: Slot) -> bool:
         """Say whether to compile now. A last plan waits for a batch that recurs."""
         graph, index = slot
-        if not (budget.is_last_chance(graph) and self._decision.schedule.runs[slot][0]):
+        sizes, _ = self._pass.decision.schedule.runs[slot]
+        if not (budget.is_last_chance(graph) and sizes):
             return True
         graph.passes_waited += not index
         return not index and graph.passes_waited > _PASSES_BEFORE_A_LAST_PLAN
@@ -206,12 +222,17 @@ class Controller:
         """Decide the pass's plans. ``wanted`` has requests still to compile."""
         settled = {run.slot: run.plan for run in self._runs.holding}
         is_uniform = self.monitor.has_checkpoints
-        key = *self._known.items(), *settled.items(), self._surplus, is_uniform
+        key = (
+            *self._pass.known.items(),
+            *settled.items(),
+            self._pass.surplus,
+            is_uniform,
+        )
         if (decision := self._cache.get(key)) is None or wanted is not None:
-            limit = self._usable - self._surplus
+            limit = self._usable - self._pass.surplus
             schedule = budget.schedule(estimate, limit, settled, is_uniform)
             is_near = any(1 / _MUCH_SMALLER <= g <= NEARLY for g in estimate.growths)
-            needs_measuring = min(estimate.growths) > NEARLY or bool(self._surplus)
+            needs_measuring = min(estimate.growths) > NEARLY or bool(self._pass.surplus)
             needs_measuring |= schedule.recomputes and not is_near
             peak = self._usable - schedule.left
             decision = _Decision(
@@ -222,8 +243,8 @@ class Controller:
                 self._cache[key] = decision
             if log.isEnabledFor(logging.DEBUG):
                 names = [plan.name for _, plan in schedule.runs.values()]
-                log.debug("%s", words.scheduled(self._known.values(), names, peak))
-        self._decision = decision
+                log.debug("%s", words.scheduled(self._pass.known.values(), names, peak))
+        self._pass.decision = decision
         return decision
 
     def _wanted(
@@ -237,7 +258,7 @@ class Controller:
         if self._peak_limit is None and budget.default_plans_fit(estimate, limit):
             requests = dict.fromkeys(is_dynamic)
         elif graphs := budget.graphs_needing_a_plan(schedule):
-            first = self._first_slot
+            first = self._pass.first_slot
             limit -= int(self._limit * _FIRST_USE_SLACK.get(first[0].device.type, 0))
             limit -= allocator.tuning_bytes(first[0].device)
             # For the largest batch so far, unless no plan can fit that.
@@ -245,7 +266,7 @@ class Controller:
             for sizes in (
                 budget.sizes_to_plan_for(first[0], top),
                 top,
-                self._known[first],
+                self._pass.known[first],
             ):
                 held = {run.slot: run.sizes for run in self._runs.holding}
                 roomy = self._estimate(held | {first: sizes}) or estimate
@@ -265,7 +286,7 @@ class Controller:
     def _frugal(self, graph: Graph, sizes: Values) -> Plan:
         """Return the frugal plan, compiled by Inductor unless op by op safely fits."""
         plan = graph.plans[0]
-        if plan.skips_inductor and plan not in self._plans:
+        if plan.skips_inductor and plan not in self._pass.plans:
             footprint, runs = plan.footprint, graph.expected_runs
             need = max(footprint.peak(each, sizes) for each in ("forward", "backward"))
             others = (runs - 1) * (footprint.held(sizes) + footprint.outputs(sizes))
@@ -296,7 +317,7 @@ class Controller:
         self.monitor.compiled()
 
     def _note_use(self, graph: Graph, plan: Plan, args: Sequence[Any]) -> None:
-        self._plans[plan] = graph
+        self._pass.plans[plan] = graph
         self.monitor.has_checkpoints |= plan.footprint.has_checkpoints
         plan.passes += 1
         if plan.passes == 1:
@@ -307,27 +328,23 @@ class Controller:
         log.debug("%s: %s", state.name, cause or state.value)
         self.state = state
 
-    def _begin_pass(self) -> None:
-        self._plans: dict[Plan, Graph] = {}
-        self._first_plans: dict[tuple[Graph, Values], Plan] = {}
-        self._surplus = 0
-        self._runs.begin_pass()
-
     def _end_pass(self) -> None:
         was_planned = self.state is State.PLANNED
-        is_frugal = all(plan is graph.plans[0] for plan, graph in self._plans.items())
+        is_frugal = all(
+            plan is graph.plans[0] for plan, graph in self._pass.plans.items()
+        )
         ending = self.monitor.end_pass()
         if ending.old_gradients > self._forecast.old_gradients:
             self._forecast.old_gradients = ending.old_gradients
             self._cache.clear()
         if ending.observation is not None:
-            promised = self._decision.peak if was_planned else self._limit
+            promised = self._pass.decision.peak if was_planned else self._limit
             refutes = ending.peak > max(promised, self._usable) + self._slack // 2
             self._forecast.learn(ending.observation, refutes, self._slack)
             self._cache.clear()
             log.debug("measured a peak of %d bytes", ending.peak)
         if ending.observation is not None or self.state is not State.STALE:
-            self.state = State.IDLE
+            self._move(State.IDLE)
         if ending.ran_out and not is_frugal:
             self.monitor.allowance.retreat()
             self.monitor.warnings.append(words.RAN_OUT)
@@ -341,4 +358,5 @@ class Controller:
             self._move(State.STALE, "a pass ended early, as after a failed allocation")
         if len(self._cache) > _MOST_CACHED:
             self._cache.clear()
-        self._begin_pass()
+        self._pass = _Pass()
+        self._runs.begin_pass()

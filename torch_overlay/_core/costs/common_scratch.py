@@ -27,7 +27,7 @@ _MOVES = {
 
 def needs_no_scratch(call: Call) -> bool:
     is_factory = not call.operands and call.name.startswith(("aten::", "prims::"))
-    return is_factory or call.name in _MOVES
+    return is_factory or call.name in _MOVES or call.name.startswith("aten::_foreach_")
 
 
 def copies_for_blas(call: Call) -> int | None:

@@ -13,13 +13,12 @@ from torch import fx, Tensor
 from ..graph.nodes import tangent_dependents
 from ..graph.ops import op_name
 from ..graph.sizes import Sizes
+from . import arithmetic
 from .layouts import permutation, PERMUTATIONS
 from .seeds import heads_among
 
 
 _ATEN = torch.ops.aten
-# The quick kernels need rows of a multiple of the first, and like the second best.
-_ALIGNED_BYTES, _PADDED_BYTES = 16, 128
 _DEVICES = ("cuda", "xpu")  # on which Inductor pads
 
 # A head's three matmuls have the same three sides, in different orders.
@@ -43,7 +42,8 @@ def align_heads(module: fx.GraphModule) -> Heads:
     words = {_sides_of(head): head.meta["val"].shape[1] for head in heads}
     padding = _Padding(module.graph)
     for node in matmuls:
-        if _is_unaligned(length := words.get(_sides_of(node)), node.meta["val"].dtype):
+        length, dtype = words.get(_sides_of(node)), node.meta["val"].dtype
+        if isinstance(length, int) and arithmetic.padding(length, dtype):
             padding.pad_matmul(node, length)
     if padding.made:
         module.recompile()
@@ -58,11 +58,6 @@ def _is_on_a_gpu(node: fx.Node) -> bool:
 
 def _sides_of(matmul: fx.Node) -> tuple[int, ...]:
     return sides(*(each.meta["val"] for each in matmul.args[-2:]))  # type: ignore[union-attr]
-
-
-def _is_unaligned(length: Any, dtype: torch.dtype) -> bool:
-    is_known = isinstance(length, int) and dtype.itemsize <= 4
-    return is_known and length * dtype.itemsize % _ALIGNED_BYTES != 0
 
 
 class _Padding:
@@ -93,7 +88,7 @@ class _Padding:
             return self._emit(matmul, _ATEN.permute.default, source, [1, 0])
         if (node, words) not in self.made:
             value = node.meta["val"]
-            extra = -words % (_PADDED_BYTES // value.element_size())
+            extra = arithmetic.padding(words, value.dtype)
             ends = [(0, extra * (dim in dims)) for dim in reversed(range(value.dim()))]
             self.made[node, words] = self._emit(
                 matmul, _ATEN.constant_pad_nd.default, node, list(sum(ends, ()))

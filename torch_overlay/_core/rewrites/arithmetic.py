@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 
-GPU_ALIGNMENT = 8
+# A GPU's quick matmuls need rows of a multiple of the first, and like the second best.
+_ALIGNED_BYTES, _PADDED_BYTES = 16, 128
 
 
 class Arithmetic(NamedTuple):
@@ -14,8 +15,6 @@ class Arithmetic(NamedTuple):
     is_gpu: bool = False
     # A matmul in half precision can add into a total in fp32.
     widens_products: bool = False
-    # Its quick matmuls in half precision need rows of a multiple of this many elements.
-    alignment: int = 1
 
 
 @functools.cache
@@ -28,4 +27,10 @@ def of(device: torch.device) -> Arithmetic:
         and not torch.version.hip
         and torch.cuda.get_device_capability(device) >= (8, 0)
     )
-    return Arithmetic(True, widens, GPU_ALIGNMENT)
+    return Arithmetic(True, widens)
+
+
+def padding(words: int, dtype: torch.dtype) -> int:
+    """Return how many zeros a GPU's matmuls want after a vocabulary such as 50,257."""
+    is_aligned = dtype.itemsize > 4 or words * dtype.itemsize % _ALIGNED_BYTES == 0
+    return 0 if is_aligned else -words % (_PADDED_BYTES // dtype.itemsize)

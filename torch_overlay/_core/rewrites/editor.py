@@ -7,7 +7,7 @@ import heapq
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -114,17 +114,11 @@ class Editor:
         return node if is_kept else self.emit(_ATEN.permute.default, node, order)
 
     def contiguous(self, node: fx.Node) -> fx.Node:
-        if self.is_contiguous(node, range(node.meta["val"].dim())):
+        value, sizes = node.meta["val"], self.sizes
+        if Layout(sizes.shape(value), sizes.strides(value), value.dtype).is_contiguous:
             return node
         layout = torch.contiguous_format
         return self.emit(_ATEN.clone.default, node, memory_format=layout)
-
-    def is_contiguous(self, node: fx.Node, order: Sequence[int]) -> bool:
-        """Say whether it would be, with its dimensions in this order."""
-        value = node.meta["val"]
-        shape, strides = self.sizes.shape(value), self.sizes.strides(value)
-        shape, strides = [shape[d] for d in order], [strides[d] for d in order]
-        return Layout(shape, strides, value.dtype).is_contiguous
 
     def convert(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         if node.meta["val"].dtype == dtype:

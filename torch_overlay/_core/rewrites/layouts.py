@@ -202,7 +202,8 @@ class Follower:
                     raise refusal(op, "mixes rows with columns")
                 dim, size = pending.pop(0)
                 taken *= size
-                dims += [dim] * is_row
+                if is_row:
+                    dims.append(dim)
         if old.meta["val"].dtype != new.meta["val"].dtype:
             raise refusal(op, "reads its bytes as another type")
         return Layout(layout.rows, tuple(dims))

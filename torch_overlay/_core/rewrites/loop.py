@@ -73,7 +73,8 @@ class Loop:
         for value, inputs in self._made.setdefault(key, []):
             if all(map(_can_join, givens, inputs)):
                 for given, others in zip(givens, inputs):
-                    others += [given] * (given not in others)
+                    if given not in others:
+                        others.append(given)
                 return value
         inputs = []
 
@@ -175,7 +176,7 @@ class Loop:
                     part = part.movedim(0, -1) @ next(made).movedim(0, -2)
                 if kind == "sum":
                     part = part.view(shape).to(dtype)
-                wanted = [_FAKE_ROWS] * (kind == "rows") + list(shape)
+                wanted = [_FAKE_ROWS, *shape] if kind == "rows" else list(shape)
                 if (list(part.shape), part.dtype) != (wanted, dtype):
                     raise CannotTile("a tile's result would have another shape or type")
 
@@ -278,7 +279,8 @@ class Loop:
         numbers: dict[Value, Value] = {}
         for value, source in self._inputs.items():
             if value in needed:
-                sources += [source] * (source not in sources)
+                if source not in sources:
+                    sources.append(source)
                 numbers[value] = Value(sources.index(source))
         if all(isinstance(each, fx.Node) for each in sources):
             sources.append(None)  # only a tiled input tells the op how many rows it has

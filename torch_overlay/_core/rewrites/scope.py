@@ -34,7 +34,7 @@ class Scope:
 
     def __init__(self, seed: fx.Node, sizes: Sizes, takes_all: bool = False) -> None:
         """With ``takes_all``, no tensor is narrow."""
-        self.seed, self.sizes = seed, sizes
+        self.seed, self.sizes, self._takes_all = seed, sizes, takes_all
         self.same = Equality(seed.meta["val"].fake_mode.shape_env)
         self.follower, shape = Follower(self.same), shape_of(seed)
         self.rows = shape[-2]
@@ -56,6 +56,7 @@ class Scope:
             gradients = [each for each in likely if self._can_make(each, layout)]
             self.wide |= dict.fromkeys(gradients, layout)
             self._spread(gradients)
+        self.wide = {n: each for n, each in self.wide.items() if n.op != "placeholder"}
 
     def _spread(self, found: list[fx.Node]) -> None:
         while found:
@@ -91,7 +92,8 @@ class Scope:
 
     def _spread_back(self, users: list[fx.Node]) -> list[fx.Node]:
         """Add wide operands. One that cannot be made in tiles stays outside, whole."""
-        found, pending = [], [*users, *self.ends.keys() - self.totals.keys()]
+        ends = self.ends if self._takes_all else self.ends.keys() - self.totals.keys()
+        found, pending = [], [*users, *ends]
         pending.sort(key=self._order.__getitem__)
         for node in pending:
             for each, layout in self._operands(node).items():
@@ -107,6 +109,10 @@ class Scope:
         return found
 
     def _operands(self, node: fx.Node) -> dict[fx.Node, Layout]:
+        if node.op == "placeholder":
+            return {}
+        if node in self.totals:
+            return summed_factors(node, self.ends[node].rows)
         try:
             return self.follower.operands(node, self.wide.get(node) or self.ends[node])
         except CannotTile as cause:
@@ -114,6 +120,9 @@ class Scope:
             return {}
 
     def _can_make(self, node: fx.Node, layout: Layout) -> bool:
+        # An input that gets no gradient is the only link between its readers.
+        if node.op == "placeholder":
+            return self._takes_all
         if node.op != "call_function" or any(map(is_random, node.all_input_nodes)):
             return False
         try:
@@ -134,6 +143,12 @@ def check_can_rerun(op: fx.Node) -> None:
         raise refusal(op, "is random or has effects")
     if op.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
         raise refusal(op, "is marked to be saved")
+
+
+def summed_factors(total: fx.Node, rows: Rows) -> dict[fx.Node, Layout]:
+    """Return the layouts of both factors, if it is a product over these rows."""
+    pairs = zip(factors(total), (1, 2)) if op_name(total) in MATMULS else ()
+    return {each: Layout(rows, (len(shape_of(each)) - back,)) for each, back in pairs}
 
 
 def is_zero(item: object) -> bool:

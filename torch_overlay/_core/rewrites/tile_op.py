@@ -75,7 +75,7 @@ def _run_batched(inputs: list[Tensor], text: str) -> list[Tensor]:
 
 
 def _shape_of(result: Result, first: Tensor) -> list[Any]:
-    return [first.shape[0]] * (result.kind == "rows") + list(result.shape)
+    return [first.shape[0], *result.shape] if result.kind == "rows" else [*result.shape]
 
 
 def _total_for(result: Result, first: Tensor, tiles: int) -> Tensor:

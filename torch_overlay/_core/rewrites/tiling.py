@@ -121,7 +121,7 @@ def _described(outcomes: dict[fx.Node, _Outcome], sizes: Sizes) -> list[str]:
         groups.setdefault(key, []).append(seed)
     return [
         f"{_subject(first, sizes)} runs in tiles of {rows} rows"
-        + f", as do {len(others)} more" * bool(others)
+        + (f", as do {len(others)} more" if others else "")
         for (_, rows), (first, *others) in groups.items()
     ]
 
@@ -186,7 +186,7 @@ def _tile_rows(costs: TileCosts, rows: int, options: TileOptions, on_gpu: bool) 
     if options.fits_bytes:
         fitting = max(options.tile_bytes // costs.tile_bytes(1), _FEWEST_TILE_ROWS)
         return 2 ** fitting.bit_length() // 2
-    counts = (2,) * (on_gpu and rows <= 2 * _AMPLE_ROWS) + _TILE_COUNTS
+    counts = (2, *_TILE_COUNTS) if on_gpu and rows <= 2 * _AMPLE_ROWS else _TILE_COUNTS
     # An MLP's tile of ample rows is small beside the rest of its block.
     fewest = (
         min(_AMPLE_ROWS, rows // 4) if on_gpu and options.mlps else _FEWEST_TILE_ROWS

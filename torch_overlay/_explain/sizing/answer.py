@@ -34,10 +34,12 @@ class WhatFits:
         return any(way.batch or way.length for way in self.ways.values())
 
     def __repr__(self) -> str:
-        parts = [self._heading, self._table() * bool(self), "\n".join(self._notes)]
-        limit = typed_size(self.limit)
-        line = f'torch_overlay.apply(compile=True, memory_limit="{limit}")'
-        return "\n\n".join(filter(None, [*parts, line * bool(self)]))
+        parts = [self._heading, "\n".join(self._notes)]
+        if self:
+            limit = typed_size(self.limit)
+            parts.insert(1, self._table())
+            parts.append(f'torch_overlay.apply(compile=True, memory_limit="{limit}")')
+        return "\n\n".join(parts)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Return a matplotlib figure of each way's time against the batch."""

@@ -49,6 +49,8 @@ class Sizes(NamedTuple):
 _GATHERED_BLOCKS = 3
 # A block is traced again if more of the pass's bytes than this share were scaled.
 _MOST_EXTRAPOLATED = 0.03
+# The eager peak stands for the compiled one, if scaling shows that so near.
+_MOST_GAIN_UNTRACED = 0.05
 # Measured on the CPU, a pass takes up to this share more than its moments add up to.
 _MARGIN = 0.025
 
@@ -78,7 +80,7 @@ class Estimator:
         if way.is_compiled:
             # Under compile, blocks stay eager where that takes less.
             eager = self.pass_peak(way, sizes, is_eager=True)
-            if eager - peak > _MOST_EXTRAPOLATED * self.limit:
+            if eager - peak > _MOST_GAIN_UNTRACED * eager:
                 self.retrace(way, sizes)
                 eager = min(self.pass_peak(way, sizes), eager)
             peak = eager

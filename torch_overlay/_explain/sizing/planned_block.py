@@ -21,12 +21,16 @@ from ..._core.prediction.profile import MEASURED_MARGIN
 from ..._core.prediction.reader import CannotModel
 from ..._core.rewrites.accumulation import with_accumulation
 from ..._core.rewrites.own_costs import own_costs
+from ..._patching.block_graphs import checked_outputs
+from ..._regions.blocks.block import HAS_HOOKS, has_hooks_inside
 from ..._regions.blocks.compiled import cause_of
+from ..._regions.blocks.plan_choice import CannotCompile
 from ..points import simulated_policy
 from ..tracing import study, Traced
 from .eager_block import BlockCost, Call
 from .hollow import meta_like
 from .op_times import graph_time
+from .quantized import is_packed
 
 
 # Plans are made at these shares of the way from the lowest peak to the default plan's.
@@ -97,11 +101,16 @@ class PlannedBlocks:
         args, kwargs = tree_map_only(Tensor, meta_like, call.inputs_without_cache)
         traced = self._traced._replace(autocast=call.autocast)
         analyse = functools.partial(self._plans_in, call, runs)
+        # A packed layer's stand-in is a custom Function, as the library's own is.
+        has_packed = any(map(is_packed, call.block.modules()))
+        check = functools.partial(checked_outputs, trusts_functions=has_packed)
         try:
+            if has_hooks_inside(call.block):
+                raise CannotCompile(HAS_HOOKS)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="torch._dynamo")
-                plans = study(call.block.forward, args, kwargs, analyse, traced)
-        except (ValueError, CannotModel, TorchDynamoException) as error:
+                plans = study(call.block.forward, args, kwargs, analyse, traced, check)
+        except (ValueError, CannotCompile, CannotModel, TorchDynamoException) as error:
             plans, cause = [], cause_of(error.__cause__ or error)
             self.failures[type(call.block).__name__] = cause
         self._traces.setdefault(call.signature, []).append(_Trace(call, plans))

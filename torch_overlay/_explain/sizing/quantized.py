@@ -55,10 +55,10 @@ class PackedLinear(nn.Module):
 
 
 def is_packed(module: nn.Module) -> bool:
-    """True of a layer of bitsandbytes."""
+    """True of a layer of bitsandbytes, and of one that stands for it."""
     weight = module._parameters.get("weight")
     is_marked = hasattr(weight, "quant_state") or hasattr(weight, "SCB")
-    return is_marked and isinstance(module, nn.Linear)
+    return type(module) is PackedLinear or (is_marked and isinstance(module, nn.Linear))
 
 
 def packed_forward(layer: Any, x: Tensor) -> Tensor:

@@ -174,9 +174,12 @@ class Question:
         weights, trained, state, _ = self._estimator.resting
         traced = self.traced
         settings = [f"{traced.device} under {traced.backend}"]
-        settings += [f"autocast to {str(traced.autocast)[6:]}"] * bool(traced.autocast)
-        settings += [f"{self.accumulate} batches to a step"] * (self.accumulate > 1)
-        settings += [f"one of {self.ranks} ranks that shard"] * (self.ranks > 1)
+        if traced.autocast:
+            settings.append(f"autocast to {str(traced.autocast)[6:]}")
+        if self.accumulate > 1:
+            settings.append(f"{self.accumulate} batches to a step")
+        if self.ranks > 1:
+            settings.append(f"one of {self.ranks} ranks that shard")
         return (
             f"Estimated for {', '.join(settings)}. Tensors may take "
             f"{format_bytes(self._limit)} of {format_bytes(self.size)}.\nWeights take "

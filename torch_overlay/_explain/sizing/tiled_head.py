@@ -12,7 +12,7 @@ from ..._core.costs.timing import overhead_time
 from ..._core.graph.nodes import tensors_of
 from ..._core.graph.ops import argument, op_name
 from ..._core.graph.sizes import Sizes
-from ..._core.rewrites.arithmetic import GPU_ALIGNMENT
+from ..._core.rewrites.arithmetic import padding
 from ..._core.rewrites.layouts import names, POINTWISE_LOSSES
 from ..._core.rewrites.seeds import HEAD_ROWS
 from ..._core.rewrites.tile_kernels import product_dtype
@@ -70,7 +70,7 @@ class Head(NamedTuple):
         tiles = math.ceil(self.rows / rows)
         total = product_dtype(self.weight.dtype, tiles, on_gpu).itemsize * count
         total *= self.is_trained
-        is_padded = on_gpu and size == 2 and classes % GPU_ALIGNMENT
+        is_padded = on_gpu and size == 2 and padding(classes, self.dtype)
         copy = count * size * bool(is_padded)
         in_loop = held - gradient + total + copy + rows * per_row
         rounding = held + total * (total != gradient)

@@ -19,7 +19,6 @@ from .recipes import make_values
 from .snapshots import Snapshots
 
 
-# Fewer rows than this, as in generation, are cheaper made than deferred.
 # What a loss and its backward hold at once: four copies in fp32. Tiles gain nothing
 # while the second number of times that is free.
 _BYTES_OF_A_LOGIT, _SPARE = 16, 2

@@ -11,9 +11,10 @@ from .expression import Source, TileProgram
 
 
 def padding_for(source: Source) -> int:
-    """Return how many classes of zeros to add to a vocabulary such as 50,257."""
-    alignment = arithmetic.of(source.hidden.device).alignment
-    return -len(source.weight) % alignment if source.hidden.itemsize == 2 else 0
+    """It takes a copy of the weight, which only pays in half precision."""
+    hidden = source.hidden
+    is_worthwhile = arithmetic.of(hidden.device).is_gpu and hidden.itemsize == 2
+    return arithmetic.padding(len(source.weight), hidden.dtype) if is_worthwhile else 0
 
 
 class Weight:

@@ -211,11 +211,11 @@ class _Loop:
         self, seed: Tensor | None, needs: Sequence[bool]
     ) -> tuple[list[Sequence[Tensor]], Gradients]:
         trained, head = self.trained if needs else [], self._sources[0].head
-        given: list[Any] = [
-            *map(self._flat, self._others),
-            *([seed] if trained else []),
-        ]
-        is_tiled = [each.is_tiled for each in self._others] + [True] * bool(trained)
+        given: list[Any] = list(map(self._flat, self._others))
+        is_tiled = [each.is_tiled for each in self._others]
+        if trained:
+            given.append(seed)
+            is_tiled.append(True)
         weights = {s: Weight(s) for s in self._sources}
         classes = tuple(weights[each.source].classes for each in self._products)
         function, is_compiled = head.tile_function(

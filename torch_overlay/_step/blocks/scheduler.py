@@ -86,9 +86,9 @@ class Scheduler:
         self.holdings.on_empty = self._note_no_backward
         self.tally: Tally | None = None  # of the latest pass that had a backward
         self._lock = threading.RLock()
-        # The latest calls, by weak references. Nothing else holds code between blocks.
+        # The latest calls, by weak references.
         self._makers: deque[Any] = deque(maxlen=_MAKERS_KEPT)
-        self._gap: Call | None = None
+        self._gap: Call | None = None  # nothing else holds it until the next block
         self._tapes_gaps_until = 0
         self._has_forwards_in_backwards = False
 

@@ -71,7 +71,7 @@ def with_every_layer(observation: Observation) -> Observation:
             each._replace(slot=slot, holding=each.holding.union(slots[:index]))
             if each.slot == last
             else each._replace(
-                holding=each.holding.union(slots * (last in each.holding))
+                holding=each.holding.union(slots if last in each.holding else ())
             )
             for each in intervals
             for index, slot in enumerate(slots if each.slot == last else [None])

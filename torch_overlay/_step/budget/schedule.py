@@ -94,7 +94,8 @@ def may_add(graph: Graph, request: Request, is_dynamic: bool) -> bool:
         return not has_default and len(graph.requests) + kept < MOST_PLANS
     if graph.plans[0].footprint.is_default:
         return False
-    return len(graph.requests) + (kept or is_dynamic > has_default) < MOST_PLANS
+    kept |= is_dynamic and not has_default
+    return len(graph.requests) + kept < MOST_PLANS
 
 
 def is_last_chance(graph: Graph) -> bool:
@@ -118,9 +119,8 @@ def instead_of(share: Share, graph: Graph, planned: Schedule) -> list[Request]:
     if not is_futile:
         return [share]
     repeats = sum(slot[0] is graph for slot in planned.runs) > 1
-    return [None] * (
-        repeats and not share.own_limit and _wanted(graph, sizes) <= planned.left
-    )
+    fits = not share.own_limit and _wanted(graph, sizes) <= planned.left
+    return [None] if repeats and fits else []
 
 
 def default_plans_fit(estimate: Estimate, limit: int) -> bool:

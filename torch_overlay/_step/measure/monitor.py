@@ -4,6 +4,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,19 @@ class Ending(NamedTuple):
     ran_out: bool = False
     was_cut_short: bool = False
     state_grew: bool = False
+
+
+@dataclass
+class _Pass:
+    """All that is forgotten as a pass ends."""
+
+    recording: Recording | None = None
+    benchmarks: int = field(default_factory=benchmarks_run)  # as it began
+    updates: int = 0
+    has_asked: bool = False  # to be measured
+    has_compiled: bool = False
+    state_grew: bool = False  # an optimizer's
+    ran_out: bool = False
 
 
 class Monitor:
@@ -65,13 +79,11 @@ class Monitor:
         self._is_on_first_plans = True
         # Only its own thread can end a recording, so it may outlast its pass.
         self._running: Recording | None = None
-        self._recording: Recording | None = None  # of this pass
-        self._has_asked = self._has_compiled = False
-        self._begin_pass()
+        self._pass = _Pass()
 
     @property
     def is_recording(self) -> bool:
-        return self._running is not None and self._running is self._recording
+        return self._running is not None and self._running is self._pass.recording
 
     @property
     def knows_the_state(self) -> bool:
@@ -115,16 +127,16 @@ class Monitor:
 
     def compiled(self) -> None:
         """Note a compile. This pass is then checked, but not learned from."""
-        if not self._has_compiled:
+        if not self._pass.has_compiled:
             self._credit.note_compile()
-        self._has_compiled = self.is_due = True
+        self._pass.has_compiled = self.is_due = True
         self._gauge.distrust()
 
     def start(self, args: Sequence[Any]) -> None:
         """Measure the rest of this pass, unless that is barred or done too often."""
-        if self._has_asked or not self._is_metered:
+        if self._pass.has_asked or not self._is_metered:
             return
-        self._has_asked, misses = True, self._passes_without_backward
+        self._pass.has_asked, misses = True, self._passes_without_backward
         # An evaluation that forgot no_grad() is measured ever more rarely.
         if misses & (misses - 1) or not self._credit:
             log.debug("a pass is not measured, since many were")
@@ -132,16 +144,20 @@ class Monitor:
             census = Census(self._device, args)
             for optimizer in census.optimizers:
                 self._state_sizes.setdefault(optimizer, None)
-            self._running = self._recording = Recording(census, self._gauge, self.runs)
-            self._trained_bytes = self._recording.trained_bytes
+            self._running = self._pass.recording = Recording(
+                census, self._gauge, self.runs
+            )
+            self._trained_bytes = self._pass.recording.trained_bytes
             self._credit.note_measured()
         else:
-            self.is_due, self._has_asked = True, not meter.is_in_backward()
-            if self._has_asked:
+            self.is_due, self._pass.has_asked = True, not meter.is_in_backward()
+            if self._pass.has_asked:
                 self._credit.note_refusal()
 
     def call(self, run: Run, function: Callable[..., Any], args: Sequence[Any]) -> Any:
-        if (recording := self._running) is None or recording is not self._recording:
+        if (
+            recording := self._running
+        ) is None or recording is not self._pass.recording:
             return self.runs.call(run, function, args)[0]
         if len(recording) > MOST_MARKS:
             self.stop()
@@ -168,15 +184,17 @@ class Monitor:
             self.runs.begin_checkpoint(checkpoint)
 
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
-        self._state_grew |= len(optimizer.state) > (
+        self._pass.state_grew |= len(optimizer.state) > (
             self._state_sizes.get(optimizer) or 0
         )
         self._state_sizes[optimizer] = len(optimizer.state)
-        self._updates += 1
-        if self._running is not None or self._has_compiled:
+        self._pass.updates += 1
+        if self._running is not None or self._pass.has_compiled:
             self._updating_thread = threading.current_thread()
             # Some never step, such as a trainer's wrapper around the real one.
-            if self._updates >= sum(n is not None for n in self._state_sizes.values()):
+            if self._pass.updates >= sum(
+                n is not None for n in self._state_sizes.values()
+            ):
                 self.stop()
 
     def backward_ended(self) -> None:
@@ -192,11 +210,11 @@ class Monitor:
             return
         if not (unless_under_way and self.runs and not recording.has_backward):
             self._running = None
-            self._finish(recording, self._has_compiled)
+            self._finish(recording, self._pass.has_compiled)
 
     def failed(self, error: BaseException | None = None) -> None:
         """Discard the measurement of a pass that an exception cut short."""
-        self._ran_out |= allocator.is_out_of_memory(error)
+        self._pass.ran_out |= allocator.is_out_of_memory(error)
         if (recording := self._stoppable()) is not None:
             self._running, self.is_due = None, True
             recording.abandon()
@@ -204,20 +222,20 @@ class Monitor:
     def end_pass(self) -> Ending:
         self.stop()
         earlier, counts = self._counts, self._gauge.counts()
-        recording, has_backward = self._recording, self.runs.had_backward
+        recording, has_backward = self._pass.recording, self.runs.had_backward
         record = recording.record if recording and recording.has_backward else None
         if record is None and counts.peak > max(earlier.peak, self.limit):
             self._check_allocator(counts.peak)
-        if self._has_compiled:
+        if self._pass.has_compiled:
             self._gauge.distrust()
         # cuDNN survives a failed allocation, so one counts only if the pass did not.
-        ran_out = self._ran_out or (
-            counts.failures > earlier.failures and not self._updates
+        ran_out = self._pass.ran_out or (
+            counts.failures > earlier.failures and not self._pass.updates
         )
         ending = Ending(
             ran_out=ran_out,
             was_cut_short=not has_backward and not self._passes_without_backward,
-            state_grew=self._state_grew,
+            state_grew=self._pass.state_grew,
         )
         self._credit.add(ran_out)
         self._credit.note_pass()
@@ -227,7 +245,7 @@ class Monitor:
         )
         if recording is not None and record is not None:
             ending = ending._replace(old_gradients=recording.old_gradients)
-            if not (self._has_compiled or ran_out):
+            if not (self._pass.has_compiled or ran_out):
                 self.allowance.note_waste(record, self._is_on_first_plans)
                 self.is_due = False
                 ending = ending._replace(
@@ -235,13 +253,8 @@ class Monitor:
                 )
                 if self.has_checkpoints and record.peak < self.limit:
                     self.warnings.append(words.own_checkpoints(self._compiles_regions))
-        self._begin_pass()
+        self._pass = _Pass()
         return ending
-
-    def _begin_pass(self) -> None:
-        self._recording = None
-        self._has_asked = self._has_compiled = self._state_grew = self._ran_out = False
-        self._updates, self._benchmarks = 0, benchmarks_run()
 
     def _note_death(self, run: Run, node: object) -> None:
         """Note that a run's node was freed, as after Ctrl-C between two runs."""
@@ -271,7 +284,9 @@ class Monitor:
     def _check_allocator(self, peak: int) -> None:
         """A GPU's own statistics show what happened while nothing was measured."""
         measured = self._record.peak if self._record else 0
-        if self._is_metered and self._was_tuned(self._benchmarks, self._has_compiled):
+        if self._is_metered and self._was_tuned(
+            self._pass.benchmarks, self._pass.has_compiled
+        ):
             self._tuned_peak = max(self._tuned_peak, peak)
         elif words.is_news(peak, self.limit, self._last_said):
             self._last_said = peak
