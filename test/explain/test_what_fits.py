@@ -1,6 +1,7 @@
 import functools
 import json
 import math
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -54,16 +55,19 @@ def test_what_is_named_trains_and_15_percent_more_does_not(
 @needs_transformers
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["qwen_with_lora", "qlora", "experts", "experts_in_a_loop", "llava"]
+    "name, line",
+    [
+        *product(["qwen_with_lora", "qlora", "experts", "llava"], [EAGER, OURS]),
+        ("experts_in_a_loop", EAGER),
+    ],
 )
-def test_it_holds_without_compile(name, counter, tmp_path):
+def test_it_holds_for_both_lines_with_spans(name, line, counter, tmp_path):
     if name == "qlora":
         pytest.importorskip("bitsandbytes")
-    variables = {
-        "PYTHONPATH": HELPERS_PATH,
-        "WAYS": f"{EAGER};{EAGER}, spans",
-        **counter,
-    }
+    # Without spans, a limit that is out of reach stands for the lowest peak. That would
+    # give a compiled model an eager first step.
+    ways = f"{EAGER};{EAGER}, spans" if line == EAGER else f"{OURS}, spans"
+    variables = {"PYTHONPATH": HELPERS_PATH, "WAYS": ways, **counter}
     result = python(TRAIN, tmp_path, "aot_eager", "batch", name, **variables)
     assert result.returncode == 0, result.stderr[-3000:]
     assert_fit_and_no_more(json.loads((tmp_path / "0.json").read_text()))
@@ -257,14 +261,27 @@ def test_logits_that_are_read_are_counted(fits):
     assert read.ways[OURS].batch <= fits.ways[CHECKPOINTS].batch
 
 
-def test_a_block_that_cannot_be_compiled_is_replayed():
-    class Breaking(Block):
-        def forward(self, x):
-            torch._dynamo.graph_break()
-            return super().forward(x)
+class Breaking(Block):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return super().forward(x)
 
-    fits = ask(Model(block=Breaking))
-    assert "compile=True leaves Breaking eager" in str(fits)
+
+class Hooked(Block):
+    def __init__(self):
+        super().__init__()
+        self.up.register_forward_hook(lambda *_: None)
+
+
+class Normalizing(Block):
+    def forward(self, x):
+        return super().forward(F.instance_norm(x))
+
+
+@pytest.mark.parametrize("block", [Breaking, Hooked, Normalizing])
+def test_a_block_that_training_leaves_eager_is_replayed(block):
+    fits = ask(Model(block=block))
+    assert f"compile=True leaves {block.__name__} eager" in str(fits)
     assert fits.ways[OURS].batch == fits.ways[EAGER].batch
 
 

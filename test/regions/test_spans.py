@@ -10,6 +10,7 @@ from uses import batch, each_checkpointed, gradients, in_turn, Narrow, NO_ROOM, 
 import torch
 import torch_overlay
 from torch_overlay._state import state
+from torch_overlay._step.blocks.holdings import Lack
 from torch_overlay._step.blocks.scheduler import Scheduler
 from torch_overlay._step.blocks.spans import forwards
 from torch_overlay._ways.taped_call import TapedCall
@@ -59,7 +60,9 @@ def room_for(monkeypatch):
             spare = (snapshots - held + (not current.is_over)) * STREAM
             if spare < 0 and not current.is_over:
                 to_come = current.expected_calls - current.calls
-                holdings.free_inputs(-spare, spare - STREAM, to_come, True, True)
+                holdings.free_inputs(
+                    Lack(-spare, spare - STREAM, 0), to_come, True, True
+                )
             return need + max(spare, 0)
 
         monkeypatch.setattr(Scheduler, "make_room", make_room)
@@ -102,7 +105,7 @@ def test_a_trial_reads_a_result_that_came_back_from_a_file(tmp_path, monkeypatch
     torch_overlay.apply(memory_limit="1GiB", offload=tmp_path)
     loss = model(x).sum()
     holdings = state.regions.training.schedulers[loss.device].holdings
-    assert holdings.free_inputs(2**40, 0, 0, False, False)
+    assert holdings.free_inputs(Lack(2**40, 0, 0), 0, False, False)
     for call in holdings.calls:
         call.bring_back()
     assert holdings.chain.drop(holdings.calls, 0, 2, 2, 2**40)

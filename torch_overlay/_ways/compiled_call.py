@@ -14,6 +14,7 @@ from .._state import state
 from .._step.gradients.accumulator import Accumulator
 from .._step.graphs import Plan
 from .._step.measure import allocator
+from .._step.measure.census import bytes_of
 from .._step.runs import node_behind, retains_graph
 from .call_inputs import Input, is_weight, version_of
 from .generators import default_draw
@@ -31,6 +32,8 @@ _UNORDERED = "torch_overlay: adds by atomics"
 
 
 class CompiledCall(KeptCall):
+    _level: int | None = None  # as its backward began
+
     def call(
         self,
         plan: Plan,
@@ -50,10 +53,13 @@ class CompiledCall(KeptCall):
         is_new = plan.passes <= kind.count
         self._tuning = allocator.tuning_bytes(scheduler.device) if is_new else 0
         estimate = footprint.peak("forward", values) + self._tuning
+        copies_inputs = kind.reads_unsaved is not False and not self.trusts_inputs
+        if copies_inputs:
+            estimate += bytes_of(filter(_may_be_written, args))
         scheduler.before_forward(kind, plan, self.sizes, estimate)
         self._copies: list[Tensor] = []  # that later calls share, while they live
         given = args
-        if kind.reads_unsaved is not False and not self.trusts_inputs:
+        if copies_inputs:
             args = [self._private(each) for each in args]
         self._draw = (
             default_draw(scheduler.device)
@@ -73,7 +79,7 @@ class CompiledCall(KeptCall):
         earliest = torch.autograd._get_sequence_nr()
         self.open()
         try:
-            outputs = plan.function(*args)
+            outputs = self._run(args)
             self._own_count = len(self._saved)
             gates = Gates(
                 places, self._run_eagerly, lambda: scheduler.asks_for_activations
@@ -167,6 +173,7 @@ class CompiledCall(KeptCall):
         if self._rereads is not None:
             self._rereads.check(None, self.kind, self.block)
         super().begin_backward()
+        self._level = self.scheduler.watch.level()
 
     def restore(self) -> None:
         """The script may also have written to an output that the plan saved."""
@@ -194,13 +201,21 @@ class CompiledCall(KeptCall):
         saved = self.held + self.dropped + self.away
         return self.way.footprint.peak("backward", self._values) - saved + self._tuning
 
+    def _run(self, args: Sequence[Any]) -> Sequence[Any]:
+        level = self.scheduler.watch.level()
+        outputs = self.way.function(*args)
+        if level is not None:
+            made = self.way.footprint.held(self._values) + bytes_of(outputs)
+            self.scheduler.watch.note_growth(level, made)
+        return outputs
+
     def _run_again(self, on_saved: Callable[[Tensor], None]) -> Sequence[Any]:
         args = self._args()
         for place in self._trained:
             args[place] = args[place].detach().requires_grad_()
         collect = torch.autograd.graph.saved_tensors_hooks(on_saved, _unused)
         with torch.enable_grad(), self._as_in_the_forward(), collect:
-            return self.way.function(*args)
+            return self._run(args)
 
     def _link(self, given: Sequence[Any]) -> None:
         """A private copy is made again as its original is, if their layouts agree."""
@@ -229,6 +244,9 @@ class CompiledCall(KeptCall):
         self.stop_remaking()
 
     def _after_backward(self, *_: Any) -> None:
+        if self._level is not None and self._inputs:
+            gradients = sum(self._inputs[place].bytes for place in self._trained)
+            self.scheduler.watch.note_growth(self._level, gradients)
         if not retains_graph():
             self._inputs, self._copies, self._rereads = {}, [], None
 
@@ -237,7 +255,7 @@ class CompiledCall(KeptCall):
 
     def _private(self, given: Any) -> Any:
         """Eager leaves the script free to write to an input that a plan reads again."""
-        if not isinstance(given, Tensor) or is_weight(given) or not is_plain(given):
+        if not _may_be_written(given):
             return given
         if given.requires_grad:
             copy = given.clone()
@@ -295,6 +313,10 @@ class CompiledCall(KeptCall):
             args[place] = each
         with self._as_in_the_forward():
             return self._traced(*args)
+
+
+def _may_be_written(given: Any) -> bool:
+    return isinstance(given, Tensor) and not is_weight(given) and is_plain(given)
 
 
 def _lies_in(view: Tensor, weight: Input) -> bool:

@@ -37,7 +37,7 @@ class Head:
         compiles: bool,
         scheduler: Callable[[torch.device], Scheduler],
     ) -> None:
-        self.snapshots, self._compiles, self._scheduler = snapshots, compiles, scheduler
+        self.snapshots, self._compiles, self.scheduler = snapshots, compiles, scheduler
         self.sources: weakref.WeakSet[Source] = weakref.WeakSet()
         self.tile_rows: int | None = None
         self.read_by = ""
@@ -54,7 +54,7 @@ class Head:
             return None
         if (dtype := _dtype_of_result(hidden, weight, bias)) is None:
             return None
-        self.is_certain, scheduler = True, self._scheduler(weight.device)
+        self.is_certain, scheduler = True, self.scheduler(weight.device)
         # A write ends the sharing, and leaves earlier logits with a copy of their own.
         if not torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined]
             self._settle(self.sources)
@@ -66,10 +66,10 @@ class Head:
         return deferred_linear(self, hidden.to(dtype), weight, bias, shares)
 
     def before_whole_logits(self, device: torch.device, count: int) -> None:
-        self._scheduler(device).before_head("whole logits", _BYTES_OF_A_LOGIT * count)
+        self.scheduler(device).before_head("whole logits", _BYTES_OF_A_LOGIT * count)
 
     def before_tiles(self, device: torch.device, need: int) -> None:
-        self._scheduler(device).before_head("tiles", need)
+        self.scheduler(device).before_head("tiles", need)
 
     def before_an_update(self) -> None:
         """Logits that are still alive keep the old weight, or their values if smaller.
@@ -95,7 +95,7 @@ class Head:
 
     def room_for_a_tile(self, device: torch.device, set_aside: int) -> int:
         """Return a tile's bytes, kept steady since blocks are planned around them."""
-        room = self._scheduler(device).room() - set_aside
+        room = self.scheduler(device).room() - set_aside
         self._most_room = max(self._most_room, room)
         return min(int(TILE_SHARE * self._most_room), room)
 

@@ -258,7 +258,10 @@ class _Loop:
                     of_bias += wide.sum(0, dtype=of_bias.dtype)
             return made[: len(made) - len(trained)]
 
-        return list(map(run_tile, tiles)), gradients
+        watch = head.scheduler(self._sources[0].hidden.device).watch
+        level, parts = watch.level(), list(map(run_tile, tiles))
+        watch.note_growth(level, sum(each.nbytes for part in parts for each in part))
+        return parts, gradients
 
     def _tile_rows(self, needs: Sequence[bool], is_compiled: bool) -> int:
         first = self._sources[0]

@@ -99,6 +99,9 @@ class Heap:
         self._correct(max(self._before_dropping + held, self._gauge.count()))
         self._part, self._steps_in_part = (part, sizes, self._gauge.count() - held), 0
 
+    def holds_at_most(self, live: int) -> None:
+        self._correct(min(live, self._gauge.count()))
+
     def _correct(self, live: int) -> None:
         """The heap holds all the tensors, so its own count is an upper bound."""
         count = self._gauge.count()

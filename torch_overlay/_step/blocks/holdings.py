@@ -7,7 +7,7 @@ import math
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch.utils._mode_utils import no_dispatch
 
@@ -62,6 +62,18 @@ class Call(Protocol):
         """Return False if its offers are out of date."""
 
     def before_weights_change(self, weights: set[int]) -> None: ...
+
+
+class Lack(NamedTuple):
+    """Bytes, once replays have freed all they can."""
+
+    wanted: int  # for the part that comes next
+    spare: int  # that a block's backward would leave free, as things are
+    doubt: int  # by which both may be too cautious, which is no reason to give up
+
+    @property
+    def least(self) -> int:
+        return self.wanted - self.doubt
 
 
 @dataclass
@@ -156,14 +168,14 @@ class Holdings:
         return freed
 
     def free_inputs(
-        self, wanted: int, spare: int, to_come: int, may_span: bool, is_forward: bool
+        self, lack: Lack, to_come: int, may_span: bool, is_forward: bool
     ) -> int:
         """Go under the floor of checkpointing each block.
 
-        ``spare`` is what a block's backward would leave free, as things are.
         ``to_come`` counts the blocks whose forwards have yet to run.
         """
         calls, tiers, freed = self.calls, self.stash.tiers, 0
+        wanted, spare, doubt = lack
         if not (may_span or tiers.exist):
             return 0
         with no_dispatch():
@@ -177,8 +189,9 @@ class Holdings:
             if tiers.exist and not freed:
                 freed = self._offload(wanted, bool, is_forward)
             # A limit that is far out of reach is not worth a slower step.
-            if may_span and not freed and wanted <= 2 * held:
-                is_in_reach = snapshots >= fewest_snapshots(blocks, MOST_SWEEPS)
+            if may_span and not freed and lack.least <= 2 * held:
+                at_best, _ = self.chain.snapshots(calls, spare + doubt)
+                is_in_reach = at_best >= fewest_snapshots(blocks, MOST_SWEEPS)
                 freed = span(MOST_SWEEPS if is_in_reach else _FEW_SWEEPS, wanted)
         return freed
 

@@ -19,7 +19,7 @@ from ..._core.rewrites import arithmetic
 from ..offload.tiers import Tiers
 from ..runs import is_in_backward
 from .checksums import Comparisons
-from .holdings import Call, Holdings, Tally
+from .holdings import Call, Holdings, Lack, Tally
 from .needs import Sizes
 from .rooms import Fit
 from .stash import bytes_to_bring_back
@@ -40,6 +40,8 @@ _VARIATION = 1 / 32
 _DOUBT = 1.1  # of an estimate
 # A pass that has had to drop blocks' inputs aims this much lower, until it is measured.
 _DOUBT_UNDER_THE_FLOOR = 1 / 4
+# The share of a need that is surely real, by whether it was measured.
+_LEAST_NEED = {True: 15 / 16, False: 1 / 2}
 # For this many passes after one that did, the code between blocks is taped too.
 _PASSES_OF_TAPED_GAPS = 64
 _MAKERS_KEPT = 4
@@ -374,24 +376,32 @@ class Scheduler:
             return 0
         # A limit that the weights alone pass cannot be helped by a slower step.
         may_span = current.start < self.watch.usable
-        may_span &= need - free <= 2 * self._input_bytes(len(self.holdings))
+        may_span &= self._lack(need, free).least <= 2 * self._input_bytes(
+            len(self.holdings)
+        )
         if not (may_span or self.holdings.stash.tiers.exist):
             return 0
         current.is_under_the_floor = True
         if may_span and current.is_known:
             self._tapes_gaps_until = self.passes + _PASSES_OF_TAPED_GAPS
         current.is_near_the_floor |= may_span
-        newest, most = self.calls[-1:], need
-        for call in newest:
-            part = Part("backward", call.kind, call.way)
-            backward = self.watch.needs.of(part, call.sizes).bytes
-            most = max(need, (backward or call.backward_estimate()) + call.dropped)
         to_come = max(current.expected_calls - current.calls, 0) if is_forward else 0
-        wanted, spare = self._wary(need) - free, free - self._wary(most)
-        freed = self.holdings.free_inputs(wanted, spare, to_come, may_span, is_forward)
+        lack = self._lack(need, free)
+        freed = self.holdings.free_inputs(lack, to_come, may_span, is_forward)
         if freed and self.watch.heap is not None:
             self.watch.heap.note_freed_inputs(freed)
         return freed
+
+    def _lack(self, need: int, free: int) -> Lack:
+        most, is_measured = need, False
+        for call in self.calls[-1:]:
+            seen = self.watch.needs.of(
+                Part("backward", call.kind, call.way), call.sizes
+            )
+            most = max(need, (seen.bytes or call.backward_estimate()) + call.dropped)
+            is_measured = seen.is_close
+        doubt = self._wary(most) - int(most * _LEAST_NEED[is_measured])
+        return Lack(self._wary(need) - free, free - self._wary(most), doubt)
 
     def _is_enough(self, need: int, free: int) -> bool:
         """The margins alone are no reason to go under the floor."""

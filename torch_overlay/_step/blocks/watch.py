@@ -165,6 +165,18 @@ class Watch:
         if words.is_news(peak, self.limit, max(self._last_said, self._expected)):
             self.is_due, self._expected = True, peak
 
+    def level(self) -> int | None:
+        """Return the live bytes, if the meter's events may soon pass for tensors.
+
+        They are on the CPU's heap, and a loop over tiles makes thousands.
+        """
+        return self.live() if self.heap is not None and self.is_measuring else None
+
+    def note_growth(self, level: int | None, most: int) -> None:
+        """Tensors have grown by no more than this since that ``level()``."""
+        if self.heap is not None and level is not None:
+            self.heap.holds_at_most(level + most)
+
     def live_before_a_compile(self) -> int | None:
         """Only the CPU's count needs it, since a compile grows the heap too."""
         return None if self.heap is None else self.live()
