@@ -118,6 +118,8 @@ def test_a_hub_id_fetches_only_the_config(fit, monkeypatch, tmp_path):
         (["1GiB", "--optimizer", "lomo"], CONFIG, "optimizer must be"),
         (["1GiB", "--bits", 4], CONFIG, "cannot be trained: pass --lora"),
         (["1GiB", "--bits", 3], CONFIG, "--bits must be one of"),
+        (["1GiB", "--lora-dropout", 0.1], CONFIG, "needs --lora RANK"),
+        (["1GiB", "--lora", 8, "--lora-dropout", 5], CONFIG, "and under 1, got 5"),
         (["1GiB", "--host", 256], CONFIG, "--host '256' has no unit"),
         (["1GiB", "--images", 1], CONFIG, "has no images"),
         (["1GiB"], CONFIG | {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
@@ -135,13 +137,15 @@ def test_a_missing_file_or_package_is_named(fit, monkeypatch):
 
 
 @pytest.mark.slow
-def test_its_lora_takes_what_pefts_does(tmp_path):
+@pytest.mark.parametrize("dropout", [0, 0.05])
+def test_its_lora_takes_what_pefts_does(dropout, tmp_path):
     peft = pytest.importorskip("peft")
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     config = from_config.read_config(tmp_path)
     own, theirs = (from_config.build(config, torch.bfloat16) for _ in range(2))
-    from_config.add_lora(own, 8)
-    peft.get_peft_model(theirs, peft.LoraConfig(r=8, target_modules="all-linear"))
+    from_config.add_lora(own, 8, dropout)
+    how = peft.LoraConfig(r=8, target_modules="all-linear", lora_dropout=dropout)
+    peft.get_peft_model(theirs, how)
     found = [
         torch_overlay.Target().what_fits(each, "1GiB", batch=8, length=512).ways
         for each in (own, theirs)

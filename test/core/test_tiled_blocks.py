@@ -43,11 +43,15 @@ class Block(nn.Module):
         self.gate, self.up = (Adapted(WIDTH, 3 * WIDTH) for _ in range(2))
         self.down = Adapted(3 * WIDTH, WIDTH)
 
+    def rotated(self, heads, cos):
+        return heads * cos
+
     def forward(self, x, cos):
         normed = steps.rms_norm(None, x)
         heads = (f(normed).unflatten(-1, (2, -1)) for f in (self.q, self.k, self.v))
         q, k, v = (each.transpose(1, 2) for each in heads)
-        mixed = F.scaled_dot_product_attention(q * cos, k * cos, v, is_causal=True)
+        q, k = (self.rotated(each, cos) for each in (q, k))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.o(mixed.transpose(1, 2).flatten(2))
         normed = steps.rms_norm(None, x)
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
@@ -108,6 +112,38 @@ def test_a_block_whose_input_gets_no_gradient_takes_no_more():
         torch.compile(block, backend="aot_eager")(given, cos)
         peaks.append(last_plan().predicted_peak)
     assert peaks[1] <= peaks[0]
+
+
+def test_an_empty_slice_is_tiled_too(monkeypatch):
+    """A rotary embedding that may cover part of a head leaves one."""
+
+    class Partial(Block):
+        def rotated(self, heads, cos):
+            return torch.cat([heads[..., :16] * cos, heads[..., 16:]], -1)
+
+    monkeypatch.setattr(variants, "_WORTHWHILE", 100)
+    torch_overlay.apply(peak_limit=1)
+    block, inputs = Partial(), block_inputs(2, 256)
+    compiled = torch.compile(block, backend="aot_eager")
+    assert_close(*(outcome(block, f, *inputs) for f in (compiled, block)))
+    assert WHOLE in last_plan().tiling
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_loop_runs_again_where_its_result_is_too_much_to_save(backend):
+    """As with experts, whose results the router's gradient needs."""
+    layer = steps.Layer(steps.mlp, WIDTH, False, False)
+
+    def block(x):
+        return layer(x).cumsum(1).sin()
+
+    compiled = torch.compile(block, backend=backend)
+    torch_overlay.apply(memory_limit="3MiB")
+    x = torch.randn(8, 256, WIDTH, requires_grad=True)
+    assert_close(*(outcome(layer, f, x) for f in (compiled, block)))
+    plan = torch_overlay.status().graphs[0]
+    assert "runs in tiles" in plan.tiling and not plan.warnings
+    assert plan.saved_bytes < x.nbytes
 
 
 def test_a_graph_of_several_blocks_tiles_only_their_mlps(monkeypatch):

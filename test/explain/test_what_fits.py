@@ -199,6 +199,26 @@ def test_spans_and_the_host_take_a_deep_model_further(capsys):
     assert "fit: the largest length for" in capsys.readouterr().err
 
 
+def test_a_gpus_dropout_saves_a_byte_for_each_element():
+    class Dropping(Block):
+        def forward(self, x):
+            return super().forward(F.dropout(x, 0.1))
+
+    def peak(block):
+        model = Model(8, block)
+
+        def loss(batch, _):
+            return model.blocks(torch.ones(batch, 32, requires_grad=True)).sum()
+
+        target = torch_overlay.Target(backend="aot_eager")
+        fits = target.what_fits(model, "1GiB", batch=2**14, length=None, loss=loss)
+        return fits.ways[PLAIN].peak
+
+    # A stand-in for a block holds its input, which this one no longer saves.
+    masks = (peak(Dropping) - peak(Block)) / (8 * 2**14 * 32) - 4
+    assert masks == pytest.approx(1, abs=0.3)
+
+
 def test_depth_adds_no_runs_of_a_block():
     def runs_for_each_size(layers):
         Block.calls, sizes = 0, []

@@ -5,7 +5,16 @@ import itertools
 
 import pytest
 from support import live_bytes
-from uses import batch, each_checkpointed, gradients, in_turn, Narrow, NO_ROOM, Stack
+from uses import (
+    batch,
+    Block,
+    each_checkpointed,
+    gradients,
+    in_turn,
+    Narrow,
+    NO_ROOM,
+    Stack,
+)
 
 import torch
 import torch_overlay
@@ -110,6 +119,25 @@ def test_a_trial_reads_a_result_that_came_back_from_a_file(tmp_path, monkeypatch
         call.bring_back()
     assert holdings.chain.drop(holdings.calls, 0, 2, 2, 2**40)
     torch.testing.assert_close(gradients(model, loss), expected, rtol=0, atol=0)
+
+
+def test_the_events_of_measuring_tiles_do_not_pass_for_tensors():
+    """On the CPU they are on the same heap, and spans would give up over them."""
+
+    class Long(Block):
+        def forward(self, x):
+            wide = self.up(x)
+            for _ in range(30):
+                wide = wide.sin()
+            return x + self.down(wide)
+
+    model, x = Stack(Long, depth=12), batch(4096)
+    torch_overlay.apply(memory_limit=20 * x.nbytes + live_bytes(), compile="aot_eager")
+    loss = model(x).sum()
+    watch = state.regions.training.schedulers[loss.device].watch
+    assert "runs in tiles" in torch_overlay.status().graphs[0].tiling
+    counted = watch.live()
+    assert watch.is_measuring and counted < 2 * live_bytes()
 
 
 def test_more_room_runs_fewer_blocks_again(reruns):

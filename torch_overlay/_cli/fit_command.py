@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RANK",
         help="train only adapters on the blocks' linear layers",
     )
+    add("--lora-dropout", type=float, default=0, metavar="P", help="as PEFT's (0)")
     add("--bits", help="4 or 8: load the weights with bitsandbytes (as in the config)")
     add("--images", help="in each sequence of a vision-language model (1)")
     add("--image-size", metavar="PIXELS", help="of an image's side (the config's)")
@@ -68,6 +69,12 @@ def _answer(arguments: argparse.Namespace) -> bool:
         for n, v in given.items()
         if v is not None
     }
+    if not 0 <= (dropout := arguments.lora_dropout) < 1:
+        raise ValueError(
+            f"--lora-dropout must be at least 0 and under 1, got {dropout}"
+        )
+    if dropout and "lora" not in counts:
+        raise ValueError("--lora-dropout needs --lora RANK")
     target = Target(arguments.device, autocast=arguments.autocast)
     chosen = arguments.dtype and dtype_name(arguments.dtype, "--dtype", "float32")
 
@@ -105,8 +112,10 @@ def _answer(arguments: argparse.Namespace) -> bool:
         from_config.quantize(model, packing, "bits" in quantization)
         about.append(f"and {packing.bits} bits,")
     if rank:
-        from_config.add_lora(model, rank)
+        from_config.add_lora(model, rank, dropout)
         about.append(f"with LoRA of rank {rank}")
+        if dropout:
+            about.append(f"and dropout {dropout:g},")
     print(*about, f"and {arguments.optimizer.strip()}.", flush=True)
     if has_length and has_a_tower(model):
         images = 1 if images is None else images

@@ -114,10 +114,13 @@ def quantize(model: nn.Module, packing: Packing, has_packed_experts: bool) -> No
 class _Adapted(nn.Module):
     """A layer with LoRA beside it, in fp32 as PEFT keeps it."""
 
-    def __init__(self, base: Any, rank: int) -> None:
+    def __init__(self, base: Any, rank: int, dropout: float) -> None:
         super().__init__()
         widths = _widths_of(base)
-        self.base = base
+        self.base, self.dropout = (
+            base,
+            nn.Dropout(dropout) if dropout else nn.Identity(),
+        )
         self.down = nn.Linear(widths[0], rank, bias=False, device=base.weight.device)
         self.up = nn.Linear(rank, widths[1], bias=False, device=base.weight.device)
 
@@ -127,14 +130,16 @@ class _Adapted(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         result = self.base(x)
-        return (result + self.up(self.down(x.float())) * 2).to(result.dtype)
+        return (result + self.up(self.down(self.dropout(x.float()))) * 2).to(
+            result.dtype
+        )
 
 
-def add_lora(model: nn.Module, rank: int) -> None:
+def add_lora(model: nn.Module, rank: int, dropout: float = 0) -> None:
     """Freeze the model, and adapt every linear layer of its blocks."""
     model.requires_grad_(False)
     for parent, name, layer in _linear_layers(model):
-        parent.add_module(name, _Adapted(layer, rank))
+        parent.add_module(name, _Adapted(layer, rank, dropout))
 
 
 def _linear_layers(model: nn.Module) -> list[tuple[nn.Module, str, nn.Module]]:

@@ -1,7 +1,7 @@
 """Making fake CPU tensors trace as CUDA's would, on a machine that has no GPU.
 
-A CPU build of PyTorch aborts when a fake CUDA tensor needs a gradient. What differs
-most between the devices' graphs is attention and autocast, so those are replaced.
+A CPU build of PyTorch aborts when a fake CUDA tensor needs a gradient. Attention,
+dropout and autocast differ most between the devices' graphs, so those are replaced.
 """
 
 import functools
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_DROPOUT = torch.ops.aten.dropout.default
 _HEAD_ALIGNMENT, _WIDEST_FLASH_HEAD = 8, 256
 # CUDA's autocast runs these in fp32, and the CPU's leaves them alone.
 _FP32_OPS = (
@@ -34,10 +35,11 @@ _FP32_OPS = (
 def cpu_as_gpu() -> Iterator[None]:
     """Change this thread's traces. Other threads get the ordinary kernels."""
     thread = threading.current_thread()
+    kernels: dict[Any, Any] = {_ATTENTION: _cuda_attention, _DROPOUT: _cuda_dropout}
 
-    def attention(*args: Any, **kwargs: Any) -> Tensor:
+    def dispatch(op: Any, *args: Any, **kwargs: Any) -> Tensor:
         is_ours = threading.current_thread() is thread
-        return (_cuda_attention if is_ours else _ATTENTION.decompose)(*args, **kwargs)
+        return (kernels[op] if is_ours else op.decompose)(*args, **kwargs)
 
     def in_fp32(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         autocast = torch._C.DispatchKeySet(DispatchKey.AutocastCPU)
@@ -54,16 +56,23 @@ def cpu_as_gpu() -> Iterator[None]:
                 packet, _, overload = name.partition(".")
                 op = getattr(getattr(torch.ops.aten, packet), overload or "default")
                 library.impl(name, functools.partial(in_fp32, op), "AutocastCPU")
-        library.impl(_ATTENTION, attention, "AutogradCPU")
-        _ATTENTION._dispatch_cache.clear()
+        for op in kernels:
+            library.impl(op, functools.partial(dispatch, op), "AutogradCPU")
+            op._dispatch_cache.clear()
         try:
             yield
         finally:
-            _ATTENTION._dispatch_cache.clear()
+            for op in kernels:
+                op._dispatch_cache.clear()
 
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def _cuda_dropout(given: Tensor, p: float, train: bool) -> Tensor:
+    """It saves a mask of booleans, where the CPU's saves one in the input's type."""
+    return torch.native_dropout(given, p, True)[0] if train and p else given
 
 
 def _cuda_attention(

@@ -13,6 +13,7 @@ from .._core.graph.nodes import is_checkpointed, was_traced_in_backward
 from .._core.graph.ops import op_name
 from .._core.graph.sizes import Sizes
 from .._core.policy.setting import configured_estimator
+from .._core.rewrites import tile_op
 from .._core.rewrites.custom_costs import has_a_cost
 from .._state import state
 
@@ -66,7 +67,8 @@ def unvalued_op_warnings(
 
 
 def _remedy(node: fx.Node, peak_planned: bool) -> str | None:
-    name = op_name(node)
+    if (name := op_name(node)) == tile_op.NAME:
+        return None
     must_save = "mark it MUST_SAVE with selective activation checkpointing"
     if name.startswith(_COSTLY_BUILTINS) and not has_flop_formula(node):
         return must_save

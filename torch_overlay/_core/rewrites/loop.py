@@ -144,8 +144,8 @@ class Loop:
         exits: dict[fx.Node, tuple[Result, Layout]],
         tile_rows: Callable[[Program], int],
         compiles: bool,
-    ) -> Program:
-        """Replace these nodes by the results of one op, and return what that runs."""
+    ) -> fx.Node:
+        """Replace these nodes by the results of one op, and return that."""
         results = list({repr(r): r for r, _ in exits.values()}.values())
         program, inputs = self._program(results, compiles)
         program = program._replace(tile_rows=tile_rows(program))
@@ -160,7 +160,7 @@ class Loop:
                 new if is_total else self._restored(new, node, layout)
             )
         self.editor.erase_unused(reversed(exits))
-        return program
+        return op
 
     def _check(self, program: Program, inputs: list[fx.Node]) -> None:
         """Run a fake tile, since the op would cast or broadcast a result in silence."""

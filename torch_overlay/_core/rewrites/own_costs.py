@@ -23,9 +23,9 @@ class OwnCosts(CostModel):
     may_run_ops: bool = False  # to time them, on the graph's real device
 
     def rerun_cost(self, node: fx.Node, sizes: Sizes) -> float:
-        """Tiles are always saved, and the user's estimator does not know them."""
+        """The user's estimator does not know tiles."""
         if node.target is tile_op.OP:
-            return 0
+            return node.meta.get(tile_op.FLOPS, 0)
         if self.estimator is None and is_custom(node) and not has_flop_formula(node):
             return custom_cost(node, sizes, self.may_run_ops)
         return super().rerun_cost(node, sizes)

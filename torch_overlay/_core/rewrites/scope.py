@@ -33,7 +33,7 @@ class Scope:
     """
 
     def __init__(self, seed: fx.Node, sizes: Sizes, takes_all: bool = False) -> None:
-        """With ``takes_all``, no tensor is narrow."""
+        """With ``takes_all``, no tensor is narrow, not even an empty slice."""
         self.seed, self.sizes, self._takes_all = seed, sizes, takes_all
         self.same = Equality(seed.meta["val"].fake_mode.shape_env)
         self.follower, shape = Follower(self.same), shape_of(seed)
@@ -42,7 +42,7 @@ class Scope:
         width = math.prod(layout.columns(shape))
         # A fused matmul's result is cut in two or three, and each part is wide.
         narrow = max(width // 4, width // shape[-1] * inner_size(seed, sizes))
-        self._widest_narrow = 0 if takes_all else narrow
+        self._widest_narrow = -1 if takes_all else narrow
         self.wide: dict[fx.Node, Layout] = {seed: layout}
         # For a total, the layout is that of the wide tensor that it adds up.
         self.ends: dict[fx.Node, Layout] = {}

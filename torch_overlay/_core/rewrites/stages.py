@@ -18,7 +18,7 @@ from .scope import Scope
 def ends_by_stage(editor: Editor, scope: Scope) -> Iterator[list[fx.Node]]:
     """Yield the ends of each loop: the backward's in order, and then the seed's.
 
-    The forward's other stages stay as they are, since a loop's results are all saved.
+    The forward's other stages stay as they are. Little else is held while they run.
     """
     nodes, dependent = list(editor.graph.nodes), tangent_dependents(editor.graph)
     stages: dict[fx.Node, tuple[bool, int]] = {}

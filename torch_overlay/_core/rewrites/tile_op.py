@@ -22,6 +22,8 @@ from .tile_kernels import (
 
 
 NAME = "torch_overlay::run_in_tiles"
+# In the metadata of a loop that a plan may run again.
+FLOPS = "flops_in_tiles"
 
 
 @torch.library.custom_op(

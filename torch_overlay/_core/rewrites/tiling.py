@@ -18,16 +18,17 @@ from .early_gradients import scale_later
 from .editor import CannotTile, Editor
 from .layouts import MATMULS, op_of
 from .loop import Loop
-from .program import Program
+from .program import parse, Program
 from .row_ops import Translator
 from .scope import Scope
 from .seeds import heads_in, mlps_in
 from .stages import ends_by_stage
 from .tile_costs import TileCosts
-from .tile_op import OP
+from .tile_op import FLOPS, OP
 from .totals import split_totals
 
 
+WHOLE_BLOCK = ", as do the block's other ops that keep rows apart"
 _TILE_COUNTS = (4, 8, 16, 32)
 _FEWEST_TILE_ROWS = 16
 # A GPU's matmuls gain nothing from more rows than this.
@@ -77,7 +78,7 @@ def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
             flops, time, _ = map(sum, zip(*outcomes.values()))
             words = _described(outcomes, joint.sizes) + refusals[:1]
             if options.whole_block:
-                words[0] += ", as do the block's other ops that keep rows apart"
+                words[0] += WHOLE_BLOCK
             return Tiled(editor.finish(), flops, time, "; ".join(words))
         except (CannotTile, *_BUGS) as error:
             cause = (
@@ -98,8 +99,10 @@ def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
 
 
 def constraints_of(joint: JointGraph) -> Constraints:
-    """Return its constraints. A loop never reruns, since its results are small."""
-    return find_constraints(joint, True, replay_devices(joint), never_rerun=[OP])
+    """Return its constraints. A head's loop never reruns: its results are small."""
+    loops = joint.graph.find_nodes(op="call_function", target=OP)
+    kept = {each for each in loops if FLOPS not in each.meta}
+    return find_constraints(joint, True, replay_devices(joint), never_rerun=kept)
 
 
 def _subject(seed: fx.Node, sizes: Sizes) -> str:
@@ -153,12 +156,14 @@ def _tile_scope(
 
     def run(ends: list[fx.Node], anchor: fx.Node) -> list[fx.Node]:
         editor.anchor = anchor
-        program, body = _replace_by_loop(editor, scope, ends, tile_rows, costs.inductor)
-        programs.append(program)
+        op, body = _replace_by_loop(editor, scope, ends, tile_rows, costs.inductor)
+        programs.append(parse(str(op.args[1])))
+        if options.mlps and costs.estimator is None:
+            op.meta[FLOPS] = sum(flops.get(node, 0) for node in body)
         return body
 
     backward = _ends(editor, scope)[1]
-    rerun = []
+    rerun: list[fx.Node] = []
     if options.early_gradients:
         scale_later(editor, scope, [n for n in backward if n not in scope.wide])
         editor.sort()
@@ -220,8 +225,8 @@ def _replace_by_loop(
     ends: Sequence[fx.Node],
     tile_rows: Callable[[Program], int],
     compiles: bool,
-) -> tuple[Program, list[fx.Node]]:
-    """Return the loop's program, and the nodes that now run in the loop."""
+) -> tuple[fx.Node, list[fx.Node]]:
+    """Return the loop's op, and the nodes that now run in it."""
     editor.sort()
     nodes = list(editor.graph.nodes)
     # Narrow tensors join the loop if they lie between two of its wide ones.

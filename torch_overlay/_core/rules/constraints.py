@@ -43,7 +43,7 @@ def find_constraints(
     joint: JointGraph,
     forced_saves: bool,
     replay_devices: Set[torch.device] = frozenset([torch.device("cpu")]),
-    never_rerun: Container[object] = (),
+    never_rerun: Container[fx.Node] = (),
 ) -> Constraints:
     """A draw is replayed only on ``replay_devices``. Elsewhere its result is saved."""
     constraints = Constraints(guarded_inputs(joint))
@@ -58,7 +58,7 @@ def find_constraints(
             continue
         if (
             node in snapshots
-            or node.target in never_rerun
+            or node in never_rerun
             or (forced_saves and _is_forced(node))
         ):
             constraints.records[node] = results_of(node)

@@ -164,10 +164,19 @@ class Estimator:
         options: list[Sequence[BlockCost]] = []
         for run in outline.runs:
             options.append(plans := found[run.call])
-            if way.is_ours and runs.pop(run.call, 0) and plans == run.call.replayed:
+            if (
+                way.is_ours
+                and runs.pop(run.call, 0)
+                and plans[0] == run.call.replayed[0]
+            ):
                 # Its result is made by then.
                 peak = run.call.trial_peak * run.call.has_backward + run.input_bytes
-                options[-1] = [p._replace(forward=max(p.forward, peak)) for p in plans]
+                options[-1] = [
+                    p._replace(forward=max(p.forward, peak))
+                    if p in run.call.replayed
+                    else p
+                    for p in plans
+                ]
         return options
 
     def _walk(

@@ -17,10 +17,11 @@ from ..._core.graph.nodes import tensors_of
 from ..._core.policy.budget import StockChoice
 from ..._core.policy.peak import PeakChoice
 from ..._core.policy.requests import Frugal
-from ..._core.prediction.profile import MEASURED_MARGIN
+from ..._core.prediction.profile import MEASURED_MARGIN, TILED_MARGIN
 from ..._core.prediction.reader import CannotModel
 from ..._core.rewrites.accumulation import with_accumulation
 from ..._core.rewrites.own_costs import own_costs
+from ..._core.rewrites.tiling import WHOLE_BLOCK
 from ..._patching.block_graphs import checked_outputs
 from ..._regions.blocks.block import HAS_HOOKS, has_hooks_inside
 from ..._regions.blocks.compiled import cause_of
@@ -65,7 +66,7 @@ class _Trace(NamedTuple):
     def scaled(self, plan: BlockCost, other: Call) -> BlockCost:
         old, new, scale = self.call, other, self.scale_to(other)
         sizes = zip(plan[:3], new.plain, old.plain)
-        forward, held, backward = (own * a // (b or 1) for own, a, b in sizes)
+        forward, held, backward = (int(own * a / (b or 1)) for own, a, b in sizes)
         # Attention's time grows faster than the tokens, and no compiler shortens it.
         time = scale * plan.time + new.plain.time - scale * old.plain.time
         if plan.held < old.stream_bytes:
@@ -83,14 +84,19 @@ class PlannedBlocks:
         self.failures: dict[str, str] = {}  # by the block's type
 
     def plans(self, call: Call, runs: int) -> list[BlockCost]:
-        """Return the frugal plan, and then ever quicker ones."""
+        """Return the lowest plan, and then ever quicker ones."""
         if not call.has_backward:
             return [call.plain]
         if call.signature not in self._traces:
             self.trace(call, runs)
         if not (trace := self._nearest(call)).plans:
             return call.replayed
-        return [trace.scaled(each, call) for each in trace.plans]
+        plans, eager = (
+            [trace.scaled(each, call) for each in trace.plans],
+            call.replayed[0],
+        )
+        # Training stays eager where that takes less, and the limit needs it.
+        return [eager, *plans] if eager.backward < plans[0].backward else plans
 
     def doubt(self, call: Call) -> int:
         if not call.has_backward or not (trace := self._nearest(call)).plans:
@@ -154,6 +160,7 @@ def _cost(choice: PeakChoice, time: float, costs: CostModel) -> BlockCost:
     given = joint.sizes.storages(joint.inputs)
     ends = joint.sizes.storages([*joint.outputs, *joint.tangents])
     outside = sum(size for storage, size in ends.items() if storage not in given)
-    margin = MEASURED_MARGIN * costs.inductor
+    margin = TILED_MARGIN if WHOLE_BLOCK in choice.rewrite else MEASURED_MARGIN
+    margin = margin if costs.inductor else 0
     forward, backward = (n + int(margin * (n - held)) for n in (forward, backward))
     return BlockCost(forward, held, backward - outside, time + choice.time)
