@@ -104,14 +104,16 @@ def _why_unlike_eager(module: fx.GraphModule, trusts_functions: bool) -> str:
     nodes = [each for graph in graphs for each in graph.nodes]
     if len(nodes) > _MOST_NODES:
         return f"its {len(nodes)} ops would take minutes to compile"
+    if trusts_functions:
+        nodes = [n for n in nodes if not n.name.startswith("autograd_function")]
+    if cause := next(filter(None, map(_why_unlike_eager_at, nodes)), ""):
+        return cause
     returned = tree_leaves(module.graph.find_nodes(op="output")[0].args)
     if len(graphs) > 1 and len(returned) > 1:
         return "its checkpoint hides how its outputs depend on each other"
     if torch_release() < (2, 9) and any(map(_has_an_unused_draw, graphs)):
         return "this PyTorch would drop a draw that is not used, and so move the others"
-    if trusts_functions:
-        nodes = [n for n in nodes if not n.name.startswith("autograd_function")]
-    return next(filter(None, map(_why_unlike_eager_at, nodes)), "")
+    return ""
 
 
 def _has_an_unused_draw(graph: fx.Graph) -> bool:
