@@ -148,9 +148,9 @@ class LoweredRun:
     def _hold_scratch(self, kernel: Any) -> None:
         from torch._inductor import ir
 
-        if not isinstance(kernel, ir.ExternKernel) or isinstance(
-            kernel, ir.MultiOutput
-        ):
+        # One that only picks a result, or asserts a size, runs no op of the graph.
+        is_op = isinstance(kernel, ir.ExternKernel) and kernel.fx_node is not None
+        if not is_op or isinstance(kernel, ir.MultiOutput):
             return
         layouts = [
             Layout(
