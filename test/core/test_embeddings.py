@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import torch_overlay
 from torch_overlay._cli.probe import observe
+from torch_overlay._core.policy import variants
 
 
 WORDS, WIDTH, PADDING = 8192, 128, 3
@@ -56,7 +57,9 @@ def assert_as_close_as_eager(loss, compiled, table, tokens):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", [untied, tied])
-def test_the_gradient_is_held_once(loss):
+def test_the_gradient_is_held_once(loss, monkeypatch):
+    # Whether so small a head is worth tiles depends on the processor's bf16 kernels.
+    monkeypatch.setattr(variants, "_WORTHWHILE", 1.05)
     inputs, compiled = make_inputs(), torch.compile(loss)
     torch_overlay.apply(peak_limit=1)
     assert_as_close_as_eager(loss, compiled, *inputs)
@@ -97,15 +100,16 @@ def test_one_compile_serves_changing_lengths():
 
 @pytest.mark.slow
 def test_a_step_goes_back_to_the_default_plan_only_if_the_table_fits():
-    """The first steps are measured without it."""
+    """The first steps run op by op, and so are measured without it."""
     table, tokens = make_inputs()
     limit = int(3.2 * table.nbytes)
     for each, is_compact in [(limit, True), (4 * limit, False)]:
         torch.compiler.reset()
         with torch_overlay.applied(memory_limit=each):
             compiled, optimizer = torch.compile(untied), torch.optim.SGD([table], 0)
-            for _ in range(5):
+            for _ in range(9):
                 compiled(table, tokens).backward()
                 optimizer.step()
                 optimizer.zero_grad()
             assert ("summed by token" in last_plan().tiling) == is_compact
+            assert torch_overlay.status().step.peak <= each

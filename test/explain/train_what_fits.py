@@ -142,8 +142,8 @@ def peaks(make, batch, length, way, limit=None):
         optimizer.zero_grad()
         found.append(take_peak())
     if limit:
-        blocks = torch_overlay.status().models[0].blocks
-        assert blocks[-1].is_compiled == ("compile" in way), blocks
+        status = torch_overlay.status()
+        assert status.models and bool(status.graphs) == ("compile" in way), status
         torch_overlay.revert()
         torch.compiler.reset()
     return found

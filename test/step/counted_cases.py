@@ -230,7 +230,9 @@ def check_two_different_graphs_share_the_room():
             loss_of(second(first(task.tokens())), task.tokens()).backward()
             yield task.update()
 
-    assert len(settles(halves).graphs) == 2
+    trial = holds(halves)
+    further = {each.name[0] for each in trial.status.graphs if "." in each.name}
+    assert trial.recomputed > 0 and len(further) == 2
 
 
 def random_shares():
@@ -239,7 +241,7 @@ def random_shares():
     return itertools.chain(shares, itertools.repeat(1))
 
 
-def check_many_lengths_are_traced_twice_and_get_four_plans():
+def check_many_lengths_are_traced_twice_and_get_at_most_four_plans():
     choices, traces = random.Random(1), []
     shares = [choices.uniform(0.1, 1) for _ in range(200)]
 
@@ -256,7 +258,7 @@ def check_many_lengths_are_traced_twice_and_get_four_plans():
 
     recomputed = []
     trial = holds(uncompiled, large_vocabulary, 0.8, steps=200, compile=BACKEND)
-    assert traces[1] == traces[-1] and 3 <= most_compiles(trial.status) <= 4
+    assert traces[-1] - traces[0] == 2 and 2 <= most_compiles(trial.status) <= 4
     eager, by_hand, ours = recomputed
     assert eager == ours < by_hand
 

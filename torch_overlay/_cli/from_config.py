@@ -130,9 +130,8 @@ class _Adapted(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         result = self.base(x)
-        return (result + self.up(self.down(self.dropout(x.float()))) * 2).to(
-            result.dtype
-        )
+        x = x.float()  # it stays alive beside what dropout makes of it
+        return (result + self.up(self.down(self.dropout(x))) * 2).to(result.dtype)
 
 
 def add_lora(model: nn.Module, rank: int, dropout: float = 0) -> None:

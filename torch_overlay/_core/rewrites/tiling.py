@@ -1,6 +1,7 @@
 """Running a graph's wide tensors in tiles of rows."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -99,9 +100,13 @@ def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
 
 
 def constraints_of(joint: JointGraph) -> Constraints:
-    """Return its constraints. A head's loop never reruns: its results are small."""
+    """Only a lone MLP's loop may run again.
+
+    A head's results are small, and those of like layers are the cuts between them.
+    """
     loops = joint.graph.find_nodes(op="call_function", target=OP)
-    kept = {each for each in loops if FLOPS not in each.meta}
+    alike = Counter(each.args[1] for each in loops)
+    kept = {each for each in loops if FLOPS not in each.meta or alike[each.args[1]] > 1}
     return find_constraints(joint, True, replay_devices(joint), never_rerun=kept)
 
 

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from ..._core.costs.model import CostModel
 from ..._core.costs.timing import overhead_time
+from ..._regions.blocks.first_pass import guessed_need, stream_among
 from ..._step.blocks.eviction import Offer, take_cheapest
 from ..._step.blocks.spans import fewest_snapshots, forwards, MOST_SWEEPS
 from .eager_block import BlockCost
+from .hollow import tensors_in
 from .op_times import is_gpu
 from .outline import Outline, Outliner, Run
 from .planned_block import PlannedBlocks
@@ -73,6 +75,31 @@ class Estimator:
         lowest = [each[0] for each in options]
         absent = self._most_absent(way, outline)
         return self._with_margin(self._walk(way, outline, lowest, 0, {}, absent))
+
+    def first_peak(self, way: Way, sizes: Sizes) -> int:
+        """Return that of a first pass, in which a kind's first call may be eager.
+
+        Training goes by a guess there, which knows nothing of attention's scores.
+        """
+        outline = self.outliner.outline(*sizes)
+        lowest = [each[0] for each in self._options(way, outline)]
+        eager, runs = (
+            self._options(Way.REPLAYS, outline),
+            Counter(r.call for r in outline.runs),
+        )
+        room = self.limit - self.resting.weights
+        for place, run in enumerate(outline.runs):
+            count, stream = (
+                runs.pop(run.call, 0),
+                stream_among(tensors_in(run.call.inputs)),
+            )
+            if not count or stream is None:
+                continue
+            need = guessed_need(run.call.block, stream, count)
+            if room >= max(need, count * stream.nbytes):
+                lowest[place] = eager[place][0]
+        peak = self._walk(way, outline, lowest, 0, {}, self._most_absent(way, outline))
+        return self._with_margin(peak) - self.resting.state
 
     def peak(self, way: Way, sizes: Sizes) -> int:
         """Return a whole step's. A trace is spared where it could change little."""
@@ -237,7 +264,8 @@ class Estimator:
         if way not in (Way.SPANS, Way.COMPILED_SPANS, Way.OFFLOADING) or not links:
             return 0
         # A span needs the weights of earlier blocks, which sharding has freed.
-        spanned = len(links) - 1 - fewest_snapshots(len(links), MOST_SWEEPS)
+        earlier = len(links) - 1  # the last block's input is never made again
+        spanned = earlier - fewest_snapshots(earlier, MOST_SWEEPS)
         spanned = max(spanned, 0) if self.ranks == 1 else 0
         if way is not Way.OFFLOADING:
             return spanned

@@ -37,18 +37,17 @@ def packing_of(config: dict[str, Any]) -> Packing:
     )
 
 
-class PackedLinear(nn.Module):
+class PackedLinear(nn.Linear):
     """It stands for a layer of any of those libraries."""
 
     def __init__(
         self, layer: nn.Module, widths: tuple[int, int], packing: Packing
     ) -> None:
-        super().__init__()
-        self.in_features, self.out_features = widths
+        super().__init__(*widths, device="meta")
         self.compute_dtype = packing.compute
         size = packing.bytes_for(math.prod(widths))
         packed = torch.empty(size, dtype=torch.uint8, device="meta")
-        self.weight, self.bias = nn.Parameter(packed, False), layer.bias
+        self.weight, self.bias = nn.Parameter(packed, False), layer.bias  # type: ignore[assignment]
 
     def forward(self, x: Tensor) -> Tensor:
         return packed_forward(self, x)

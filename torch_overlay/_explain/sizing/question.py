@@ -128,6 +128,10 @@ class Question:
                     way.is_compiled and size and estimator.retrace(way, found[way])
                 ):
                     break
+            first = functools.partial(estimator.first_peak, way)
+            if way.is_compiled and size and first(found[way]) > self._limit:
+                size = self._largest(first, axis, size)
+                found[way] = self.given._replace(**{axis: size})
         return found
 
     def _largest(self, peak: Callable[[Sizes], int], axis: str, start: int) -> int:

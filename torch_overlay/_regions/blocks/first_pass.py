@@ -24,8 +24,7 @@ def eager_cannot_fit(
     given: Sequence[Tensor],
 ) -> bool:
     """False too if a block's own inputs and results do not fit, since nothing does."""
-    floats = (each for each in given if each.is_floating_point() and each.dim() > 1)
-    if (stream := next(floats, None)) is None or stream.is_sparse or stream.is_nested:
+    if (stream := stream_among(given)) is None:
         return False
     count = kind.count
     to_come = count - sum(call.kind is kind for call in scheduler.calls)
@@ -35,13 +34,24 @@ def eager_cannot_fit(
     if kind.least_need:
         return room < inputs + kind.least_need
     # The first call may be eager if it fits alone. Its backward is the last.
+    return room < max(guessed_need(block, stream, count), inputs)
+
+
+def stream_among(given: Sequence[Tensor]) -> Tensor | None:
+    floats = (each for each in given if each.is_floating_point() and each.dim() > 1)
+    stream = next(floats, None)
+    return None if stream is None or stream.is_sparse or stream.is_nested else stream
+
+
+def guessed_need(block: nn.Module, stream: Tensor, count: int) -> int:
+    """Return that of an eager call, with the gradients of ``count`` such blocks."""
     # An adapter shares its operands with the layer beside it.
     layers = filter(None, map(_widths_of, block.modules()))
     widths = sum(
         sum(each) for each in layers if _NARROWING * min(each) > stream.shape[-1]
     )
     operands = stream.nbytes // max(stream.shape[-1], 1) * widths
-    return room < max(_OPERAND_COPIES * operands + count * trained_bytes(block), inputs)
+    return _OPERAND_COPIES * operands + count * trained_bytes(block)
 
 
 def _widths_of(module: nn.Module) -> tuple[int, ...]:
