@@ -88,6 +88,18 @@ def test_a_block_with_adapters_gives_eagers_results(backend, is_dynamic):
         assert WHOLE in last_plan().tiling
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_its_result_can_be_changed_in_place(backend):
+    torch_overlay.apply(peak_limit=1)
+    block, inputs = Block(), block_inputs(3, 700)
+    calls = torch.compile(block, backend=backend), block
+    assert_close(
+        *(outcome(block, lambda *a, f=f: f(*a).mul_(2), *inputs) for f in calls)
+    )
+    assert WHOLE in last_plan().tiling
+    assert calls[0](*inputs)._base is None
+
+
 def test_it_takes_less_than_with_its_mlp_alone_in_tiles(monkeypatch):
     block, inputs, peaks = Block(), block_inputs(16, 256), []
     for is_allowed in (True, False):

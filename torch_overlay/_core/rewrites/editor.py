@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import fx, SymInt
 from torch._guards import detect_fake_mode
+from torch.utils._pytree import tree_leaves
 
 from ..costs.call import Layout
 from ..graph.joint import JointGraph
-from ..graph.nodes import tangent_dependents, tensors_of
+from ..graph.nodes import is_view, tangent_dependents, tensors_of
 from ..graph.ops import op_name
 from ..rules.draws import is_random
 from .formulas import formula, shape_of
@@ -51,6 +52,10 @@ def refusal(node: fx.Node, fault: str) -> CannotTile:
     own = [":".join(each) for each in frames if not each[0].startswith(_TORCH)]
     where = f" at {own[-1]}" if own else ""
     return CannotTile(f"{op_name(node) or node.name}{where} {fault}")
+
+
+def _is_seen_view(node: fx.Node) -> bool:
+    return is_view(node) and op_name(node) not in ("aten::_unsafe_view", "aten::detach")
 
 
 class Editor:
@@ -140,6 +145,7 @@ class Editor:
                 self.graph.erase_node(node)
 
     def finish(self) -> JointGraph:
+        self._hide_new_views()
         self.sort()
         kept = [node for node in self._ordered if not node._erased]
         if [node for node in self._order_sensitive() if node in self._ordered] != kept:
@@ -147,6 +153,16 @@ class Editor:
         self._module.recompile()
         joint = dataclasses.replace(self._source, graph=self.graph)
         return dataclasses.replace(joint, node_info=self._node_info(joint))
+
+    def _hide_new_views(self) -> None:
+        """Autograd lets nobody change a view in place that a Function returns."""
+        before = self._source.graph.find_nodes(op="output")[0]
+        for old, new in zip(tree_leaves(before.args), tree_leaves(self.output.args)):
+            is_output = old in self._source.outputs
+            if is_output and _is_seen_view(new) and not _is_seen_view(old):
+                self.anchor = new
+                hidden = self.emit(_ATEN.detach.default, new)
+                self.output.replace_input_with(new, hidden)
 
     def _size_from(self, expression: Any) -> Any:
         if expression.is_Integer:
