@@ -72,11 +72,13 @@ class Census:
                 else:
                     size, address = min(part.nbytes, storage.nbytes()), part.data_ptr()
                     borrowed[address] = max(borrowed.get(address, 0), size)
-        # DDP keeps its buckets where Python cannot see them.
-        buckets = sum(
-            bytes_of(each for each in replica.parameters() if each.requires_grad)
+        # Python sees DDP's buckets only through gradients that are views of them.
+        buckets = bytes_of(
+            each
             for replica in replicas
-            if not getattr(replica, "gradient_as_bucket_view", True)
+            if hasattr(replica, "reducer")
+            for each in replica.parameters()
+            if each.requires_grad and (each.grad is None or not each.grad._is_view())
         )
         return list(storages.values()), sum(borrowed.values()) + buckets
 
