@@ -120,9 +120,10 @@ def _view(cache: Any, place: int) -> Any:
             vars(view)[name] = _view(value, place)
         elif name == "is_updated":
             vars(view)[name] = _Flags(value, place)
-    # Only the base class's update is known to do nothing else with the index.
+    # Only the base class's methods are known to do nothing else with the index.
     base: Any = type(cache)
-    is_plain = base.update.__qualname__ == "Cache.update"
+    methods = base.update, base.get_seq_length
+    is_plain = all(each.__qualname__.startswith("Cache.") for each in methods)
     if is_plain and "layers" in state and not state.get("offloading"):
         while state.get("layer_class_to_replicate") and len(cache.layers) <= place:
             cache.layers.append(cache.layer_class_to_replicate())
@@ -154,4 +155,10 @@ def _view_type(base: Any) -> type:
             return self.own_layer.update(keys, values, *args, **kwargs)
         return base.update(self, keys, values, layer_idx, *args, **kwargs)
 
-    return type(base.__name__, (base,), {"update": update})
+    def get_seq_length(self: Any, layer_idx: Any = 0) -> Any:
+        if isinstance(layer_idx, _Index) and hasattr(self.own_layer, "get_seq_length"):
+            return self.own_layer.get_seq_length()
+        return base.get_seq_length(self, layer_idx)
+
+    methods = {"update": update, "get_seq_length": get_seq_length}
+    return type(base.__name__, (base,), methods)
