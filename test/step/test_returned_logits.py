@@ -81,7 +81,8 @@ def both(loss, logits):
 def test_no_zeros_are_allocated(backend, function, is_tiled, monkeypatch):
     monkeypatch.setattr(peak_choice, "may_tile", lambda: is_tiled)
     peaks = []
-    for limit in ("1TiB", "2TiB"):  # so that the second is not served from the cache
+    # Each compile has a limit of its own, so that none is served from the cache.
+    for limit in ("1TiB", "2TiB") if is_tiled else ("4TiB", "8TiB"):
         torch.compiler.reset()
         torch_overlay.apply(memory_limit=limit)
         script = CompiledHead(backend, function)

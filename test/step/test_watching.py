@@ -247,13 +247,16 @@ def test_training_in_another_thread(script):
 
 
 @pytest.mark.slow
-def test_compiled_autograd(script):
-    expected = gradients(chain(*script.inputs), script.inputs)
+def test_compiled_autograd():
+    """Its backward frees saved tensors only as it ends, and so needs more room."""
+    script = CompiledChain()
+    torch_overlay.apply(memory_limit=live_bytes() + 5 * 2**20)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
-        for _ in range(4):
-            script.optimizer.zero_grad()
-            script.loss().backward()
-    torch.testing.assert_close([w.grad for w in script.inputs[1:]], list(expected[1:]))
+        script.train(4)
+        script.loss().backward()
+    expected = gradients(chain(*script.inputs), script.inputs)
+    actual = [weight.grad for weight in script.inputs[1:]]
+    torch.testing.assert_close(actual, list(expected[1:]))
     assert "its share of memory_limit" in reasons()[-1]
 
 

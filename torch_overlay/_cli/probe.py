@@ -49,6 +49,9 @@ _ATTENTION = {
 
 def _flops(event: Any) -> int:
     op = event.name()
+    # An op that a compile traces with symbolic sizes has no shapes, and does no work.
+    if not all(event.shapes()[:2]):
+        return 0
     if op in ("aten::mm", "aten::bmm"):
         left, right, *_ = event.shapes()
         return 2 * math.prod(left) * right[-1]

@@ -75,6 +75,7 @@ class Controller:
         self._cache: dict[Any, Any] = {}  # of estimates and decisions
         # for each graph that begins passes, sizes that bound all seen so far
         self._tops: dict[Graph, Values] = {}
+        self._last_surplus = 0  # of the last pass that was measured
         self._trains_in_backward, self._pass = False, _Pass()
 
     def first_request(self, expected_runs: int, trained_bytes: int) -> Request:
@@ -255,7 +256,12 @@ class Controller:
             return {}
         is_dynamic = {graph: bool(s) for (graph, _), s in estimate.sizes.items()}
         requests: dict[Graph, Request] = {}
-        if self._peak_limit is None and budget.default_plans_fit(estimate, limit):
+        # Once compiled, a default plan may prove too large, with its margin.
+        if (
+            self._peak_limit is None
+            and any(budget.may_add(g, None, each) for g, each in is_dynamic.items())
+            and budget.default_plans_fit(estimate, limit)
+        ):
             requests = dict.fromkeys(is_dynamic)
         elif graphs := budget.graphs_needing_a_plan(schedule):
             first = self._pass.first_slot
@@ -340,6 +346,9 @@ class Controller:
         if ending.observation is not None:
             promised = self._pass.decision.peak if was_planned else self._limit
             refutes = ending.peak > max(promised, self._usable) + self._slack // 2
+            # A surplus that lasts is part of every pass, and would bar new plans.
+            refutes |= 0 < self._pass.surplus == self._last_surplus
+            self._last_surplus = self._pass.surplus
             self._forecast.learn(ending.observation, refutes, self._slack)
             self._cache.clear()
             log.debug("measured a peak of %d bytes", ending.peak)
@@ -348,9 +357,10 @@ class Controller:
         if ending.ran_out and not is_frugal:
             self.monitor.allowance.retreat()
             self.monitor.warnings.append(words.RAN_OUT)
-        if ending.ran_out:
+        if ending.ran_out or self._runs.logits_got_gradients:
             self._forecast.forget()
             self._cache.clear()
+        if ending.ran_out:
             self._move(State.STALE, "the device ran out of memory")
         elif ending.state_grew or self._runs.logits_got_gradients:
             self._move(State.STALE, "an optimizer or a backward holds more than before")

@@ -205,10 +205,16 @@ def _largest(sizes: Mapping[Slot, Values]) -> dict[Graph, Values]:
 
 
 def _serving(graph: Graph, sizes: Values) -> list[Plan]:
-    """Under ``peak_limit``, a share's plan holds only up to the share's sizes."""
+    """Under ``peak_limit``, a share's plan holds only up to the share's sizes.
+
+    A plan with no room for the logits' gradient holds only until they get one.
+    """
+    frugal, *others = graph.plans[: 1 if graph.is_pinned else None]
+    if graph.logits_get_gradients:
+        others = [plan for plan in others if not plan.footprint.logits_width]
     return [
         plan
-        for plan in graph.plans[: 1 if graph.is_pinned else None]
+        for plan in (frugal, *others)
         if not (isinstance(request := plan.request, Share) and request.own_limit)
         or graph.growth(request.sizes, sizes) <= 1
     ]
