@@ -106,7 +106,11 @@ class Policy:
                 for each in (self.variants(joint, share, "margin"), unchecked)
             )
             forward_time = unchecked.plain.planning.planner.graph.forward_time
-            if safe.time - best.time <= _WORTH_DRY_RUNS * forward_time:
+            is_barred = best.peak <= share.limit < safe.peak  # by the margin alone
+            if (
+                not is_barred
+                and safe.time - best.time <= _WORTH_DRY_RUNS * forward_time
+            ):
                 return safe
         return self._within(joint, share, share.limit)
 
