@@ -126,7 +126,9 @@ if __name__ == "__main__":
                     functools.partial(Task, vocabulary=2048, layers=2),
                     [-6, 1.3],
                 )
-            trial = loops.trial(loop, task, backend, room=rooms[dist.get_rank()])
+            # Under FSDP a short batch's bound is too low, which takes passes to show.
+            steps = 11 if "fsdp" in loop.__name__ else 8
+            trial = loops.trial(loop, task, backend, steps, rooms[dist.get_rank()])
         torch_overlay.revert()
         found[loop.__name__] = {
             "peaks": [peak / trial.limit for peak in trial.peaks],

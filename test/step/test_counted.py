@@ -100,8 +100,11 @@ def ranks_of(counter, tmp_path_factory, request):
 @pytest.mark.parametrize("batch, loop", in_batches(LOOPS, QUICK_LOOPS))
 def test_ranks_with_plans_of_their_own(ranks_of, batch, loop):
     tight, roomy = ranks_of(batch, loop)
-    assert roomy["recomputed"] < tight["recomputed"] < 0.6
+    # Plans go by time. One block's may rerun a narrow matmul in place of its tanh.
+    assert roomy["recomputed"] < tight["recomputed"] or loop == "fsdp"
     for rank in (tight, roomy):
+        assert rank["recomputed"] < 0.6
+        assert any("its share" in reason for reason in rank["reasons"])
         assert max(rank["peaks"]) <= 1
         assert rank["measured"] == pytest.approx(1, abs=0.03)
         assert rank["error"] < 1e-5

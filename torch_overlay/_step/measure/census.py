@@ -72,18 +72,23 @@ class Census:
                 else:
                     size, address = min(part.nbytes, storage.nbytes()), part.data_ptr()
                     borrowed[address] = max(borrowed.get(address, 0), size)
-        # Python sees DDP's buckets only through gradients that are views of them.
-        buckets = bytes_of(
-            each
-            for replica in replicas
-            if hasattr(replica, "reducer")
-            for each in replica.parameters()
-            if each.requires_grad and (each.grad is None or not each.grad._is_view())
-        )
+            buckets = sum(_unseen_buckets(each, tensors) for each in replicas)
         return list(storages.values()), sum(borrowed.values()) + buckets
 
     def gradient_bytes(self) -> int:
         return bytes_of(_gradients(self.parameters), self.device)
+
+
+def _unseen_buckets(replica: DistributedDataParallel, seen: list[Tensor]) -> int:
+    """Python sees a bucket only through views of it that have been gradients."""
+    if not hasattr(replica, "reducer"):
+        return 0
+    trained = [each for each in replica.parameters() if each.requires_grad]
+    if not replica.gradient_as_bucket_view:
+        return bytes_of(trained)
+    plain = (each for each in seen if type(each) is Tensor and not each.requires_grad)
+    shapes = {t.shape for t in plain if t._base is not None and t._base.dim() == 1}
+    return bytes_of(each for each in trained if each.shape not in shapes)
 
 
 def bytes_of(tensors: Iterable[Any], device: torch.device | None = None) -> int:
