@@ -102,8 +102,12 @@ def holds(loop, task=Task, most_recomputed=0.6, warning=None, **settings):
 
 
 def most_compiles(status):
-    compiled = (g for g in status.graphs if "without Inductor" not in g.reason)
-    return max(Counter(g.name.partition(".")[0] for g in compiled).values())
+    """A first plan that Inductor goes on to compile counts once."""
+    plans = {
+        (g.name.partition(".")[0], "first" if "save little" in g.reason else g.name)
+        for g in status.graphs
+    }
+    return max(Counter(graph for graph, _ in plans).values())
 
 
 def settles(loop, most_plans=2):

@@ -252,7 +252,9 @@ class Controller:
         self, estimate: Estimate, schedule: budget.Schedule, limit: int
     ) -> dict[Graph, Request]:
         """Return the plans that are worth a compile."""
-        if not schedule.recomputes:
+        begun = {run.slot for run in self._runs.holding}
+        to_come = {s: run for s, run in schedule.runs.items() if s not in begun}
+        if not schedule._replace(runs=to_come).recomputes:
             return {}
         is_dynamic = {graph: bool(s) for (graph, _), s in estimate.sizes.items()}
         requests: dict[Graph, Request] = {}
