@@ -1,5 +1,6 @@
 """Trains small models at the sizes that what_fits() names, counting every byte."""
 
+import dataclasses
 import json
 import math
 import os
@@ -157,7 +158,8 @@ def shares_of_the_limit(make, axes):
     fits = target.what_fits(
         model, batch=4, loss=loss_of(model)[0], ranks=RANKS, **settings
     )
-    shares = {}
+    # For its plot, the answer holds small real tensors, which the counter would see.
+    fits, shares = dataclasses.replace(fits, _curves=dict), {}
     for name in WAYS:
         way, is_ours = fits.ways[name], name.startswith(("compile", "memory_limit"))
         # No span is tried for a limit that is out of all reach.

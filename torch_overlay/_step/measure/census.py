@@ -79,7 +79,7 @@ class Census:
         return bytes_of(_gradients(self.parameters), self.device)
 
 
-def _unseen_buckets(replica: DistributedDataParallel, seen: list[Tensor]) -> int:
+def _unseen_buckets(replica: DistributedDataParallel, seen: list[Any]) -> int:
     """Python sees a bucket only through views of it that have been gradients."""
     if not hasattr(replica, "reducer"):
         return 0
