@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch_overlay._step.blocks.holdings import Lack
 from torch_overlay._step.blocks.scheduler import Scheduler
 
 
@@ -185,7 +186,7 @@ def drops_at_random(monkeypatch, request):
             if rng.random() < 0.5:
                 holdings.free(rng.randint(1, 2**13), 0, True)
             spare = rng.randint(-2, 0) * 2**10
-            holdings.free_inputs(rng.randint(1, 2**11), spare, 0, True, True)
+            holdings.free_inputs(Lack(rng.randint(1, 2**11), spare, 0), 0, True, True)
         return rng.choice([0, 10**9])
 
     monkeypatch.setattr("torch_overlay._step.blocks.stash._LEAST_BYTES", 1)
