@@ -4,6 +4,8 @@ import random
 import shutil
 import sys
 import time
+import warnings
+from pathlib import Path
 
 import pytest
 from benchmarks.tensor_bytes import counter_variables
@@ -19,6 +21,56 @@ from torch_overlay._step.offload.tiers import Tiers
 os.environ["_TORCH_OVERLAY_STRICT"] = "1"
 # A child's idle threads would spin on the cores that the other workers need.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Each new compile cache would spend ten seconds on trying the processor's vectors.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
+GPU_TESTS = Path(__file__).with_name("cuda")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cpu", "cuda"],
+        help="cpu leaves out test/cuda; cuda runs it, and the tests marked any_device",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    device, path = config.getoption("device"), collection_path
+    if path.is_relative_to(GPU_TESTS):
+        return device == "cpu" or None
+    is_a_test = path.name.startswith("test_") and path.suffix == ".py"
+    if device == "cuda" and is_a_test and "any_device" not in path.read_text("utf-8"):
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        if item.path.is_relative_to(GPU_TESTS):
+            return device != "cpu"
+        return device != "cuda" or item.get_closest_marker("any_device")
+
+    device = config.getoption("device")
+    config.hook.pytest_deselected(items=[i for i in items if not is_wanted(i)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """Tests marked ``any_device`` make their tensors on it."""
+    is_marked = request.node.get_closest_marker("any_device")
+    if not (is_marked and request.config.getoption("device") != "cpu"):
+        yield "cpu"
+    elif torch.cuda.is_available():
+        # set_default_device() would put a function mode on, which no script has.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.set_default_tensor_type(torch.cuda.FloatTensor)
+        yield "cuda"
+        torch.set_default_tensor_type(torch.FloatTensor)
+    else:
+        yield "cpu"
 
 
 @pytest.fixture(scope="session", autouse=True)

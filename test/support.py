@@ -107,9 +107,14 @@ def held_bytes(function, inputs):
 
 
 def python(*arguments, cwd=None, stdin=None, seconds=600, **variables):
+    # The emulator reaches a child through the path.
+    emulator = ROOT / "tools/emulator" if "GPU_BUILT" in os.environ else ""
+    paths = variables.get("PYTHONPATH", str(ROOT)), str(emulator)
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **variables},
+        env=os.environ
+        | variables
+        | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
         cwd=cwd,
         stdin=None if stdin is None else subprocess.PIPE,
         stdout=subprocess.PIPE,
