@@ -65,7 +65,10 @@ def test_the_backward_of_attention(shape, threads):
     assert 0 < measured <= predicted
 
 
-@on_such_a_processor
+@pytest.mark.skipif(
+    not cpu_bf16.convolves_in_vectors(torch.bfloat16),
+    reason="needs AVX-512 without AMX",
+)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize(
     "weight, stride, dilation, is_transposed, groups",

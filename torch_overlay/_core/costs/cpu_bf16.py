@@ -27,15 +27,22 @@ _TABLE_ENTRY_BYTES = 64  # more, for each position in the window
 
 
 def multiplies_in_vectors(dtype: torch.dtype) -> bool:
+    is_capped = _cap() in ("AVX512_CORE", "AVX512_CORE_VNNI")
+    return convolves_in_vectors(dtype) and _has("avx512_bf16") and not is_capped
+
+
+def convolves_in_vectors(dtype: torch.dtype) -> bool:
+    """With AVX-512 alone, a convolution emulates bf16 in much the same kernels."""
     if dtype != torch.bfloat16 or not torch.backends.mkldnn.is_available():
         return False
-    # oneDNN uses no instructions beyond those that this variable names.
-    cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
-    cap = cap.upper()
-    if cap in ("AVX512_CORE", "AVX512_CORE_VNNI") or not _has("avx512_bf16"):
-        return False
-    uses_amx = _has("amx_tile") and cap not in ("AVX512_CORE_BF16", "AVX512_CORE_FP16")
+    uses_amx = _has("amx_tile") and ("AMX" in _cap() or "AVX512_CORE" not in _cap())
     return not uses_amx and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _cap() -> str:
+    """oneDNN uses no instructions beyond those that this variable names."""
+    cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    return cap.upper()
 
 
 def _has(feature: str) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 
 from .call import Call, Layout
-from .cpu_bf16 import convolution_buffers, multiplies_in_vectors
+from .cpu_bf16 import convolution_buffers, convolves_in_vectors
 
 
 # oneDNN reads an image with fewer channels than this as it is.
@@ -22,7 +22,7 @@ def convolution_scratch(call: Call, threads: int) -> int:
     copies = sum(_reordered(each, channels_last) for each in operands)
     backend = _backend(call)
     # oneDNN's backend for transposed convolutions has no name in Python.
-    if multiplies_in_vectors(image.dtype) and "Slow" not in backend:
+    if convolves_in_vectors(image.dtype) and "Slow" not in backend:
         return copies + convolution_buffers(call, threads, channels_last)
     if "Mkldnn" not in backend:
         return copies + _unfolded(call, threads)
