@@ -107,6 +107,7 @@ class State:
         self.optimizer_hook: Any = None
         self.segments: Any = None  # our preference for expandable ones
         self.update_hook: Any = None
+        self.list_writes: Any = None  # the library of kernels that watch them
         self.follows_forks = False
         self.clear()
 

@@ -1,6 +1,7 @@
 """What scripts do with their blocks, early or after the blocks have been compiled."""
 
 import ctypes
+import os
 import random
 import threading
 
@@ -87,12 +88,12 @@ def gradient_of_an_inner_output():
 def region_without_autocast():
     class Exact(Block):
         def forward(self, x):
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast(x.device.type, enabled=False):
                 return x + self.mlp(x.float())
 
     model = nn.Sequential(Exact(), Exact())
     for _ in range(3):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(batch(0).device.type, torch.bfloat16):
             loss = model(batch()).square().mean()
         found = gradients(model, loss)
     return found
@@ -100,7 +101,7 @@ def region_without_autocast():
 
 def private_generator():
     class Noisy(Block):
-        generator = torch.Generator().manual_seed(1)
+        generator = torch.Generator(batch(0).device).manual_seed(1)
 
         def forward(self, x):
             return x + self.mlp(x) * (
@@ -185,7 +186,7 @@ def update_before_the_backward(steps=3, first_update=0):
     model = nn.Sequential(Branch(), Branch())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step in range(steps):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(batch(0).device.type, torch.bfloat16):
             loss = model(batch()).float().square().mean()
         if step >= first_update:
             optimizer.step()
@@ -225,6 +226,16 @@ def transform_inside():
     return gradients(warmed(Stack(Sloped)))
 
 
+def modules_in_a_vmap():
+    """Room is made as they save tensors, within the transform."""
+
+    class Mapped(Block):
+        def forward(self, x):
+            return torch.vmap(self.mlp)(F.dropout(x).view(4, -1, WIDTH)).view_as(x)
+
+    return gradients(warmed(Stack(Mapped)))
+
+
 def control_flow_inside():
     """It calls torch.compile, as flex_attention does."""
 
@@ -252,6 +263,9 @@ def mask_written_between_blocks():
 
 
 def complex_and_sparse_tensors():
+    if "GPU_BUILT" in os.environ:
+        pytest.skip("the emulated GPU has no cuFFT or cuSPARSE")
+
     class Spectral(Block):
         mixing = torch.eye(64).roll(1, 0).to_sparse()
 
@@ -308,6 +322,7 @@ REPLAYED = [
     late_update_before_the_backward,
 ]
 OTHERS = [
+    modules_in_a_vmap,
     *(transform_inside, control_flow_inside, complex_and_sparse_tensors),
     *(unset_name_in_a_checkpoint, checkpoints_output_written_in_place),
     reentrant_checkpoint_that_keeps_a_loss,
@@ -328,6 +343,7 @@ def compiled_calls(monkeypatch):
     return calls
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("line", LINES)
 @pytest.mark.parametrize("script", REPLAYED + OTHERS)
 def test_a_script_gives_stocks_results(script, line, compiled_calls):

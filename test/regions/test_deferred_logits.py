@@ -18,6 +18,7 @@ from torch_overlay._cli.probe import observe
 from torch_overlay._core.rewrites.tile_kernels import CompiledTile
 from torch_overlay._regions.head import linear, tile_parts
 from torch_overlay._regions.head.deferred import Deferred
+from torch_overlay._regions.head.snapshots import Snapshots
 from torch_overlay._regions.head.tile_size import rows_in_a_tile
 
 
@@ -72,7 +73,10 @@ def with_classes_barred(logits, labels):
     return entropy(logits, labels)
 
 
-CLASS_WEIGHTS = torch.linspace(0.5, 2, WORDS, dtype=torch.float64)
+def class_weights():
+    return torch.linspace(0.5, 2, WORDS, dtype=torch.float64)
+
+
 TILED = {
     "plain": entropy,
     "sum": lambda x, y: entropy(x, y, reduction="sum"),
@@ -81,7 +85,7 @@ TILED = {
     "all ignored": lambda x, y: entropy(x, y * 0 - 100),
     "all ignored, over zero": lambda x, y: entropy(x, y * 0 - 100, reduction="sum") / 0,
     "weights": lambda x, y: entropy(
-        x, y.where(y % 3 > 0, -100), weight=CLASS_WEIGHTS, label_smoothing=0.1
+        x, y.where(y % 3 > 0, -100), weight=class_weights(), label_smoothing=0.1
     ),
     "soft labels": lambda x, y: F.cross_entropy(
         x.flatten(0, 1), F.one_hot(y.flatten(), WORDS) * 0.9 + 0.1 / WORDS
@@ -97,7 +101,9 @@ TILED = {
     "repeated rows": lambda x, y: entropy(x[[0, 0, 2]], y[:3]),
     "trimmed vocabulary": lambda x, y: entropy(x[..., : WORDS - 8], y),
     "temperature by row": lambda x, y: entropy(x / (1 + y[..., None] % 3), y),
-    "masked classes": lambda x, y: entropy(x.masked_fill(CLASS_WEIGHTS > 1.99, -9), y),
+    "masked classes": lambda x, y: entropy(
+        x.masked_fill(class_weights() > 1.99, -9), y
+    ),
     "z loss": lambda x, y: entropy(x, y) + x.logsumexp(-1).square().mean(),
     "entropy": lambda x, y: -(x.softmax(-1) * x.log_softmax(-1)).sum(-1),
     "stopped gradient": lambda x, y: (x.detach().softmax(-1) * x).sum(dim=2),
@@ -123,6 +129,7 @@ TILED = {
 }
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("name", TILED)
 def test_a_narrow_result_never_makes_the_logits(name):
     assert compare(on_logits(TILED[name])) == ""
@@ -546,3 +553,30 @@ def test_logits_kept_across_updates_by_hand_do_not_each_keep_a_weight():
             kept.append(head(torch.randn(64, 128)).detach())
             head.weight.data.mul_(0.9)
     assert [each._recipe.values is None for each in kept] == [False, False, True]
+
+
+def test_a_weight_that_is_gathered_anew_is_copied_and_not_shared():
+    weight = nn.Parameter(torch.ones(4, 4))
+    snapshots = Snapshots(weight, False)
+    assert snapshots.can_share(weight)
+    weight.data = weight.data.clone()
+    assert not snapshots.can_share(weight)
+
+
+@pytest.mark.any_device
+def test_sharing_ends_with_the_last_logits():
+    head = nn.Linear(8, 600).requires_grad_(False)
+    torch_overlay.apply(memory_limit=1)
+    (hidden := torch.randn(64, 8)).requires_grad_()
+    head(hidden).mean().backward()
+    assert torch._C._is_cow_tensor(head.weight)
+    torch.optim.SGD([hidden]).step()
+    assert not torch._C._is_cow_tensor(head.weight)
+
+
+@pytest.mark.any_device
+def test_a_learnt_scalar_temperature():
+    def use(head, hidden, labels):
+        return 3 * entropy(head(hidden) / head.bias[0].exp(), labels)
+
+    assert compare(use) == ""

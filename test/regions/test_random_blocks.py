@@ -11,6 +11,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._step.blocks.holdings import Lack
 from torch_overlay._step.blocks.scheduler import Scheduler
+from torch_overlay._step.offload.store import Copy
+
+
+pytestmark = pytest.mark.any_device
 
 
 def counted(block, x, y):
@@ -74,7 +78,7 @@ class RandomBlock(nn.Module):
     def __init__(self, program):
         super().__init__()
         self.program, self.calls = program, 0
-        self.generator = torch.Generator().manual_seed(2)
+        self.generator = torch.Generator(torch.empty(0).device).manual_seed(2)
         self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.norm = nn.BatchNorm1d(WIDTH)
         self.register_buffer("total", torch.zeros(WIDTH))
@@ -152,6 +156,9 @@ def check(seed, ops, options, depth=3):
         for n in range(rng.randint(3, 7))
     ]
     uses, is_checkpointed = ["", "", *rng.sample(USES, 3)], rng.random() < 0.3
+    # On a GPU its sums leave the block to its checkpoint, whose rerun repeats effects.
+    unusual = {op for op, *_ in program if op in UNUSUAL}
+    is_checkpointed &= not (batch(0).is_cuda and {selected} < unusual)
     if is_checkpointed:
         uses = [each for each in uses if each != "in place"]
 
@@ -195,6 +202,19 @@ def drops_at_random(monkeypatch, request):
     monkeypatch.setattr("torch_overlay._step.blocks.scheduler._ENOUGH", 10**9)
 
 
+@pytest.fixture
+def place(device, tmp_path):
+    """To offload to."""
+    return device == "cuda" or tmp_path
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    fetched, stock = [], Copy.fetch
+    monkeypatch.setattr(Copy, "fetch", lambda self: fetched.append(1) or stock(self))
+    return fetched
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_all_is_replayed(seed):
     status = check(seed, PLAIN + UNUSUAL, {"memory_limit": NO_ROOM})
@@ -221,24 +241,26 @@ def test_compiled_calls_are_run_again(seed, drops_at_random):
 @pytest.mark.parametrize("seed", range(96, 104))
 def test_whatever_may_be_compiled(seed):
     limit = NO_ROOM if seed % 2 else "auto"
-    check(seed, PLAIN * 3 + UNUSUAL, {"compile": "aot_eager", "memory_limit": limit})
+    options = {"compile": "aot_eager", "memory_limit": limit}
+    kind, *_ = blocks_of(status := check(seed, PLAIN * 3 + UNUSUAL, options))
+    assert status.graphs or (kind.reason and not kind.is_compiled)
 
 
 @pytest.mark.parametrize("between", range(len(BETWEEN)))
 def test_spans_under_the_floor(between, drops_at_random, reruns):
     for seed in range(104 + between, 136, len(BETWEEN)):
-        check(seed, PLAIN + UNUSUAL, {"memory_limit": "1GiB"}, depth=6)
+        check(seed, PLAIN + UNUSUAL, {"memory_limit": "1GiB", "offload": False}, 6)
     assert reruns or between in (4, 7)  # these write to a block's result
 
 
 @pytest.mark.parametrize("seed", range(152, 176))
-def test_offloading_under_the_floor(seed, drops_at_random, slow_copies, tmp_path):
-    check(seed, PLAIN + UNUSUAL, {"memory_limit": "1GiB", "offload": tmp_path}, depth=6)
-    assert slow_copies
+def test_offloading_under_the_floor(seed, drops_at_random, slow_copies, place, copies):
+    check(seed, PLAIN + UNUSUAL, {"memory_limit": "1GiB", "offload": place}, depth=6)
+    assert copies
 
 
 @pytest.mark.parametrize("seed", range(184, 188))
 @pytest.mark.parametrize("offloads", [False, True])
-def test_compiled_calls_under_the_floor(seed, offloads, drops_at_random, tmp_path):
-    options = {"compile": "aot_eager", "offload": offloads and tmp_path}
+def test_compiled_calls_under_the_floor(seed, offloads, drops_at_random, place):
+    options = {"compile": "aot_eager", "offload": offloads and place}
     assert check(seed, PLAIN, options, depth=6).graphs

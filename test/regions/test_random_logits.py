@@ -13,6 +13,7 @@ from torch import nn
 from torch_overlay._regions.head.deferred import Deferred
 
 
+pytestmark = pytest.mark.any_device
 WORDS = 520
 
 
@@ -57,10 +58,10 @@ METHODS = [
     lambda x: (x + 0).copy_(x.flip(-1)),
     lambda x: x.data,
     lambda x: x.detach().requires_grad_(),
-    lambda x: x.detach()[:1, :1].apply_(lambda number: number + 1),
+    lambda x: x.detach().cpu()[:1, :1].apply_(lambda number: number + 1).to(x.device),
     lambda x: x.detach().clone().share_memory_(),
     lambda x: x.new(x.shape).fill_(1) * x,
-    lambda x: torch.from_numpy(x.detach().numpy()),
+    lambda x: torch.from_numpy(x.detach().cpu().numpy()).to(x.device),
     lambda x: torch.from_dlpack(x.detach()),
     lambda x: torch.empty(0, dtype=x.dtype).set_(x.detach()),
     lambda x: nn.Parameter(x.detach()),
@@ -87,6 +88,7 @@ LATER = [
     lambda head: None,
     by_hand,
     lambda head: head.weight.data.neg_(),
+    lambda head: torch._foreach_neg_([each.detach() for each in head.parameters()]),
     lambda head: torch.optim.SGD(head.parameters(), 1).step(),
     lambda head: head.load_state_dict({k: v + 1 for k, v in head.state_dict().items()}),
     lambda head: setattr(head.weight, "data", head.weight.data * 2),

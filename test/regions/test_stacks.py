@@ -199,13 +199,11 @@ def test_4_bit_mlps_are_compiled_in_tiles(is_nested):
     assert status.graphs[-1].saved_bytes < (4096 + 64) * 512 * 4
 
 
-def test_a_pool_of_the_scripts_own_ends_expandable_segments(monkeypatch):
+def test_a_pool_of_the_scripts_own_may_be_put_to_sleep(monkeypatch):
     monkeypatch.setattr(torch.cuda.MemPool, "__init__", lambda self: None)
     torch_overlay.apply(memory_limit="auto")
-    withdrawn = []
-    monkeypatch.setattr(state.segments, "withdraw", lambda: withdrawn.append(1))
     torch.cuda.MemPool.__init__(None)
-    assert withdrawn and state.regions.training.has_own_pools
+    assert state.regions.training.has_own_pools
     torch_overlay.revert()
 
 

@@ -1,11 +1,9 @@
-"""CUDA's allocator under a limit, with stand-ins for it."""
+"""Room for what an allocator wastes, and for allocators that report nothing."""
 
 import random
-import shutil
-import warnings
 
 import pytest
-from support import CompiledChain, live_bytes, python, ROOT
+from support import CompiledChain, live_bytes
 
 import torch
 import torch_overlay
@@ -14,95 +12,11 @@ from torch_overlay._cli.probe import observe
 from torch_overlay._patching import plans, traced_frame
 from torch_overlay._step import training
 from torch_overlay._step.controller import Controller
-from torch_overlay._step.device import segments
 from torch_overlay._step.measure import allocator, meter
 from torch_overlay._step.measure.monitor import Monitor
 
 
 CPU, GPU, MIB = torch.device("cpu"), torch.device("cuda", 0), 2**20
-
-
-class Cuda:
-    """As in the real one, each call replaces the text, and only names set an option."""
-
-    def __init__(self):
-        self.text, self.is_expandable, self.queued = "", False, []
-
-    def set(self, text):
-        self.text = text
-        if "expandable_segments" in text:
-            self.is_expandable = "expandable_segments:True" in text
-
-    def initialize(self):
-        while self.queued:
-            self.queued.pop(0)()
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    cuda = Cuda()
-    for name, function in [("get", lambda: cuda.text), ("set", cuda.set)]:
-        name = f"_accelerator_{name}AllocatorSettings"
-        monkeypatch.setattr(torch._C, name, function, raising=False)
-    monkeypatch.setattr(torch.cuda, "_lazy_call", cuda.queued.append)
-    monkeypatch.setattr(segments, "_is_supported", lambda: True)
-    for name in segments._VARIABLES:
-        monkeypatch.delenv(name, raising=False)
-    yield cuda
-    torch_overlay.revert()
-
-
-@pytest.mark.parametrize("limit", ["auto", "80%"])
-def test_segments_expand_from_cudas_start_until_revert(cuda, limit):
-    for _ in range(2):
-        torch_overlay.apply(memory_limit=limit)
-        assert not cuda.is_expandable
-        cuda.initialize()
-        assert cuda.is_expandable
-        torch_overlay.revert()
-        assert (cuda.is_expandable, cuda.text) == (False, "")
-
-
-@pytest.mark.parametrize(
-    "because", [*segments._VARIABLES, "call", "size", "revert", "driver", "backend"]
-)
-def test_segments_are_left_alone(cuda, monkeypatch, because):
-    torch_overlay.apply(memory_limit="1GiB" if because == "size" else "auto")
-    if because in segments._VARIABLES:
-        monkeypatch.setenv(because, "max_split_size_mb:128")
-    elif because == "call":
-        cuda.set("max_split_size_mb:128")
-    elif because == "revert":
-        torch_overlay.revert()
-    elif because == "driver":
-        monkeypatch.setattr(segments, "_is_supported", lambda: False)
-    elif because == "backend":
-        monkeypatch.setattr(segments, "backend", lambda: "cudaMallocAsync")
-    cuda.initialize()
-    assert not cuda.is_expandable
-
-
-@pytest.mark.parametrize(
-    "text", ["max_split_size_mb:128", "expandable_segments:True,max_split_size_mb:128"]
-)
-def test_revert_keeps_what_the_script_has_set_since(cuda, text):
-    torch_overlay.apply(memory_limit="auto")
-    cuda.initialize()
-    cuda.set(text)
-    torch_overlay.revert()
-    assert (cuda.text, cuda.is_expandable) == (text, "expandable" in text)
-
-
-def test_sharing_an_expandable_segment_is_warned_of(cuda, monkeypatch):
-    monkeypatch.setattr(torch.UntypedStorage, "_share_cuda_", lambda _: "handle")
-    torch_overlay.apply(memory_limit="auto")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        torch.UntypedStorage(4)._share_cuda_()
-    cuda.initialize()
-    with pytest.warns(RuntimeWarning, match="expandable_segments:False"):
-        assert torch.UntypedStorage(4)._share_cuda_() == "handle"
-    torch_overlay.revert()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -241,38 +155,6 @@ def test_a_pytorch_without_the_legacy_profiler_is_refused(monkeypatch):
         torch_overlay.apply(memory_limit="1GiB")
     assert not torch_overlay.status().active
     torch_overlay.apply(peak_limit="1GiB")
-
-
-SEVERAL_DEVICES = """
-import fake_cuda, torch, torch_overlay
-from torch_overlay._patching import plans
-
-def chain(x, weights):
-    for weight in weights:
-        x = (x.to(weight.device) @ weight).tanh()
-    return x.sum()
-
-plans.keep_footprint = lambda footprint: print(footprint.held(()))
-torch_overlay.apply(memory_limit="1TiB")
-for last in ("cuda:0", "cuda:1"):
-    weights = [fake_cuda.empty(512, 512, device=d) for d in ["cuda:0"] * 8 + [last] * 8]
-    fake_cuda.partition(chain, fake_cuda.empty(8192, 512, grad=False), weights)
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(
-    not torch.__version__.startswith("2.13.0+cpu") or not shutil.which("g++"),
-    reason="CUDA is traced on the CPU build of 2.13, with g++",
-)
-def test_a_second_devices_bytes_are_not_put_down_to_the_first():
-    result = python("-c", SEVERAL_DEVICES, cwd=ROOT / "test/cuda")
-    assert result.returncode == 0, result.stderr[-3000:]
-    on_one, on_two = map(int, result.stdout.split())
-    assert on_one > 0 == on_two
-    assert "only on cuda:0" in traced_frame.why_pinned(
-        [GPU, torch.device(GPU.type, 1)], False
-    )
 
 
 @pytest.mark.parametrize(

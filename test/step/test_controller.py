@@ -173,7 +173,7 @@ def test_a_frugal_plans_room_leaves_out_what_is_live_and_what_will_be():
     ample = first(4, 0).room
     assert first(4, script.room // 13).room <= ample // 4
     held = torch.empty(script.room * 7 // 8, dtype=torch.uint8)
-    script.monitor._gauge.distrust()
+    script.monitor.gauge.distrust()
     assert first(4, 0).room <= min(ample, held.nbytes) // 4
 
 

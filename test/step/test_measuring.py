@@ -1,7 +1,5 @@
 """The census, the meter and a device's capacity."""
 
-import types
-
 import pytest
 from support import live_bytes
 
@@ -9,8 +7,7 @@ import torch
 from torch_overlay._step.device import capacity
 from torch_overlay._step.measure import meter
 from torch_overlay._step.measure.census import Census
-from torch_overlay._step.measure.gauges import CpuGauge, GpuGauge
-from torch_overlay._step.measure.monitor import Monitor
+from torch_overlay._step.measure.gauges import CpuGauge
 
 
 CPU, GPU, GIB = torch.device("cpu"), torch.device("cuda", 0), 2**30
@@ -67,70 +64,6 @@ def test_an_older_tensor_is_freed_once_whoever_saw_it_allocated(was_profiled):
     base = readings[0].start
     relative = [(start - base, peak - base) for start, peak in readings]
     assert relative == [(0, 1000), (0, 4000), (-1000, -1000)]
-
-
-@pytest.fixture
-def allocator(monkeypatch):
-    """Stands in for CUDA's statistics, which nothing may reset."""
-    counts = {"current": 100, "peak": 100, "allocated": 100, "freed": 0}
-    statistics = {"allocated_bytes": {"all": counts}, "num_ooms": 0}
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda _: statistics)
-    monkeypatch.setattr(torch.cuda, "memory_snapshot", list)
-    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", None)
-    return counts
-
-
-@pytest.mark.parametrize(
-    "on_another_gpu", [[], [900, -900], [-70]], ids=["alone", "allocates", "frees"]
-)
-def test_a_gpus_levels_come_from_its_allocator_and_its_peaks_from_events(
-    allocator, monkeypatch, on_another_gpu
-):
-    def event(time, name="", change=0):
-        return types.SimpleNamespace(
-            time=time,
-            name=lambda: name,
-            cuda_memory_usage=lambda: change,
-            cpu_elapsed_us=lambda other: other.time - time,
-        )
-
-    running = meter.Meter(Census(GPU), GpuGauge(GPU))
-    running.mark()
-    allocator |= {"current": 140, "peak": 150, "allocated": 150, "freed": 10}
-    running.mark()
-    allocator |= {"current": 145, "allocated": 175, "freed": 30}
-    torch.autograd._disable_profiler_legacy()
-    main = [event(0, meter._MARK), event(1, change=50), event(2, change=-10)]
-    main += [event(0.5, change=change) for change in on_another_gpu]
-    backward = [event(3, meter._MARK), event(4, change=-20), event(5, change=25)]
-    threads = [backward, main]
-    monkeypatch.setattr(torch.autograd, "_disable_profiler_legacy", lambda: threads)
-    assert running.stop() == [(100, 150), (140, 145)]
-
-
-def test_a_gpus_own_peak_shows_what_was_not_measured(allocator):
-    monitor = Monitor(GPU, 1000)
-    allocator["peak"] = 900
-    monitor.end_pass()
-    assert not monitor.warnings
-    allocator["peak"] = 1200
-    monitor.end_pass()
-    assert ["(1200 bytes)" in each for each in monitor.warnings] == [True]
-
-
-@pytest.mark.parametrize(
-    "limit, fraction, expected",
-    [("50%", 1, 32), ("auto", 1, 45), ("auto", 0.5, 28), (5 * GIB, 1, 5)],
-)
-def test_a_gpus_limit(monkeypatch, limit, fraction, expected):
-    """Of 64 GiB, 40 are free and this process has reserved 10."""
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (40 * GIB, 64 * GIB))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 * GIB)
-    monkeypatch.setattr(
-        torch.cuda, "get_per_process_memory_fraction", lambda _: fraction, raising=False
-    )
-    assert capacity.limit_in_bytes(limit, GPU) == expected * GIB
 
 
 @pytest.mark.parametrize(

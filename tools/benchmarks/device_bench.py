@@ -12,7 +12,6 @@ from benchmarks.full_size import Machine, Model, Way
 from benchmarks.side_by_side import Failed, Job, NOT_RUN, Pool, Row, Work
 
 
-LOWEST = 1  # a limit that no plan meets
 _IMPORTS = ("benchmarks.full_size_runs", "transformers.modeling_utils")
 
 Run = asyncio.Future[Row]  # a job's figures, once it has ended
@@ -21,13 +20,13 @@ Run = asyncio.Future[Row]  # a job's figures, once it has ended
 class Bench:
     """Runs each job once, however many cases need it."""
 
-    def __init__(self, pool: Pool, report: Report, machine: Machine) -> None:
+    def __init__(
+        self, pool: Pool, report: Report, machine: Machine, emulated: list[Row]
+    ) -> None:
+        """``emulated`` has the rows that a real GPU's are compared with."""
         self.pool, self.report, self.machine = pool, report, machine
+        self._emulated = {row["case"]: row for row in emulated}
         self._runs: dict[str, Run] = {}
-
-    def peer(self, compiled: bool = False, liger: str = "Liger", **more: Any) -> Way:
-        """Liger's kernels need a GPU, so the CPU's peer is checkpointing alone."""
-        return Way(compiled, True, liger if self.machine.is_gpu else "", **more)
 
     def run(
         self,
@@ -36,19 +35,18 @@ class Bench:
         gib: float,
         note: str = "",
         measure: Callable[..., Any] = full_size_runs.timed,
-        again: bool = False,
         limit: Callable[[], Awaitable[float]] | None = None,
     ) -> Run:
         """``limit`` stands for the way's, and may wait for other runs."""
         label = f"{model}, {way}"
         name = f"{label}, {note}" if note else label
-        if name in self._runs and not again:
+        if name in self._runs:
             return self._runs[name]
         figures: Row = {}
 
         async def work() -> Work:
             known = way._replace(limit=int(await limit())) if limit else way
-            if isinstance(known.limit, int) and known.limit != LOWEST:
+            if isinstance(known.limit, int):
                 figures["limit"] = known.limit
             return functools.partial(measure, model, known, self.machine)
 
@@ -58,15 +56,15 @@ class Bench:
 
         async def ended(task: Awaitable[str | None]) -> Row:
             error = await task
+            figures.update(self._emulators_error(name, figures))
             on_row({"passed": not error} | ({"error": error} if error else {}))
             self.report.announce(name)
             return figures | {"case": name}
 
-        # Inductor's start takes a minute on the CPU, where no wait is of interest.
-        cache = re.sub(r"\W+", "-", name) if self.machine.is_gpu else "shared"
+        cache = re.sub(r"\W+", "-", name)
         self.report.put(name, {"passed": False, "error": NOT_RUN})
         job = Job(name, gib, cache, work, on_row, _IMPORTS)
-        task = self.pool.submit(job, urgent=again)
+        task = self.pool.submit(job)
         self._runs[name] = asyncio.ensure_future(ended(task))
         return self._runs[name]
 
@@ -107,17 +105,14 @@ class Bench:
             figures |= {"passed": False, "error": f"not {', not '.join(missed)}"}
         self.report.amend(ours["case"], figures)
 
-    def compare(self, rows: list[Row], defaults: list[Row]) -> float | None:
-        """Give each row its time over the quickest default's, and return the latter."""
-        default = least(defaults, "seconds")
-        for row in rows + defaults:
-            if default and "seconds" in row:
-                self.report.amend(row["case"], {"ratio": row["seconds"] / default})
-        return default
-
-
-def least(rows: list[Row], key: str) -> Any:
-    return min((row[key] for row in rows if key in row), default=None)
+    def _emulators_error(self, name: str, real: Row) -> Row:
+        emulated = self._emulated.get(name, {})
+        if not ("seconds" in real and "seconds" in emulated):
+            return {}
+        return {
+            "peak error": emulated["peak"] - real["peak"],
+            "step error": emulated["seconds"] / real["seconds"] - 1,
+        }
 
 
 async def peak_of(peer: Run) -> int:

@@ -1,4 +1,4 @@
-"""The device checks that need only torch. Each row says if it passed."""
+"""The device checks of scripts that compile. Each row says if it passed."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -17,8 +17,8 @@ from torch_overlay._cli import models
 
 Row = dict[str, Any]
 
-GPU_SHAPE = models.Shape(width=1024, heads=16, vocabulary=32_000, batch=8, tokens=2048)
-CPU_SHAPE = models.Shape(vocabulary=512, batch=4)
+_SHAPE = models.Shape(width=1024, heads=16, vocabulary=32_000, batch=8, tokens=2048)
+_EMULATED_SHAPE = models.Shape(vocabulary=512, batch=4)
 
 _MOST_DRAW_ERROR = 1e-2  # a mask that is drawn again gives about 0.2
 _MOST_GRADIENT_ERROR = 5e-2  # of bf16 under Inductor, against eager
@@ -32,12 +32,9 @@ _MOST_WEIGHT_ERROR, _MOST_MISREPORTED = 1e-4, 0.02
 
 
 class Setup(NamedTuple):
-    device: str
     cuda_graphs: bool
     layers: int
     shape: models.Shape
-    dtype: torch.dtype
-    backend: str
 
     @property
     def mode(self) -> str | None:
@@ -47,10 +44,9 @@ class Setup(NamedTuple):
 Check = Callable[[Setup], Iterator[Row]]
 
 
-def setup_for(device: str, backend: str, cuda_graphs: bool) -> Setup:
-    if device == "cpu":
-        return Setup(device, False, 2, CPU_SHAPE, torch.float32, backend)
-    return Setup(device, cuda_graphs, 4, GPU_SHAPE, torch.bfloat16, backend)
+def setup_for(is_emulated: bool, cuda_graphs: bool) -> Setup:
+    """The emulator computes on the CPU, so its models are small."""
+    return Setup(cuda_graphs, *((2, _EMULATED_SHAPE) if is_emulated else (4, _SHAPE)))
 
 
 def _noisy_block(x: Tensor, keys: Tensor, weight: Tensor) -> Tensor:
@@ -63,18 +59,13 @@ def _noisy_block(x: Tensor, keys: Tensor, weight: Tensor) -> Tensor:
 
 def draws(setup: Setup) -> Iterator[Row]:
     """By Euler's identity, x . grad equals the loss only if both saw the same draws."""
-    devices = [setup.device]
-    if setup.device == "cuda" and torch.cuda.device_count() > 1:
-        devices.append("cuda:1")
-    for device in devices:
+    for device in ["cuda", "cuda:1"][: torch.cuda.device_count()]:
         with (
             torch_overlay.applied(planner="peak"),
             config.patch(activation_memory_budget=0),
         ):
             torch.compiler.reset()
-            block = torch.compile(
-                _noisy_block, backend=setup.backend, mode=setup.mode, fullgraph=True
-            )
+            block = torch.compile(_noisy_block, mode=setup.mode, fullgraph=True)
             yield from _draws_on(device, block)
 
 
@@ -138,8 +129,8 @@ def tiling(setup: Setup) -> Iterator[Row]:
 
 
 def _race(setup: Setup, shape: models.Shape) -> Race:
-    subject = subjects.demo(setup.layers, shape).to(setup.device, setup.dtype)
-    race = Race(subject, setup.backend, setup.mode)
+    subject = subjects.demo(setup.layers, shape).to("cuda", torch.bfloat16)
+    race = Race(subject, "inductor", setup.mode)
     race.add_stock()
     return race
 
@@ -172,14 +163,14 @@ def gradients_held_once(setup: Setup) -> Iterator[Row]:
     shape = models.Shape(width=max(setup.shape.width, 256), batch=1, tokens=64)
 
     def train(compile: loops.Compile, by_hand: bool = False) -> loops.Training:
-        task = loops.Task(_LOOP_LAYERS, shape, setup.device, by_hand)
+        task = loops.Task(_LOOP_LAYERS, shape, "cuda", by_hand)
         task.optimizer = torch.optim.SGD(task.model.parameters(), 1e-3)
         return loops.train(loops.accumulation, task, compile, 4)
 
     by_hand = train(lambda f: f, by_hand=True)
     limit = int(_MOST_OVER_EAGER * max(by_hand.peaks))
     with torch_overlay.applied(memory_limit=limit):
-        ours = train(functools.partial(torch.compile, backend=setup.backend))
+        ours = train(torch.compile)
     error = max(abs(a - b) for a, b in zip(ours.weights, by_hand.weights))
     yield {
         "case": "memory_limit, gradients held once",
@@ -193,8 +184,8 @@ def _check_loop(loop: loops.Loop, setup: Setup) -> Iterator[Row]:
     """The limit is a third of the way from checkpointing every layer to none."""
     # The loops hold fp32 weights and AdamW's state, and must compile quickly.
     shape = setup.shape._replace(vocabulary=setup.shape.width)
-    make_task = functools.partial(loops.Task, _LOOP_LAYERS, shape, setup.device)
-    row = step_report.trial_row(loop, make_task, setup.backend)
+    make_task = functools.partial(loops.Task, _LOOP_LAYERS, shape, "cuda")
+    row = step_report.trial_row(loop, make_task, "inductor")
     passed = row["highest"] <= 1 and row["error"] < _MOST_WEIGHT_ERROR
     yield {
         "case": f"memory_limit, {loop.__name__}",

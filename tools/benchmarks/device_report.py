@@ -25,16 +25,15 @@ _SHOWN: dict[str, Callable[[Any], str]] = {
     "highest": lambda size: f"highest {_size(size)}",
     "reserved": lambda size: f"reserved {_size(size)}" if size else "",
     "seconds": lambda seconds: f"step {1000 * seconds:.1f} ms",
-    "spread": "spread {:.0%}".format,
-    "ratio": "{:.3f} of the default's".format,
-    "added": "adds {:.2f} of what the peer adds".format,
+    "slowest": lambda seconds: f"slowest {1000 * seconds:.1f} ms",
+    "ratio": "{:.3f} of the quickest peer's".format,
+    "peak error": lambda size: f"the emulator's peak is {size / 2**20:+.0f} MiB off",
+    "step error": "its step {:+.0%}".format,
     "steps": "{} steps".format,
     "compiles": lambda count: f"{count} compiles" if count else "",
     "lowered": lambda count: f"{count} lowered" if count else "",
     "until steady": "steady after {:.0f} s".format,
     "in all": "{:.0f} s in all".format,
-    "embedding error": "embedding's error {:.2e}".format,
-    "other error": "the rest's {:.2e}".format,
     "out of memory": lambda _: "out of memory",
 }
 _HIDDEN = {"case", "passed", "planned", "CUDA graphs", *_DETAILS, *_SHOWN}
@@ -51,8 +50,8 @@ def _line(row: Row) -> str:
 
 
 class Report:
-    def __init__(self, stem: Path, machine: str) -> None:
-        self._stem, self._machine = stem, machine
+    def __init__(self, stem: Path, machine: str, preface: str) -> None:
+        self._stem, self._machine, self._preface = stem, machine, preface
         self._rows: list[Row] = []
 
     @property
@@ -101,7 +100,6 @@ class Report:
         )
         cells = [[r["case"], _VERDICTS[r["passed"]], _figures(r)] for r in self._rows]
         self._stem.with_suffix(".md").write_text(
-            "# Checks on a device\n\nWritten by `tools/check_device.py`; [the method]"
-            f"(../benchmarks.md#a-real-gpu). {self._machine}.\n\n"
+            f"{self._preface} {self._machine}.\n\n"
             f"{markdown_table(['Case', 'Result', 'Figures'], cells)}\n"
         )

@@ -5,7 +5,6 @@ Each row says if it passed.
 
 import functools
 import importlib.util
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,15 +16,14 @@ from benchmarks.full_size import Machine
 from benchmarks.tensor_bytes import start_afresh, take_peak
 from torch import nn, Tensor
 from torch.utils.checkpoint import checkpoint
-from torch_overlay._step.offload.host import HostStore
-from torch_overlay._step.offload.store import Copy
 
 
 Row = dict[str, Any]
 Use = Callable[["Build"], Iterator[list[Tensor]]]  # yields each step's results
 
 _WIDTH, _DEPTH, _STEPS = 64, 24, 3
-_ROWS = {"cuda": 2**17, "cpu": 2**11}  # so that blocks' inputs are most of the peak
+# So that blocks' inputs are most of the peak. The emulator computes on the CPU.
+_ROWS, _EMULATED_ROWS = 2**17, 2**11
 # As shares of the way from checkpointing's peak with a few blocks, to that with all.
 _UNDER_THE_FLOOR, _FEW = {"spans": 0.6, "offloading": 0.25}, 3
 _MOST_ERROR = 1e-4  # in fp32; a stale tensor or another mask gives 0.1 or more
@@ -85,7 +83,7 @@ class Routing(Block):
 
 
 class Build(NamedTuple):
-    device: str
+    rows: int
     is_checkpointed: bool = False
     depth: int = _DEPTH
 
@@ -93,12 +91,11 @@ class Build(NamedTuple):
 class Stack(nn.Module):
     def __init__(self, block: type[Block], build: Build) -> None:
         super().__init__()
-        self.device, self.is_checkpointed, depth = build
-        self.blocks: Any = nn.ModuleList(block() for _ in range(depth)).to(self.device)
+        self.rows, self.is_checkpointed, depth = build
+        self.blocks: Any = nn.ModuleList(block() for _ in range(depth)).cuda()
 
     def forward(self) -> Tensor:
-        x = torch.randn(_ROWS[self.device], _WIDTH, device=self.device)
-        x = x.requires_grad_()
+        x = torch.randn(self.rows, _WIDTH, device="cuda", requires_grad=True)
         for block in self.blocks:
             own = functools.partial(checkpoint, block, use_reentrant=False)
             x = own(x) if self.is_checkpointed else block(x)
@@ -122,7 +119,7 @@ def _trained(block: type[Block], prepare: Callable[[Stack], object] = id) -> Use
 
 
 def _share_a_generator(model: Stack) -> None:
-    generator = torch.Generator(model.device).manual_seed(1)
+    generator = torch.Generator("cuda").manual_seed(1)
     for block in model.blocks:
         block.generator = generator
 
@@ -139,7 +136,7 @@ def _checkpoint(model: Stack) -> None:
 def _under_autocast(build: Build) -> Iterator[list[Tensor]]:
     model = Stack(Block, build)
     while True:
-        with torch.autocast(build.device, torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16):
             loss = model()
         yield _results(model, loss)
 
@@ -160,13 +157,12 @@ def _gradient_penalty(build: Build) -> Iterator[list[Tensor]]:
 
 
 def _on_a_side_stream(build: Build) -> Iterator[list[Tensor]]:
-    model, streams = Stack(Block, build), torch.get_device_module(build.device)
-    side = streams.Stream()
+    model, side = Stack(Block, build), torch.cuda.Stream()
     while True:
-        side.wait_stream(streams.current_stream())
-        with streams.stream(side):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
             results = _results(model, model())
-        streams.synchronize()
+        torch.cuda.synchronize()
         yield results
 
 
@@ -176,11 +172,11 @@ def _with_liger(build: Build) -> Iterator[list[Tensor]]:
 
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
     config = transformers.LlamaConfig(num_hidden_layers=8, use_cache=False, **sizes)
-    model = transformers.LlamaForCausalLM(config).to(build.device).train()
+    model = transformers.LlamaForCausalLM(config).cuda().train()
     _apply_liger_kernel_to_instance(model)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     while True:
-        tokens = torch.randint(config.vocab_size, (8, 2048), device=build.device)
+        tokens = torch.randint(config.vocab_size, (8, 2048), device="cuda")
         yield _results(model, model(input_ids=tokens, labels=tokens).loss)
 
 
@@ -204,32 +200,29 @@ LINES = ["replays", "compile", *_UNDER_THE_FLOOR]
 def _outcome(use: Use, build: Build) -> tuple[list[Any], int]:
     """Return every step's results, off the device, and the peak."""
     torch.manual_seed(0)
-    start_afresh(build.device)
+    start_afresh("cuda")
     steps = (results for _, results in zip(range(_STEPS), use(build)))
     found = [each.cpu().double().numpy().copy() for step in steps for each in step]
-    return found, take_peak(build.device)
+    return found, take_peak("cuda")
 
 
 def as_on_stock(line: str, machine: Machine) -> Iterator[Row]:
     """A use passes if it gives stock's results within the limit."""
     warnings.filterwarnings("ignore", "torch_overlay")
-    device, has_worked = machine.device, False
+    rows, has_worked = _EMULATED_ROWS if machine.is_emulated else _ROWS, False
     for name, use in USES.items():
         case = f"as on stock, {line}, {name}"
-        if use is _with_liger and not (machine.is_gpu and _has_liger()):
-            yield {"case": case, "passed": None, "skipped": "needs Liger and a GPU"}
+        if use is _with_liger and (machine.is_emulated or not _has_liger()):
+            why = "needs Liger, and a real GPU at this size"
+            yield {"case": case, "passed": None, "skipped": why}
             continue
-        expected, stock_peak = _outcome(use, Build(device))
-        low, high = (_outcome(use, Build(device, True, n))[1] for n in (_FEW, _DEPTH))
+        expected, stock_peak = _outcome(use, Build(rows))
+        low, high = (_outcome(use, Build(rows, True, n))[1] for n in (_FEW, _DEPTH))
         limit = int(low + _UNDER_THE_FLOOR.get(line, 1) * (high - low))
-        with tempfile.TemporaryDirectory() as folder:
-            place = (machine.is_gpu or folder) if line == "offloading" else False
-            backend = line == "compile" and machine.backend
-            with torch_overlay.applied(
-                memory_limit=limit, compile=backend, offload=place
-            ):
-                actual, peak = _outcome(use, Build(device))
-                status = torch_overlay.status()
+        how: Any = {"compile": line == "compile", "offload": line == "offloading"}
+        with torch_overlay.applied(memory_limit=limit, **how):
+            actual, peak = _outcome(use, Build(rows))
+            status = torch_overlay.status()
         error = max(
             float(abs(a - b).max() / (abs(b).max() or 1))
             for a, b in zip(actual, expected, strict=True)
@@ -251,35 +244,3 @@ def as_on_stock(line: str, machine: Machine) -> Iterator[Row]:
 
 def _has_liger() -> bool:
     return all(map(importlib.util.find_spec, ["liger_kernel", "transformers"]))
-
-
-def sanitized_copies(machine: Machine) -> Iterator[Row]:
-    """Offload and fetch beside other kernels, as ``TORCH_CUDA_SANITIZER=1`` watches.
-
-    The sanitizer is a dispatch mode, under which a model is left as it is. So this
-    drives the host's store itself. A race raises an error.
-    """
-    case = "copies to the host, under the sanitizer"
-    if not machine.is_gpu:
-        yield {"case": case, "passed": None, "skipped": "needs a GPU"}
-        return
-    from torch.cuda._sanitizer import enable_cuda_sanitizer
-
-    enable_cuda_sanitizer()
-    store = HostStore(device := torch.device("cuda", 0), 2**30, torch.cuda)
-    are_equal = []
-    for _ in range(3):  # the later ones reuse the host's space, and are not compared
-        copies: list[Copy] = []
-        for number in range(8):
-            source = torch.zeros(2**24, dtype=torch.uint8, device=device).add_(number)
-            copies.append(Copy(store, source))
-            for earlier in copies[-2:-1]:
-                earlier.finish_writing()
-        copies[-1].finish_writing()
-        while copies:
-            fetched = copies.pop().fetch()
-            for following in copies[-1:]:
-                following.begin_fetching()
-            are_equal.append((fetched == len(copies)).all())
-            fetched.zero_()
-    yield {"case": case, "passed": all(are_equal)}

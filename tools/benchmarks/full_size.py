@@ -1,70 +1,92 @@
 """Full-size ``transformers`` models with random weights, and the ways to train them."""
 
 import functools
-import tempfile
+import os
+import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch_overlay
 from torch import nn, Tensor
-from torch_overlay._cli.from_config import add_lora
 from torch_overlay._step.offload.tiers import Tiers
 
 
 Batch = dict[str, Tensor]
 GIB = 2**30
-_RANK, _MOST_CPU_TOKENS = 16, 2048
+_RANK = 16
+# The largest tensors of a batch, such as its positions, take this much for each token.
+_BYTES_OF_A_TOKEN = 16
 
 
 class Machine(NamedTuple):
-    device: str
-    backend: str = "inductor"
+    steps: int  # that are timed
     profile: bool = False
+    is_emulated: bool = "GPU_BUILT" in os.environ
 
-    @property
-    def is_gpu(self) -> bool:
-        return self.device == "cuda"
+    def clock(self) -> float:
+        """Return seconds, once the device has ended its work."""
+        torch.cuda.synchronize()
+        if not self.is_emulated:
+            return time.perf_counter()
+        import emulated
+
+        return emulated.counts().now
+
+    def without_values(self, tokens: int = 0) -> AbstractContextManager[None]:
+        """On the emulator, only a batch of these tokens and its masks have values."""
+        if not self.is_emulated:
+            return nullcontext()
+        import emulated
+
+        return emulated.values_up_to(_BYTES_OF_A_TOKEN * tokens + 2**12)
 
 
 class Model(NamedTuple):
-    """On the CPU it is built small, and in fp32."""
-
     family: str
     layers: int
     batch: int
     tokens: int = 0
-    autocast: bool = False  # over fp32 weights; otherwise the weights are bf16
-    adapters: str = ""  # "LoRA" or "QLoRA"
+    is_fp32: bool = False  # under autocast; otherwise the weights are bf16
+    adapters: str = ""  # "LoRA" or "QLoRA", in fp32 under autocast, as trainers have it
 
     def __str__(self) -> str:
         tuned = f" with {self.adapters} at {self.tokens}" if self.adapters else ""
         return f"{self.family}:{self.layers}{tuned}"
 
-    def build(self, machine: Machine, is_hollow: bool = False) -> Any:
+    @property
+    def autocasts(self) -> bool:
+        return self.is_fp32 or bool(self.adapters)
+
+    def build(self) -> Any:
         torch.manual_seed(0)
-        layers = self.layers if machine.is_gpu else min(self.layers, 6)
-        with torch.device("meta" if is_hollow else machine.device):
-            model = _FAMILIES[self.family](layers, 1 if machine.is_gpu else 32)
-        is_half = machine.is_gpu and not self.autocast
-        model = model.to(torch.bfloat16 if is_half else torch.float32)
+        torch.set_default_dtype(torch.float32 if self.is_fp32 else torch.bfloat16)
+        try:
+            with torch.device("cuda"):
+                model = FAMILIES[self.family](self.layers)
+        finally:
+            torch.set_default_dtype(torch.float32)
         if self.adapters == "QLoRA":
-            _quantize(model, machine.device)
-        if self.adapters:
-            add_lora(model, _RANK)
+            _quantize(model)
         return model.train()
+
+    def adapted(self, model: Any) -> Any:
+        if not self.adapters:
+            return model
+        import peft
+
+        lora = peft.LoraConfig(r=_RANK, target_modules="all-linear")
+        return peft.get_peft_model(model, lora)
 
     def draw(self, model: Any, random: torch.Generator, share: float = 1) -> Batch:
         """Words follow Zipf's law, as in text, so that a few of them repeat often."""
-        device, on_cpu = random.device, random.device.type == "cpu"
+        how: Any = {"device": "cuda", "generator": random}
         if not self.tokens:
-            size = 4 if on_cpu else self.batch
-            pixels = torch.randn(size, 3, 224, 224, device=device, generator=random)
-            return {"pixel_values": pixels, "labels": torch.arange(size, device=device)}
-        tokens = min(self.tokens, _MOST_CPU_TOKENS) // 8 if on_cpu else self.tokens
-        length = int(tokens * share)
-        size = 4 if on_cpu else self.batch
-        uniform = torch.rand(size, length, device=device, generator=random)
+            labels = torch.arange(self.batch, device="cuda")
+            pixels = torch.randn(self.batch, 3, 224, 224, **how)
+            return {"pixel_values": pixels, "labels": labels}
+        uniform = torch.rand(self.batch, int(self.tokens * share), **how)
         words = model.config.vocab_size
         ids = (words**uniform).long().clamp(max=words) - 1
         return {"input_ids": ids, "labels": ids}
@@ -88,19 +110,15 @@ class Way(NamedTuple):
             parts.append("offloading")
         return ", ".join([*parts, "compiled" if self.compiled else "eager"])
 
-    def begin(self, machine: Machine) -> None:
+    def begin(self) -> None:
         """Call it before the model is built, where a script would have its one line."""
-        if self.limit is None:
-            return
-        place: Any = None if self.limit == "auto" else self.offloads
-        place = tempfile.gettempdir() if place and not machine.is_gpu else place
-        backend = self.compiled and machine.backend
-        torch_overlay.apply(memory_limit=self.limit, compile=backend, offload=place)
-        if self.offloads:
-            _trust_copies()
+        if self.limit is not None:
+            torch_overlay.apply(memory_limit=self.limit, compile=self.compiled)
+            if self.offloads:
+                _trust_copies()
 
-    def prepare(self, model: Any, machine: Machine) -> Any:
-        """Return what the script calls."""
+    def prepare(self, model: Any) -> Any:
+        """Return what the script calls, or adds adapters to."""
         if self.limit is not None:
             return model
         if self.liger:
@@ -118,13 +136,13 @@ class Way(NamedTuple):
         if not self.compiled:
             return model
         if not self.checkpointed:
-            return torch.compile(model, backend=machine.backend)
+            return torch.compile(model)
         # Without this setting, a checkpoint around a layer breaks the graph.
         setting = "skip_fwd_side_effects_in_bwd_under_checkpoint"
         if hasattr(torch._dynamo.config, setting):
             setattr(torch._dynamo.config, setting, True)
         for layer in model.base_model.layers:
-            layer.compile(backend=machine.backend)
+            layer.compile()
         return model
 
 
@@ -140,91 +158,76 @@ def _trust_copies() -> None:
 
 
 def _saving_on_the_host(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    """On the CPU, NumPy's memory, which is not counted, stands for the host's."""
-    graph, to_numpy = torch.autograd.graph, lambda t: t.detach().numpy().copy()
-    hooks = graph.saved_tensors_hooks(to_numpy, torch.tensor)
-    with graph.save_on_cpu(pin_memory=True) if torch.cuda.is_initialized() else hooks:
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
         return forward(*args, **kwargs)
 
 
-def _quantize(model: Any, device: str) -> None:
+def _quantize(model: Any) -> None:
     from bitsandbytes.nn import Linear4bit
 
     for parent in list(model.base_model.layers.modules()):
         for name, layer in list(parent.named_children()):
             if type(layer) is nn.Linear:
-                widths = layer.in_features, layer.out_features
-                packed = Linear4bit(
-                    *widths, False, layer.weight.dtype, quant_type="nf4"
-                )
-                packed.weight.data = layer.weight.data.cpu()
-                parent.add_module(name, packed.to(device))
+                sizes = layer.in_features, layer.out_features, False, torch.bfloat16
+                packed = Linear4bit(*sizes, quant_type="nf4", device="cuda")
+                packed.weight.data = layer.weight.data
+                parent.add_module(name, packed.to("cuda"))
+    model.is_loaded_in_4bit = True
 
 
-def _llama(layers: int, divisor: int) -> Any:
-    """Llama 3.2 1B, which has 16 layers."""
+def _llama(width: int, mlp: int, is_tied: bool, layers: int) -> Any:
     import transformers
 
     config = transformers.LlamaConfig(
-        vocab_size=128_256 // divisor,
-        hidden_size=2048 // divisor,
-        intermediate_size=8192 // divisor,
+        vocab_size=128_256,
+        hidden_size=width,
+        intermediate_size=mlp,
         num_hidden_layers=layers,
-        num_attention_heads=max(32 // divisor, 4),
-        num_key_value_heads=max(8 // divisor, 1),
-        tie_word_embeddings=True,
+        num_attention_heads=max(width // 128, 32),
+        num_key_value_heads=8,
+        tie_word_embeddings=is_tied,
         use_cache=False,
     )
     return transformers.LlamaForCausalLM(config)
 
 
-def _experts(layers: int, divisor: int) -> Any:
+def _experts(layers: int) -> Any:
     """Qwen3's, with 32 experts of which each token takes 4."""
     import transformers
 
     config = transformers.Qwen3MoeConfig(
-        vocab_size=151_936 // divisor,
-        hidden_size=2048 // divisor,
-        moe_intermediate_size=768 // divisor,
+        vocab_size=151_936,
+        hidden_size=2048,
+        moe_intermediate_size=768,
         num_experts=32,
         num_experts_per_tok=4,
         num_hidden_layers=layers,
-        num_attention_heads=max(32 // divisor, 4),
-        num_key_value_heads=max(4 // divisor, 1),
+        num_attention_heads=32,
+        num_key_value_heads=4,
         use_cache=False,
     )
     return transformers.Qwen3MoeForCausalLM(config)
 
 
-def _gpt2(layers: int, divisor: int) -> Any:
+def _gpt2(layers: int) -> Any:
     """It keeps its unaligned vocabulary, its dropout and its cache."""
     import transformers
 
-    config = transformers.GPT2Config(
-        n_layer=layers,
-        n_embd=768 // divisor,
-        n_head=max(12 // divisor, 1),
-        vocab_size=50_257 // divisor | 1,
-    )
-    return transformers.GPT2LMHeadModel(config)
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=layers))
 
 
-def _vit(layers: int, divisor: int) -> Any:
+def _vit(layers: int) -> Any:
     """ViT-B/16, which has 12 layers."""
     import transformers
 
-    config = transformers.ViTConfig(
-        num_hidden_layers=layers,
-        hidden_size=768 // divisor,
-        intermediate_size=3072 // divisor,
-        num_attention_heads=max(12 // divisor, 1),
-        num_labels=1000,
-    )
+    config = transformers.ViTConfig(num_hidden_layers=layers, num_labels=1000)
     return transformers.ViTForImageClassification(config)
 
 
-_FAMILIES: dict[str, Callable[[int, int], Any]] = {
-    "llama": _llama,
+FAMILIES: dict[str, Callable[[int], Any]] = {
+    "llama": functools.partial(_llama, 2048, 8192, True),  # 3.2 1B, of 16 layers
+    "llama-8b": functools.partial(_llama, 4096, 14336, False),  # of 32
+    "llama-70b": functools.partial(_llama, 8192, 28672, False),  # of 80
     "experts": _experts,
     "gpt2": _gpt2,
     "vit": _vit,

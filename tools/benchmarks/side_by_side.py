@@ -22,7 +22,7 @@ Row = dict[str, Any]
 Work = Callable[[], Iterator[Row]]  # it is pickled, and called in the child
 
 NOT_RUN, NOT_FINISHED = "not run: out of time", "not finished: out of time"
-_MOST_SECONDS_ALONE = 60
+_MOST_SECONDS_ALONE = 90
 _LONGEST_LINE = 2**24
 
 
@@ -61,10 +61,10 @@ class Pool:
         self._turn = asyncio.Lock()
         self._start, self._paused_seconds = time.monotonic(), 0.0
 
-    def submit(self, job: Job, urgent: bool = False) -> "asyncio.Task[str | None]":
+    def submit(self, job: Job) -> "asyncio.Task[str | None]":
         """The task gives the job's error, if it has one. It ends by the deadline."""
         gib, admitted = min(job.gib, self._gib), asyncio.Future[None]()
-        self._waiting.insert(0 if urgent else len(self._waiting), (gib, admitted))
+        self._waiting.append((gib, admitted))
         self._admit()
         return asyncio.create_task(self._run(job, gib, admitted))
 

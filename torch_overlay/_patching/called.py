@@ -28,7 +28,7 @@ torch._C: DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.Autocast
     _get_dispatch_stack_at _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
     _is_any_autocast_enabled _nn.linear _is_fwd_grad_enabled _set_grad_enabled
     _RestorePythonTLSSnapshot _autograd.SavedTensor _has_storage _storage_Use_Count
-    _is_cow_tensor
+    _is_cow_tensor _dispatch_get_all_op_names _DisableFuncTorch
 torch._dynamo: lookup_backend
 torch._dynamo.compiled_autograd: in_compiled_autograd_region
 torch._dynamo.config: cache_size_limit error_on_recompile patch suppress_errors
@@ -95,7 +95,7 @@ ATTRIBUTES = {
     "modules": "_backward_hooks _backward_pre_hooks _buffers _call_impl "
     "_compiled_call_impl _forward_hooks _forward_pre_hooks _is_replica _modules "
     "_fsdp_wrapped_module _orig_mod _parameters _wrapped_call_impl",
-    "ops": "_dispatch_cache _op _overloadname _overloadpacket _schema",
+    "ops": "_destroy _dispatch_cache _op _overloadname _overloadpacket _schema",
     "names of ops": "_cudnn_rnn _embedding_bag _enter_autocast _generator "
     "_index_put_impl _neg_view _unsafe_view",
     "threads and frames": "_getframe _target",

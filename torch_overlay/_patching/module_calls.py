@@ -16,6 +16,8 @@ from .._options import Options
 from .._regions.blocks.block import Block
 from .._regions.blocks.gaps import close_the_gap, open_a_gap
 from .._regions.finding import blocks_in
+from .._regions.head.list_writes import stop_watching_list_writes
+from .._regions.head.snapshots import end_sharing
 from .._regions.registry import Regions
 from .._state import Observer, state
 from .._step.blocks.scheduler import Scheduler
@@ -36,8 +38,8 @@ def begin(options: Options | None) -> None:
     if state.update_hook is not None:
         state.update_hook.remove()
         state.regions.training.is_on = False
-        for head in state.regions.heads:
-            head.snapshots.part()
+        end_sharing()
+        stop_watching_list_writes()
     state.regions = state.update_hook = None
     if options and options.memory_limit and (training := current_training()):
         # A script's torch.compile would compile these frames too.

@@ -44,11 +44,11 @@ class Seam(NamedTuple):
     need: Need = Need.APPLIED
     # The first release that has it, and the first that no longer does.
     releases: tuple[tuple[int, int], tuple[int, int]] = (0, 0), (99, 0)
-    is_from_our_series: bool = False  # only a PyTorch with those patches has it
+    is_optional: bool = False  # only some builds have it, or a PyTorch with our patches
 
     @property
     def applies(self) -> bool:
-        if self.is_from_our_series:
+        if self.is_optional:
             return hasattr(*self._place())
         return self.releases[0] <= torch_release() < self.releases[1]
 

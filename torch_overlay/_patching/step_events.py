@@ -71,6 +71,13 @@ def note_sharing(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
+def before_a_reset(stock: Callable[[int], None], index: int) -> None:
+    """The allocator's peak is all that shows a step that was not measured."""
+    for training in list(state.trainings.values()):
+        training.before_a_reset(index)
+    stock(index)
+
+
 def note_pool(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """A pool with its own allocator, as in vLLM, allows no expandable segments."""
     if training := current_training():
@@ -105,8 +112,9 @@ def _note_checkpoint(checkpoint: Any) -> None:
 
 
 def _is_the_steps_own() -> bool:
-    """A compile runs a backward too, and so does the forward of a loss in tiles."""
-    return not TracingContext.try_get() and torch._C._is_fwd_grad_enabled()
+    """A compile runs a backward too, and so do ``torch.func`` and a loss in tiles."""
+    is_inner = TracingContext.try_get() or torch._C._are_functorch_transforms_active()
+    return not is_inner and torch._C._is_fwd_grad_enabled()
 
 
 def _note_beginning(args: Any, kwargs: Any) -> None:

@@ -76,14 +76,14 @@ SEAMS = [
         f"{_PARTITIONERS}:_save_random_draws",
         "saved_values, ...",
         our_series.save_random_draws,
-        is_from_our_series=True,
+        is_optional=True,
     ),
     Seam(
         f"{_PARTITIONERS}:_plan_for_peak_limit",
         "...",
         our_series.plan_for_peak_limit,
         need=Need.APPLIED | Need.OBSERVED,
-        is_from_our_series=True,
+        is_optional=True,
     ),
     Seam(f"{_PARTITIONERS}:get_default_op_list", "", valuation.op_list),
     Seam(f"{_PARTITIONERS}:estimate_runtime", "node", valuation.estimate_runtime),
@@ -234,6 +234,16 @@ SEAMS = [
         replacement=step_events.run_backward,
         need=Need.STEP,
     ),
+    *(
+        Seam(
+            f"torch._C:{name}",
+            None,
+            step_events.before_a_reset,
+            need=Need.STEP,
+            is_optional=True,
+        )
+        for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
+    ),
     Seam(
         "torch.storage:UntypedStorage._share_cuda_",
         None,
@@ -309,6 +319,12 @@ SEAMS = [
     *(
         Seam(f"torch:{name}", None, tensor_data.before_a_resize, need=Need.BLOCKS)
         for name in ("Tensor.resize_", "Tensor.resize_as_", "UntypedStorage.resize_")
+    ),
+    Seam(
+        "torch.cuda.graphs:CUDAGraph.replay",
+        "self",
+        tensor_data.before_a_replay,
+        need=Need.BLOCKS,
     ),
     Seam(
         "torch.cuda.memory:MemPool.__init__",

@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.eval_frame import skip_code
 
 from .._regions.head.deferred import assign_data, Deferred
+from .._regions.head.snapshots import end_sharing
 from .._state import state
 from .._step.runs import is_in_backward
 
@@ -48,9 +49,14 @@ def before_a_resize(
     if not torch.compiler.is_compiling() and state.regions is not None:
         is_tensor = type(own) in (torch.Tensor, torch.nn.Parameter)
         if not is_tensor or torch._C._has_storage(own):
-            for head in state.regions.heads:
-                head.snapshots.part(own.untyped_storage() if is_tensor else own)
+            end_sharing(own.untyped_storage() if is_tensor else own)
     return stock(own, *args, **kwargs)
+
+
+def before_a_replay(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A CUDA graph may write to a weight by its address, as a captured update does."""
+    end_sharing()
+    stock(*args, **kwargs)
 
 
 # A script's torch.compile would compile these frames too.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .text import format_bytes
@@ -56,7 +56,7 @@ class GraphUse:
 
 @dataclass(frozen=True)
 class StepRecord:
-    """The highest peak that was measured, and what was live at it."""
+    """The highest peak, and what was live at it."""
 
     device: str
     limit: int
@@ -65,19 +65,34 @@ class StepRecord:
     graphs: tuple[GraphUse, ...]
     rest: int
     unusable: int = 0  # the most that a GPU's allocator had reserved and could not use
-    set_aside: int = 0  # for that, out of the limit
+    set_aside: int = 0  # for that and for paged state, out of the limit
+    paged: int = 0  # an optimizer's state, outside the allocator
+    unmeasured: int = 0  # of ``rest``; only a GPU's own statistics showed it
+
+    def raised_to(self, peak: int) -> "StepRecord":
+        more = max(peak - self.peak, 0)
+        return replace(
+            self, peak=self.peak + more, rest=self.rest + more, unmeasured=more
+        )
 
     def __str__(self) -> str:
         parts_are = "graphs" if all(each.is_graph for each in self.graphs) else "blocks"
+        outside = max(self.rest - self.unmeasured, 0)
         parts = [
             f"{format_bytes(self.resting)} rests between steps",
             *(f"{format_bytes(each.bytes)} in {each}" for each in self.graphs),
-            f"{format_bytes(max(self.rest, 0))} outside the {parts_are}",
+            f"{format_bytes(outside)} outside the {parts_are}",
         ]
+        if self.unmeasured == self.peak:
+            parts = ["its parts were not measured"]
+        elif self.unmeasured:
+            parts.append(f"{format_bytes(self.unmeasured)} beyond any measured step")
         text = (
             f"measured peak on {self.device}: {format_bytes(self.peak)} of "
             f"{format_bytes(self.limit)}; {', '.join(parts)}"
         )
+        if self.paged:
+            text += f"; {format_bytes(self.paged)} more is the optimizer's paged state"
         if self.unusable:
             text += f"; {format_bytes(self.unusable)} more is reserved and unusable"
         if self.set_aside:

@@ -13,7 +13,9 @@ from .blocks.scheduler import Scheduler
 from .blocks.watch import Watch
 from .controller import Controller
 from .device.capacity import limit_in_bytes
+from .device.paging import PagedState
 from .graphs import Graph
+from .measure.gauges import GpuGauge
 from .measure.monitor import Monitor
 from .repeats import RepeatCounter
 from .runs import is_in_backward
@@ -34,7 +36,7 @@ class Training:
         self.schedulers: dict[torch.device, Scheduler] = {}
         self.is_on = False  # its options are in force, with a limit
         self.has_own_pools = False  # of a GPU's memory, which may be put to sleep
-        self._counter = RepeatCounter()
+        self._counter, self._paged = RepeatCounter(), PagedState()
         self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         self._earlier: list[StepRecord] = []
         self.has_graphs, self._updates = False, 0  # that the script compiled
@@ -115,9 +117,18 @@ class Training:
             monitor.optimizer_stepped(optimizer)
         for watch in self._watches():
             watch.optimizer_stepped()
+        self._paged.note_update(optimizer)
+        for each in self._measurers():
+            each.note_paged(self._paged.bytes_on(each.gauge.device))
         if self._updates == _UPDATES_BEFORE_A_WARNING:
             self.warn_if_unused()
         self.send_warnings()
+
+    def before_a_reset(self, index: int) -> None:
+        """The script is about to reset the peak of this GPU."""
+        for gauge in (each.gauge for each in self._measurers()):
+            if isinstance(gauge, GpuGauge) and gauge.device.index == index:
+                gauge.before_a_reset()
 
     def stop_measuring(self, unless_under_way: bool = False) -> None:
         for monitor in self._measurers():

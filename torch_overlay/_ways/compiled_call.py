@@ -7,7 +7,7 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import fx, Tensor, UntypedStorage
 
 from .._core.prediction.footprint import Values
 from .._state import state
@@ -20,7 +20,7 @@ from .call_inputs import Input, is_weight, version_of
 from .generators import default_draw
 from .kept_call import KeptCall, Saved
 from .late_uses import Gates, Outputs
-from .op_facts import UNORDERED_SUMS
+from .op_facts import rounds_by_thread, UNORDERED_SUMS
 from .rereads import changed_error, Rereads
 from .tape import is_plain
 from .values import seen_as
@@ -28,7 +28,7 @@ from .values import seen_as
 
 # A kind goes back to eager once more than this share of its backwards ran eagerly.
 _MOST_LATE_SHARE = 1 / 4
-_UNORDERED = "torch_overlay: adds by atomics"
+_OP_NAMES = "torch_overlay: names of ops"
 
 
 class CompiledCall(KeptCall):
@@ -99,7 +99,9 @@ class CompiledCall(KeptCall):
             for n, each in enumerate(outputs)
             if type(each) is Tensor and is_plain(each)
         }
-        self.may_be_run_again = not (scheduler.on_gpu and _adds_unordered(traced))
+        self.may_be_run_again = not scheduler.on_gpu or _repeats(
+            traced, scheduler.device
+        )
         self._remade: list[weakref.ref[Saved]] | None = None
         if footprint.accumulates_in_place:
             Accumulator(node)
@@ -326,17 +328,14 @@ def _lies_in(view: Tensor, weight: Input) -> bool:
     return is_shared and 0 <= start < weight.bytes
 
 
-def _adds_unordered(traced: Any) -> bool:
-    """Then a second run would round differently."""
-    if (found := traced.meta.get(_UNORDERED)) is None:
-        names = (
-            getattr(n.target, "__name__", str(n.target)) for n in traced.graph.nodes
-        )
-        found = any(
-            each.partition(".")[0].rstrip("_") in UNORDERED_SUMS for each in names
-        )
-        traced.meta[_UNORDERED] = found
-    return found
+def _repeats(traced: Any, device: torch.device) -> bool:
+    """Say whether a second run on a GPU would give the same bits."""
+    if (names := traced.meta.get(_OP_NAMES)) is None:
+        graphs = (m.graph for m in traced.modules() if isinstance(m, fx.GraphModule))
+        calls = (n for g in graphs for n in g.nodes if n.op.startswith("call_"))
+        full = (getattr(each.target, "__name__", str(each.target)) for each in calls)
+        names = traced.meta[_OP_NAMES] = {n.partition(".")[0].rstrip("_") for n in full}
+    return names.isdisjoint(UNORDERED_SUMS) and not rounds_by_thread(device, names)
 
 
 def _autocasts(device: torch.device) -> list[tuple[str, bool, torch.dtype]]:

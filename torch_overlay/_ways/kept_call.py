@@ -68,7 +68,7 @@ class KeptCall:
     is_trial = False  # of whether its kind can be compiled
     # The script checkpoints it, so it already must not change what the call reads.
     trusts_inputs = False
-    is_between_blocks = is_nested = False
+    is_between_blocks = is_nested = rounds_by_thread = False
     # Whether a span may run it again, and whether that reads what it saved.
     may_be_run_again = rereads_its_own = False
     stored: list[Stored] | None = None

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +28,7 @@ UNORDERED_SUMS = (
     *("index_add", "index_put", "_index_put_impl", "index_reduce", "put", "cumsum"),
     *("scatter_add", "scatter_reduce", "_embedding_bag", "bincount"),
 )
+_CONVOLUTIONS = ("conv", "cudnn_conv")
 _ALLOCATIONS = (
     "empty",
     "empty_like",
@@ -155,6 +157,17 @@ def _set_autocast(casts: Any, is_on: bool) -> None:
     for kind, dtype in casts:
         torch.set_autocast_enabled(kind, is_on)
         torch.set_autocast_dtype(kind, dtype)
+
+
+def rounds_by_thread(device: torch.device, names: Iterable[str]) -> bool:
+    """Say whether ops of these names may give other bits on autograd's thread.
+
+    cuDNN's benchmark times its algorithms anew in each thread, and may pick another.
+    """
+    is_timed = device.type == "cuda" and torch.backends.cudnn.benchmark
+    return is_timed and any(
+        each.lstrip("_").startswith(_CONVOLUTIONS) for each in names
+    )
 
 
 def argument(formal: Formal, args: Any, kwargs: Any) -> Any:

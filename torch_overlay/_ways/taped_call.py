@@ -12,6 +12,7 @@ from .._step.blocks.chain import changed_span
 from .._step.blocks.mix import EagerCosts
 from .call_inputs import Input, is_weight, version_of
 from .kept_call import GRADIENT_COPIES, KeptCall, Saved
+from .op_facts import rounds_by_thread
 from .replay_times import replay_times
 from .replaying import rebuildable, Replay
 from .rereads import changed_error, Rereads
@@ -88,7 +89,9 @@ class TapedCall(KeptCall):
                 each.let_go_of_the_graph()
                 if not (each.is_weight or each.is_copy or each.was_written):
                     self._note_origin(each, each.tensor)
-            self.may_be_run_again = True
+            names = (each.facts.name for each in tape.steps)
+            self.rounds_by_thread = rounds_by_thread(self.scheduler.device, names)
+            self.may_be_run_again = not self.rounds_by_thread
             judge(kind, tape, self.is_trial)
             self._sort_out()
         if heap := self.scheduler.watch.heap:

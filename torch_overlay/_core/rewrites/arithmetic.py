@@ -1,4 +1,4 @@
-"""How arithmetic differs between devices. Tests give the CPU a GPU's."""
+"""How arithmetic differs between devices."""
 
 import functools
 from typing import NamedTuple

@@ -66,10 +66,11 @@ class Head:
         return deferred_linear(self, hidden.to(dtype), weight, bias, shares)
 
     def before_whole_logits(self, device: torch.device, count: int) -> None:
-        self.scheduler(device).before_head("whole logits", _BYTES_OF_A_LOGIT * count)
+        need, is_trained = _BYTES_OF_A_LOGIT * count, torch.is_grad_enabled()
+        self.scheduler(device).before_head("whole logits", need, is_trained)
 
-    def before_tiles(self, device: torch.device, need: int) -> None:
-        self.scheduler(device).before_head("tiles", need)
+    def before_tiles(self, device: torch.device, need: int, is_trained: bool) -> None:
+        self.scheduler(device).before_head("tiles", need, is_trained)
 
     def before_an_update(self) -> None:
         """Logits that are still alive keep the old weight, or their values if smaller.

@@ -1,7 +1,7 @@
 """Keeping a weight's present values for logits that may be read much later.
 
-Only copy-on-write sees every write, and so spares a copy of the weight in each step. It
-is used where its hazards are known to be absent, and ends with the last logits.
+Copy-on-write spares a copy of the weight in each step. It is used where its hazards are
+known to be absent, and ends with the last logits, or before a write that it would miss.
 """
 
 import weakref
@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..._state import state
 from ..._step.gradients.accumulator import may_add
 from ..._step.gradients.streams import is_on_the_default_stream
+from .list_writes import watch_list_writes
 
 
 class Snapshots:
@@ -30,6 +32,8 @@ class Snapshots:
         if shares:
             self._sharers.add(copy.untyped_storage())
             self._is_shared = True
+            if weight.is_cuda:
+                watch_list_writes(end_sharing)
         return copy
 
     def part(self, storage: UntypedStorage | None = None) -> None:
@@ -62,6 +66,12 @@ class Snapshots:
         # The copy is made on whichever device and stream are then current.
         is_current = weight.device.index == torch.cuda.current_device()
         return is_current and is_on_the_default_stream(weight)
+
+
+def end_sharing(storage: UntypedStorage | None = None) -> None:
+    """Do so for the head whose weight has this storage, or else for all."""
+    for head in state.regions.heads if state.regions is not None else ():
+        head.snapshots.part(storage)
 
 
 def _storage_of(weight: Tensor | None) -> Callable[[], UntypedStorage | None]:

@@ -8,6 +8,9 @@ from ..._core.rewrites.tile_kernels import MOST_ROUNDINGS
 # The fewest and the most rows. With fewer, reading the weight and its gradient for each
 # tile takes most of the time. With more, tiles get no quicker.
 _GPU_ROWS, _CPU_ROWS = (256, 2048), (16, 512)
+# A tile holds more for each row than whole logits do, and the weight's gradient too. So
+# fewer tiles than this could take more memory than none.
+_FEWEST_TILES = 4
 
 
 def rows_in_a_tile(
@@ -18,6 +21,7 @@ def rows_in_a_tile(
     ``wider_total`` is the further bytes that adding up many tiles in fp32 takes.
     """
     fewest, most = _GPU_ROWS if on_gpu else _CPU_ROWS
+    fewest = min(fewest, math.ceil(rows / _FEWEST_TILES))
     few = math.ceil(rows / MOST_ROUNDINGS)
 
     def fitting(room: int) -> int:

@@ -284,9 +284,8 @@ class _Loop:
         head, device = first.head, first.hidden.device
         room = head.room_for_a_tile(device, totals + (0 if on_gpu else wider))
         rows = rows_in_a_tile(self._count, per_row * width, room, on_gpu, wider)
-        head.before_tiles(
-            device, totals + wider + min(rows, self._count) * per_row * width
-        )
+        need = totals + wider + min(rows, self._count) * per_row * width
+        head.before_tiles(device, need, bool(self.trained))
         return rows
 
     def _flat(self, operand: Operand) -> Tensor:

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from torch.utils._mode_utils import no_dispatch
-
+from ..callbacks import aside
 from ..offload.tiers import Tiers
 from .chain import Chain
 from .checksums import Comparisons
@@ -34,6 +33,7 @@ class Call(Protocol):
     sizes: Sizes
     is_proven: bool  # dropping it takes no trial replay, which needs room itself
     is_between_blocks: bool
+    rounds_by_thread: bool  # so a trial replay must come before the backward
     away: int  # the bytes that it made, which are off the device
     stored: list[Stored] | None  # None until the stash learns of it
 
@@ -115,8 +115,13 @@ class Holdings:
 
     @property
     def is_proven(self) -> bool:
-        newest = self._call(self._unlisted[-1]) if self._unlisted else None
-        return newest is None or newest.is_proven
+        return (newest := self._newest_unlisted()) is None or newest.is_proven
+
+    @property
+    def newest_rounds_by_thread(self) -> bool:
+        return (
+            newest := self._newest_unlisted()
+        ) is not None and newest.rounds_by_thread
 
     def begin_pass(self) -> None:
         self._heap = [each for each in self._heap if each.owner in self._calls]
@@ -153,17 +158,17 @@ class Holdings:
             return freed
         stash, freed = self.stash, 0
         if self._has_gaps:
-            with no_dispatch():
+            with aside():
                 stash.learn_of(self.calls)
                 freed = self.chain.drop_unneeded()
         if stash.tiers.are_trusted and not freed:
-            with no_dispatch():
+            with aside():
                 rate = stash.tiers.time_per_byte(spare)
             if not (freed := self._drop(wanted, rate)):
                 is_quickest = functools.partial(_is_quicker_to_offload, rate)
                 freed = self._offload(wanted, is_quickest, is_forward)
         if not (freed := freed or self._drop(wanted)) and stash.tiers.exist:
-            with no_dispatch():
+            with aside():
                 freed = stash.undo_fetches(wanted)
         return freed
 
@@ -178,7 +183,7 @@ class Holdings:
         wanted, spare, doubt = lack
         if not (may_span or tiers.exist):
             return 0
-        with no_dispatch():
+        with aside():
             self.stash.learn_of(calls)
             snapshots, held = self.chain.snapshots(calls, spare)
             span = functools.partial(self.chain.drop, calls, to_come, snapshots)
@@ -196,7 +201,7 @@ class Holdings:
         return freed
 
     def bring_back(self, stored: Iterable[Stored], spare: int) -> None:
-        with no_dispatch():
+        with aside():
             self.chain.bring_back(stored, spare, self.comparisons)
 
     def fetch_ahead(self, spare: int) -> int:
@@ -204,13 +209,13 @@ class Holdings:
         newest = self.calls[-2:]
         if newest and not newest[-1].is_between_blocks:
             newest = newest[-1:]
-        with no_dispatch():
+        with aside():
             return self.stash.fetch_ahead(reversed(newest), spare)
 
     def _offload(self, wanted: int, is_wanted: Any, is_forward: bool) -> int:
         if not self.stash.tiers.exist:
             return 0
-        with no_dispatch():
+        with aside():
             self.stash.learn_of(self.calls)
             freed = self.stash.offload(wanted, is_wanted, is_forward)
         self.tally.offloaded += freed
@@ -221,7 +226,7 @@ class Holdings:
         offers = take_cheapest(self._heap, wanted, self._slack, dearest)
         for offer in offers:
             chosen.setdefault(offer.owner, []).append(offer)
-        with no_dispatch():
+        with aside():
             for key, own in chosen.items():
                 if (call := self._call(key)) is None:
                     continue
@@ -238,10 +243,13 @@ class Holdings:
     def _call(self, key: int) -> Call | None:
         return None if (known := self._calls.get(key)) is None else known()
 
+    def _newest_unlisted(self) -> Call | None:
+        return self._call(self._unlisted[-1]) if self._unlisted else None
+
     def _list(self, key: int) -> None:
         if call := self._call(key):
             # Another call's tape may be on, and must not record a trial replay.
-            with no_dispatch():
+            with aside():
                 offers = list(call.offers())
             for place, (size, time, token) in enumerate(offers):
                 order = (key << 20) + place

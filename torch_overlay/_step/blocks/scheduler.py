@@ -193,9 +193,9 @@ class Scheduler:
             with self._lock:
                 self.holdings.bring_back(away, 0)
 
-    def before_head(self, how: str, estimate: int) -> None:
+    def before_head(self, how: str, estimate: int, is_trained: bool) -> None:
         if self.current is None or (self.current.is_over and not is_in_backward()):
-            if not torch.is_grad_enabled():
+            if not is_trained:
                 self.make_room(estimate)
                 return
             self._begin_pass(how, (estimate,))
@@ -338,7 +338,9 @@ class Scheduler:
         if watch.is_measuring:
             watch.mark(Part("between", "dropping"), sizes, *self._holdings(running))
         # A trial replay needs room itself, so it comes before memory is short.
-        if not is_proven and self.free() < 2 * max(rise, estimate):
+        if not is_proven and (
+            self.free() < 2 * max(rise, estimate) or holdings.newest_rounds_by_thread
+        ):
             holdings.list_all()
         caution = 0 if current.is_known and is_proven else current.caution
         wanted = rise + int(rise * _VARIATION)
@@ -372,10 +374,12 @@ class Scheduler:
         return free - self.holdings.fetch_ahead(free - self._wary(need))
 
     def _free_inputs(self, need: int, free: int, is_forward: bool) -> int:
+        # Paging an optimizer's state costs less than going under the floor would.
+        free += self.watch.for_paging
         if (current := self.current) is None or self._is_enough(need, free):
             return 0
         # A limit that the weights alone pass cannot be helped by a slower step.
-        may_span = current.start < self.watch.usable
+        may_span = current.start < self.watch.usable + self.watch.for_paging
         may_span &= self._lack(need, free).least <= 2 * self._input_bytes(
             len(self.holdings)
         )

@@ -88,19 +88,18 @@ class Watch:
         self.warnings: list[str] = []  # for the caller to take
         self.is_due = True  # the next pass that can be measured should be
         self.awaits_state = False  # an optimizer has yet to make its own
-        self._allowance = Allowance(limit, is_share)
+        self._allowance = Allowance(device, limit, is_share)
         self.limit, self.slack = limit, self._allowance.slack
-        self._gauge = gauge_for(device)
-        self.is_blind = self._gauge.is_blind
-        self.live = self._gauge.count
-        is_cpu = isinstance(self._gauge, CpuGauge)
-        self.heap = Heap(self._gauge, self.slack) if is_cpu else None  # type: ignore[arg-type]
+        self.gauge = gauge_for(device)
+        self.is_blind = self.gauge.is_blind
+        self.live = self.gauge.count
+        is_cpu = isinstance(self.gauge, CpuGauge)
+        self.heap = Heap(self.gauge, self.slack) if is_cpu else None  # type: ignore[arg-type]
         self._is_metered = not meter.why_unmeasured(device)
         self._measured: _Measured | None = None
         self._record: StepRecord | None = None  # the highest
         self._credit = Credit(self.warnings)
         self._updates = self._last_said = self._expected = 0
-        self._counts = self._gauge.counts()
         self._is_far = self._has_dropped = False
 
     @property
@@ -108,11 +107,19 @@ class Watch:
         return self._allowance.usable - (self.heap.reserve if self.heap else 0)
 
     @property
+    def for_paging(self) -> int:
+        """The bytes beyond ``usable`` that a step may take, and so become slower."""
+        return self._allowance.for_paging
+
+    @property
     def is_measuring(self) -> bool:
         return self._measured is not None
 
     def report(self) -> StepRecord | None:
-        return self._record and self._allowance.added_to(self._record)
+        return self._allowance.report(self._record, self.gauge.highest())
+
+    def note_paged(self, size: int) -> None:
+        self._allowance.note_paged(size, self._record)
 
     def begin_pass(
         self, kind: Hashable, sizes: Sizes, is_a_guess: bool = False
@@ -138,18 +145,11 @@ class Watch:
         if self.heap is not None:
             self.heap.end_pass()
         elif self._process.has_own_pools:
-            self._gauge.leave_out_what_sleeps()  # type: ignore[union-attr]
+            self.gauge.leave_out_what_sleeps()  # type: ignore[union-attr]
         self.is_due |= self._is_far and self._has_dropped
         self._is_far = self._has_dropped = False
         self._credit.note_pass()
-        earlier, self._counts = self._counts, self._gauge.counts()
-        highest = self._record.peak if self._record else 0
-        # A GPU's own statistics show what happened while nothing was measured.
-        peak = self._counts.peak
-        if peak > earlier.peak and words.is_news(peak, self.limit, self._last_said):
-            was_within = 0 < highest <= self.limit
-            self.warnings.append(words.unmeasured(peak, self.limit, was_within))
-            self.is_due, self._last_said = True, peak
+        self._check_the_allocator()
 
     def note_use(self, need: Need) -> None:
         self.is_due |= not (need.is_bound or self._measured)
@@ -201,8 +201,8 @@ class Watch:
     def backward_ended(self) -> None:
         is_main = threading.current_thread() is threading.main_thread()
         if (measured := self._measured) is None:
-            return
-        if measured.awaits_update and is_main:
+            self._check_the_allocator()
+        elif measured.awaits_update and is_main:
             self.mark(Part("between", "update"), measured.sizes, [], None)
         else:
             self.stop()
@@ -214,6 +214,8 @@ class Watch:
         # The first update adds the optimizer's state to every later peak.
         self.is_due |= self._updates == 1
         self.awaits_state = False
+        if self._measured is None:
+            self._check_the_allocator()
 
     def failed(self, error: BaseException | None) -> None:
         """Discard the measurement of a pass that was cut short."""
@@ -241,12 +243,19 @@ class Watch:
         after = last.start - measured.census.gradient_bytes()
         self._note_peak(measured, readings, max(min(before, after), 0))
 
+    def _check_the_allocator(self) -> None:
+        """A GPU's own statistics show what happened while nothing was measured."""
+        if words.is_news(peak := self.gauge.highest(), self.limit, self._last_said):
+            was_within = self._record is not None and self._record.peak <= self.limit
+            self.warnings.append(words.unmeasured(peak, self.limit, was_within))
+            self.is_due, self._last_said = True, peak
+
     def _start(self, kind: Hashable, sizes: Sizes) -> _Measured:
         census = Census(self.device, collects=False)
         awaits_update = bool(census.optimizers)
         self.awaits_state = awaits_update and not self._updates
         facts = kind, sizes, census.gradient_bytes(), benchmarks_run(), awaits_update
-        self._measured = _Measured(Meter(census, self._gauge), census, *facts)
+        self._measured = _Measured(Meter(census, self.gauge), census, *facts)
         if self.heap is not None:
             self.heap.note_level()
         self._credit.note_measured()

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from ..._report.step import StepRecord
 
 
@@ -18,15 +20,17 @@ _TOLERATED_UNUSABLE = 1 / 32
 
 
 class Allowance:
-    def __init__(self, limit: int, is_share: bool) -> None:
-        """A share of the device must hold what its allocator wastes, too."""
-        self._limit, self._is_share = limit, is_share
+    def __init__(self, device: torch.device, limit: int, is_share: bool) -> None:
+        """A share of the device must hold paged state and the allocator's waste too."""
+        self._device, self._limit, self._is_share = device, limit, is_share
         self.slack = int(limit * _SLACK)
         self.set_aside = self.unusable = self._retreat = 0
+        self.paged = self.for_paging = 0
 
     @property
     def usable(self) -> int:
-        return self._limit - self.set_aside - self._retreat - self.slack
+        aside = self.set_aside + self.for_paging
+        return self._limit - aside - self._retreat - self.slack
 
     def retreat(self) -> bool:
         """Aim lower after running out of memory. Return False if that is all used."""
@@ -44,5 +48,24 @@ class Allowance:
             most = int(self._limit * _MOST_UNUSABLE)
             self.set_aside = max(self.set_aside, min(wanted, most))
 
-    def added_to(self, record: StepRecord) -> StepRecord:
-        return replace(record, unusable=self.unusable, set_aside=self.set_aside)
+    def note_paged(self, size: int, record: StepRecord | None) -> None:
+        """State that cannot stay whole all moves in each step, so it gets no room."""
+        if size == self.paged:
+            return
+        least = 0 if record is None else record.resting + record.rest
+        self.paged, self.for_paging = size, 0
+        if self._is_share and least + size < self.usable:
+            self.for_paging = size
+            torch.cuda.empty_cache()  # cached blocks would keep its room
+
+    def report(self, measured: StepRecord | None, highest: int) -> StepRecord | None:
+        """``highest`` is the allocator's own peak, over unmeasured steps too."""
+        if not (measured or highest):
+            return None
+        record = measured or StepRecord(str(self._device), self._limit, 0, 0, (), 0)
+        return replace(
+            record.raised_to(highest),
+            unusable=self.unusable,
+            set_aside=self.set_aside + self.for_paging,
+            paged=self.paged,
+        )

@@ -28,11 +28,13 @@ class GpuGauge:
     is_rough = False
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         # An allocator that the user plugs in keeps no statistics.
         has_statistics = allocator.backend() in ("native", "cudaMallocAsync")
         self._is_counted = device.type == "cuda" and has_statistics
         self.is_blind, self._asleep = not self._is_counted, 0
+        # A peak from before the first step, such as loading's, is not a step's.
+        self._highest, self._stale_peak = 0, self.counts().peak
 
     def count(self) -> int:
         return self.counts().current
@@ -45,17 +47,26 @@ class GpuGauge:
     def counts(self) -> Counts:
         if not (self._is_counted and torch.cuda.is_initialized()):
             return Counts()
-        statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
+        statistics = torch.cuda.memory_stats_as_nested_dict(self.device)
         sizes = map(statistics["allocated_bytes"]["all"].get, Counts._fields[:-1])
         current, peak, *flows = sizes
         levels = current - self._asleep, peak - self._asleep
         return Counts._make((*levels, *flows, statistics["num_ooms"]))
 
+    def highest(self) -> int:
+        """Return the allocator's highest peak since this was made, through resets."""
+        if (peak := self.counts().peak) > self._stale_peak:
+            self._highest = max(self._highest, peak)
+        return self._highest
+
+    def before_a_reset(self) -> None:
+        self._highest, self._stale_peak = self.highest(), 0
+
     def leave_out_what_sleeps(self) -> None:
-        self._asleep = allocator.asleep_bytes(self._device)
+        self._asleep = allocator.asleep_bytes(self.device)
 
     def unusable(self) -> int:
-        return allocator.unusable_bytes(self._device)
+        return allocator.unusable_bytes(self.device)
 
 
 class CpuGauge:
@@ -64,7 +75,7 @@ class CpuGauge:
     is_rough = True
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._heap_bytes = device, _heap_counter()
+        self.device, self._heap_bytes = device, _heap_counter()
         self._other_bytes, self._is_calibrated = 0, False
         # Another C library, or a preloaded allocator, shows no tensors.
         before, probe = self._heap_bytes(), torch.UntypedStorage(_PROBE_BYTES)
@@ -77,12 +88,16 @@ class CpuGauge:
     def count(self) -> int:
         """If the estimate is not trusted, this takes a good part of a second."""
         if not self._is_calibrated:
-            storages, borrowed = Census(self._device, collects=False).take_storages()
+            storages, borrowed = Census(self.device, collects=False).take_storages()
             self.calibrate(sum(storage.nbytes() for storage in storages) + borrowed)
         return self.estimate()
 
     def counts(self) -> Counts:
         return Counts()
+
+    def highest(self) -> int:
+        """Nothing shows a peak that was not measured."""
+        return 0
 
     def distrust(self) -> None:
         """Call it when the heap has grown by other things, as it does in a compile."""

@@ -61,16 +61,16 @@ class Monitor:
         self.warnings: list[str] = []  # for the caller to take
         self.has_checkpoints = False
         self.is_due = False  # the next pass that can be measured should be
-        self.allowance = Allowance(limit, is_share)
-        self._device, self._gauge = device, gauge_for(device)
+        self.allowance = Allowance(device, limit, is_share)
+        self._device, self.gauge = device, gauge_for(device)
         self._is_metered = not meter.why_unmeasured(device)
         self._last_said = 0  # the peak in the latest warning
         self._is_cuda = device.type == "cuda"
         self._compiles_regions = compiles_regions
         self._record: StepRecord | None = None  # the highest
-        self._counts = self._gauge.counts()
+        self._counts = self.gauge.counts()
         # Autotuning is blamed for this peak once a step without it is seen to fit.
-        self._tuned_peak = 0
+        self._tuned_peak = self._checked_peak = 0
         self._has_blamed_tuning = self._must_check_evaluation = False
         self._state_sizes: Any = weakref.WeakKeyDictionary()  # None until it steps
         self._updating_thread = threading.main_thread()
@@ -105,18 +105,21 @@ class Monitor:
 
     def live_bytes(self) -> int:
         """Return the live bytes. On the CPU, this is slow once after a compile."""
-        return self._gauge.count()
+        return self.gauge.count()
 
     def surplus(self, expected: int) -> int:
         """Return how many more bytes are live than that."""
-        if self._gauge.estimate() > expected and self._gauge.is_rough and self._credit:
+        if self.gauge.estimate() > expected and self.gauge.is_rough and self._credit:
             self._credit.add(-1)
-            self._gauge.distrust()
-        return max(self._gauge.count() - expected, 0)
+            self.gauge.distrust()
+        return max(self.gauge.count() - expected, 0)
 
     def report(self) -> StepRecord | None:
         """Return the highest step, with all that is known of the allocator's waste."""
-        return self._record and self.allowance.added_to(self._record)
+        return self.allowance.report(self._record, self.gauge.highest())
+
+    def note_paged(self, size: int) -> None:
+        self.allowance.note_paged(size, self._record)
 
     def is_capturing(self) -> bool:
         """A capture is no step: nothing runs, and its memory is a pool of its own."""
@@ -130,7 +133,7 @@ class Monitor:
         if not self._pass.has_compiled:
             self._credit.note_compile()
         self._pass.has_compiled = self.is_due = True
-        self._gauge.distrust()
+        self.gauge.distrust()
 
     def start(self, args: Sequence[Any]) -> None:
         """Measure the rest of this pass, unless that is barred or done too often."""
@@ -145,7 +148,7 @@ class Monitor:
             for optimizer in census.optimizers:
                 self._state_sizes.setdefault(optimizer, None)
             self._running = self._pass.recording = Recording(
-                census, self._gauge, self.runs
+                census, self.gauge, self.runs
             )
             self._trained_bytes = self._pass.recording.trained_bytes
             self._credit.note_measured()
@@ -170,7 +173,7 @@ class Monitor:
         is_due = (is_new or self._must_check_evaluation) and self._is_metered
         if not is_due or self.runs or not meter.can_start() or self.is_capturing():
             return function(*args)
-        recording = Recording(Census(self._device, args), self._gauge, self.runs)
+        recording = Recording(Census(self._device, args), self.gauge, self.runs)
         try:
             return function(*args)
         finally:
@@ -196,9 +199,13 @@ class Monitor:
                 n is not None for n in self._state_sizes.values()
             ):
                 self.stop()
+        if self._running is None:
+            self._check_allocator()
 
     def backward_ended(self) -> None:
         """Stop measuring, unless more backwards or an optimizer step are due."""
+        if self._running is None:
+            self._check_allocator()
         if self._running is None or self.runs or not self.runs.had_backward:
             return
         is_elsewhere = threading.current_thread() is not self._updating_thread
@@ -221,13 +228,12 @@ class Monitor:
 
     def end_pass(self) -> Ending:
         self.stop()
-        earlier, counts = self._counts, self._gauge.counts()
+        earlier, counts = self._counts, self.gauge.counts()
         recording, has_backward = self._pass.recording, self.runs.had_backward
         record = recording.record if recording and recording.has_backward else None
-        if record is None and counts.peak > max(earlier.peak, self.limit):
-            self._check_allocator(counts.peak)
+        self._check_allocator()
         if self._pass.has_compiled:
-            self._gauge.distrust()
+            self.gauge.distrust()
         # cuDNN survives a failed allocation, so one counts only if the pass did not.
         ran_out = self._pass.ran_out or (
             counts.failures > earlier.failures and not self._pass.updates
@@ -281,8 +287,12 @@ class Monitor:
         )
         return is_cudnn_tuning or benchmarks != benchmarks_run()
 
-    def _check_allocator(self, peak: int) -> None:
+    def _check_allocator(self) -> None:
         """A GPU's own statistics show what happened while nothing was measured."""
+        earlier, peak = self._checked_peak, self.gauge.highest()
+        self._checked_peak = peak
+        if peak <= max(earlier, self.limit):
+            return
         measured = self._record.peak if self._record else 0
         if self._is_metered and self._was_tuned(
             self._pass.benchmarks, self._pass.has_compiled

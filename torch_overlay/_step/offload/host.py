@@ -19,11 +19,9 @@ _CHECKED = 4
 class HostStore:
     name = "the host's memory"
 
-    def __init__(self, device: torch.device, capacity: int, streams: Any) -> None:
-        """``streams`` is the device's module, such as ``torch.cuda``."""
+    def __init__(self, device: torch.device, capacity: int) -> None:
         self.space = Space(capacity - capacity % _SLAB)
-        self._device, self._streams = device, streams
-        self._side = streams.Stream(device)
+        self._device, self._side = device, torch.cuda.Stream(device)
         self._slabs: list[Tensor] = []
         self._unchecked = {True: _CHECKED, False: _CHECKED}  # by whether they write
 
@@ -36,16 +34,16 @@ class HostStore:
     def _begin(self, tensor: Tensor, start: int, writes: bool) -> "_Transfer":
         pairs = list(self._pairs(tensor, start))
         # It is asked for each time, since FSDP and scripts change streams.
-        current = self._streams.current_stream(self._device)
+        current = torch.cuda.current_stream(self._device)
         # The source may be still in the making, and the target's block still in use.
         self._side.wait_event(current.record_event())
-        with self._streams.stream(self._side):
+        with torch.cuda.stream(self._side):
             for own, host in pairs:
                 target, source = (host, own) if writes else (own, host)
                 target.copy_(source, non_blocking=True)
         is_checked = self._unchecked[writes] > 0
         self._unchecked[writes] -= is_checked
-        reader = None if writes else (self._streams, current)
+        reader = None if writes else current
         event = self._side.record_event()
         return _Transfer(tensor, event, reader, pairs if is_checked else [])
 
@@ -61,7 +59,7 @@ class HostStore:
 
 class _Transfer:
     def __init__(self, tensor: Tensor, event: Any, reader: Any, checked: Any) -> None:
-        """``reader`` has the module and the stream that allocated a target."""
+        """``reader`` is the stream that allocated a target."""
         self._tensor, self._event = tensor, event
         self._reader, self._checked = reader, checked
 
@@ -69,9 +67,8 @@ class _Transfer:
         if self._reader is None or self._checked:
             # A freed source goes back to the stream that made it, which is not known.
             self._event.synchronize()
-        if self._reader is not None:
-            streams, maker = self._reader
-            current = streams.current_stream(self._tensor.device)
+        if (maker := self._reader) is not None:
+            current = torch.cuda.current_stream(self._tensor.device)
             current.wait_event(self._event)
             if current != maker:
                 self._tensor.record_stream(current)

@@ -91,8 +91,7 @@ class Tiers:
         copy.fetch()
 
     def _on_the_host(self) -> Store:
-        capacity = int(HOST_SHARE * host_bytes())
-        return HostStore(self._device, capacity, torch.get_device_module(self._device))
+        return HostStore(self._device, int(HOST_SHARE * host_bytes()))
 
 
 def has_own_memory(device: torch.device) -> bool:

@@ -1,17 +1,10 @@
-"""Run by test_traced.py. Writes each check's traceback, or None, to a JSON file."""
+"""The plans of graphs that a script compiles for CUDA."""
 
-import fake_cuda  # isort: skip
-
-import json
 import re
-import sys
-import traceback
-import warnings
-from pathlib import Path
 from unittest import mock
 
-import transformers
-from fake_cuda import empty, partition
+import pytest
+from traced import empty, on_the_gpu, partition, scheduled_peak
 
 import torch
 import torch.distributed as dist
@@ -20,8 +13,10 @@ import torch.nn.functional as F
 import torch_overlay
 from torch._functorch import config
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
+from torch._inductor.fx_passes import pad_mm
 from torch._inductor.scheduler import Scheduler
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import sdpa_kernel, SDPBackend
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import flop_counter
@@ -32,9 +27,21 @@ from torch_overlay._core.rewrites import tile_op
 from torch_overlay._core.rewrites.program import parse
 from torch_overlay._core.rewrites.tile_costs import TileCosts
 from torch_overlay._explain.sizing import planned_block
+from torch_overlay._patching import plans, traced_frame
 
 
+pytestmark = [
+    pytest.mark.usefixtures("without_values", "without_the_cache"),
+    pytest.mark.filterwarnings("ignore:torch_overlay"),
+]
+transformers = pytest.importorskip("transformers")
 MIB = 2**20
+
+
+@pytest.fixture
+def without_the_cache():
+    with config.patch(enable_autograd_cache=False):
+        yield
 
 
 def calls(module, word):
@@ -66,7 +73,7 @@ def with_dropout(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, dropout_p=0.1)
 
 
-def check_draws_are_replayed_from_the_default_generator():
+def test_draws_are_replayed_from_the_default_generator():
     def checkpointed(*heads):
         return checkpoint(with_dropout, *heads, use_reentrant=False)
 
@@ -79,14 +86,14 @@ def check_draws_are_replayed_from_the_default_generator():
             assert "graphsafe" not in f"{forward.graph}{backward.graph}"
 
 
-def check_a_dry_run_follows_replayed_draws():
+def test_a_dry_run_follows_replayed_draws():
     _, backward = layers_around(with_dropout, 0, inductor=True, planner="peak")
     assert calls(backward, "run_with_rng_state")
     assert 100 * MIB < last_record().predicted_peak < 400 * MIB
     assert not last_record().warnings
 
 
-def check_cuda_graphs_save_draws_and_hold_no_barred_op():
+def test_cuda_graphs_save_draws_and_hold_no_barred_op():
     with torch._inductor.config.patch({"triton.cudagraphs": True}):
         forward, backward = layers_around(with_dropout, 0, inductor=True)
     assert len(calls(forward, "flash_attention")) == 4
@@ -94,7 +101,7 @@ def check_cuda_graphs_save_draws_and_hold_no_barred_op():
     assert not calls(forward, "rng_state")
 
 
-def check_the_dry_run_sees_the_reordering_for_cuda_graphs():
+def test_the_dry_run_sees_the_reordering_for_cuda_graphs():
     name = "maybe_reorder_for_minimizing_partition"
     with (
         torch._inductor.config.patch({"triton.cudagraphs": True}),
@@ -105,17 +112,17 @@ def check_the_dry_run_sees_the_reordering_for_cuda_graphs():
     assert not last_record().warnings
 
 
-def check_a_second_device_saves_its_draws():
+def test_a_second_device_saves_its_draws(second_gpu):
     forward, backward = layers_around(with_dropout, 0, device="cuda:1")
     assert not calls(backward, "flash_attention")
     assert not calls(forward, "rng_state")
 
 
-def check_every_attention_kernel_is_valued_alike():
+def test_every_attention_kernel_is_valued_alike():
     counts = {}
     for kernel in ("flash", "efficient", "cudnn"):
-        fake_cuda.use_attention(kernel)
-        forward, backward = layers_around(F.scaled_dot_product_attention, 0.7)
+        with sdpa_kernel(getattr(SDPBackend, f"{kernel.upper()}_ATTENTION")):
+            forward, backward = layers_around(F.scaled_dot_product_attention, 0.7)
         assert len(calls(forward, f"{kernel}_attention")) == 4
         counts[kernel] = len(calls(backward, f"{kernel}_attention"))
     forward, backward = layers_around(flex_attention, 0.7)
@@ -124,7 +131,7 @@ def check_every_attention_kernel_is_valued_alike():
     assert set(counts.values()) == {0}, counts
 
 
-def check_grouped_heads_do_not_need_pytorchs_formula():
+def test_grouped_heads_do_not_need_pytorchs_formula():
     def grouped(q, k, v):
         return F.scaled_dot_product_attention(q, k[:, :2], v[:, :2], enable_gqa=True)
 
@@ -136,7 +143,7 @@ def check_grouped_heads_do_not_need_pytorchs_formula():
             assert not calls(backward, "flash_attention")
 
 
-def check_attentions_backward_holds_an_fp32_gradient():
+def test_attentions_backward_holds_an_fp32_gradient():
     def peak(width=64, by_token=True):
         def attend(*heads):
             heads = [each.transpose(1, 2) if by_token else each for each in heads]
@@ -161,7 +168,7 @@ def check_attentions_backward_holds_an_fp32_gradient():
         torch.use_deterministic_algorithms(False)
 
 
-def check_untagged_dropout_is_not_drawn_again():
+def test_untagged_dropout_is_not_drawn_again():
     @torch.library.custom_op("case::attend", mutates_args=())
     def attend(q: torch.Tensor, dropout_p: float) -> torch.Tensor: ...
 
@@ -177,7 +184,7 @@ def check_untagged_dropout_is_not_drawn_again():
         assert len(calls(backward, "case.attend")) == reruns
 
 
-def check_resharding_runs_once():
+def test_resharding_runs_once():
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     group = dist.group.WORLD.group_name
 
@@ -203,7 +210,7 @@ def check_resharding_runs_once():
     dist.destroy_process_group()
 
 
-def check_a_triton_kernels_result_can_be_saved():
+def test_a_triton_kernels_result_can_be_saved():
     @torch.compiler.allow_in_graph
     class Kernel(torch.autograd.Function):
         @staticmethod
@@ -232,21 +239,38 @@ def check_a_triton_kernels_result_can_be_saved():
     assert "default plan" in last_record().reason
 
 
-def check_devices_are_counted_apart():
-    def chain(x, weights):
-        for weight in weights:
-            x = (x.to(weight.device) @ weight).tanh()
-        return x.sum()
+def across_devices(x, weights):
+    for weight in weights:
+        x = (x.to(weight.device) @ weight).tanh()
+    return x.sum()
 
+
+def test_devices_are_counted_apart(second_gpu):
     def peak(*devices):
         weights = [empty(512, 512, device=each) for each in devices for _ in range(8)]
-        partition(chain, empty(8192, 512, grad=False), weights)
+        partition(across_devices, empty(8192, 512, grad=False), weights)
         return last_record().predicted_peak / (8 * MIB)
 
     torch_overlay.apply(peak_limit="1T")
     assert peak("cuda:0", "cuda:0") > 16
     assert 8 < peak("cuda:0", "cuda:1") < 12
     assert 8 < peak("cpu", "cpu", "cuda:0") < 12
+
+
+def test_a_second_devices_bytes_are_not_put_down_to_the_first(second_gpu):
+    def step(*devices):
+        weights = [empty(512, 512, device=each) for each in devices for _ in range(8)]
+        held = []
+        with mock.patch.object(
+            plans, "keep_footprint", lambda f: held.append(f.held(()))
+        ):
+            partition(across_devices, empty(8192, 512, grad=False), weights)
+        return held[0]
+
+    torch_overlay.apply(memory_limit="1TiB")
+    assert step("cuda:0", "cuda:0") > 0 == step("cuda:0", second_gpu)
+    first = torch.device("cuda", 0)
+    assert "only on cuda:0" in traced_frame.why_pinned([first, second_gpu], False)
 
 
 def llama(vocabulary):
@@ -258,7 +282,7 @@ def llama(vocabulary):
         return transformers.LlamaForCausalLM(shape).bfloat16()
 
 
-def check_the_prediction_follows_inductors_estimate():
+def test_the_prediction_follows_inductors_estimate():
     """It is raised to that estimate, so our own count is checked before that."""
     admit, shares = LoweredRun._admit_own_estimate, []
 
@@ -268,7 +292,7 @@ def check_the_prediction_follows_inductors_estimate():
         shares.append(own / max(run._heap.peaks.values()))
 
     for vocabulary, limit in [(32_000, 80 * 1024 * MIB), (1000, 1000 * MIB)]:
-        model = fake_cuda.move(llama(vocabulary))
+        model = on_the_gpu(llama(vocabulary))
         tokens = empty(4, 2048, dtype=torch.long, grad=False)
         torch_overlay.apply(peak_limit=limit)
         with mock.patch.object(LoweredRun, "_admit_own_estimate", watched):
@@ -277,7 +301,7 @@ def check_the_prediction_follows_inductors_estimate():
             )
         predicted = last_record().predicted_peak
         assert min(shares) >= 0.85, shares
-        assert 1 <= predicted / max(map(fake_cuda.scheduled_peak, graphs)) <= 1.15
+        assert 1 <= predicted / max(map(scheduled_peak, graphs)) <= 1.15
         assert predicted <= limit
 
 
@@ -286,7 +310,8 @@ def tile_rows():
     return found and int(found[1])
 
 
-def check_slow_the_floor_of_a_llama_is_under_ligers():
+@pytest.mark.slow
+def test_the_floor_of_a_llama_is_under_ligers():
     """Checkpointing with Liger's kernels took 1.60 GiB for this step, on an H200."""
     shape = transformers.LlamaConfig(
         vocab_size=128_256,
@@ -300,14 +325,15 @@ def check_slow_the_floor_of_a_llama_is_under_ligers():
     )
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(shape).bfloat16()
-    model, tokens = fake_cuda.move(model), empty(4, 2048, dtype=torch.long, grad=False)
+    model, tokens = on_the_gpu(model), empty(4, 2048, dtype=torch.long, grad=False)
     torch_overlay.apply(peak_limit=1)
     graphs = partition(lambda t: model(t, labels=t).loss, tokens, inductor=True)
-    peaks = last_record().predicted_peak, *map(fake_cuda.scheduled_peak, graphs)
+    peaks = last_record().predicted_peak, *map(scheduled_peak, graphs)
     assert max(peaks) <= 1.6 * 1024 * MIB, (peaks, last_record())
 
 
-def check_slow_a_block_takes_no_more_than_fit_allows_it():
+@pytest.mark.slow
+def test_a_block_takes_no_more_than_fit_allows_it():
     """Llama 3.1 8B with LoRA, at about the longest sequence that 80 GB holds."""
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
     shape = transformers.LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes)
@@ -324,7 +350,7 @@ def check_slow_a_block_takes_no_more_than_fit_allows_it():
 
     with mock.patch.object(planned_block, "_cost", cost):
         torch_overlay.Target().what_fits(model, "80GB", length=2048)
-    block = fake_cuda.move(model.model.layers[0])
+    block = on_the_gpu(model.model.layers[0])
     for name, each in block.named_parameters():
         each.requires_grad_(".base." not in name and "norm" not in name)
     stream, angles = empty(1, length, 4096), empty(1, length, 128, grad=False)
@@ -333,7 +359,7 @@ def check_slow_a_block_takes_no_more_than_fit_allows_it():
         lambda x, a: block(x, position_embeddings=(a, a)), stream, angles, inductor=True
     )
     assert "the block's other ops" in last_record().tiling, last_record()
-    peaks = last_record().predicted_peak, *map(fake_cuda.scheduled_peak, graphs)
+    peaks = last_record().predicted_peak, *map(scheduled_peak, graphs)
     # A dry run also counts the block's result, and that one's gradient.
     streams = [peak / stream.nbytes for peak in peaks]
     assert max(streams) - 2 <= allowed[0] <= 14, (streams, allowed)
@@ -349,7 +375,7 @@ def trace_head(limit, words=128_256, rows=8192, loss=head):
     return partition(loss, empty(rows, 2048), empty(words, 2048), labels, inductor=True)
 
 
-def check_tiles_are_as_large_as_the_room_allows():
+def test_tiles_are_as_large_as_the_room_allows():
     trace_head("1.7GiB")
     assert tile_rows() == 2048
     # More tiles would need a total in fp32, which is larger than what they spare.
@@ -358,7 +384,8 @@ def check_tiles_are_as_large_as_the_room_allows():
     assert last_record().predicted_peak < 1.05 * 1024 * MIB
 
 
-def check_slow_a_tile_is_charged_what_inductor_allocates_for_it():
+@pytest.mark.slow
+def test_a_tile_is_charged_what_inductor_allocates_for_it():
     def capped(x, weight, labels):
         return F.cross_entropy((x @ weight.T / 30).tanh().float() * 30, labels)
 
@@ -373,10 +400,11 @@ def check_slow_a_tile_is_charged_what_inductor_allocates_for_it():
             ]
             module = make_fx(lambda *a, p=program: p.run_tile(*a))(*tile)
         charged = TileCosts(program, True, True).tile_bytes(program.tile_rows)
-        assert 0.99 <= charged / fake_cuda.scheduled_peak(module) < 1.1, loss
+        assert 0.99 <= charged / scheduled_peak(module) < 1.1, loss
 
 
-def check_slow_a_matmul_is_rerun_where_tiles_would_take_longer():
+@pytest.mark.slow
+def test_a_matmul_is_rerun_where_tiles_would_take_longer():
     def step(x, weight, labels):
         for layer in weight[:256, :256], weight[256:512, :256], weight[512:768, :256]:
             x = (x.view(-1, 256) @ layer).tanh().view_as(x)
@@ -390,7 +418,11 @@ def check_slow_a_matmul_is_rerun_where_tiles_would_take_longer():
     assert tile_rows()
 
 
-def check_an_unaligned_head_is_padded_untimed_and_tiled():
+def test_an_unaligned_head_is_padded_untimed_and_tiled(monkeypatch):
+    def time_padding(match, left, right, *_):
+        timed.update(left.shape, right.shape)
+        return True
+
     def sides(graphs):
         nodes = (n for g in graphs for n in g.graph.nodes if "mm" in str(n.target))
         return {
@@ -401,10 +433,10 @@ def check_an_unaligned_head_is_padded_untimed_and_tiled():
         hidden = x[:, :2047] @ weight[:2047]
         return head(hidden, weight, labels, weight[:, 0])
 
+    monkeypatch.setattr(pad_mm, "_should_pad", time_padding)
     for limit, rows in [("1T", 8192), ("1.5GiB", 8190)]:
-        fake_cuda.timed_for_padding.clear()
+        timed = set()
         graphs = trace_head(limit, 50_257, rows, with_a_layer)
-        timed = {d for pair in fake_cuda.timed_for_padding for s in pair for d in s}
         assert 2047 in timed and max(timed) < 50_000
         if limit == "1T":
             assert 50_304 in sides(graphs) and 50_257 not in sides(graphs)
@@ -412,7 +444,7 @@ def check_an_unaligned_head_is_padded_untimed_and_tiled():
     assert [len(calls(each, "run_in_tiles")) for each in graphs[:2]] == [1, 0]
 
 
-def check_explain_without_a_gpu_models_the_same_graph():
+def test_explain_without_a_gpu_models_the_same_graph():
     with torch.device("meta"):
         gpt2 = transformers.GPT2LMHeadModel(
             transformers.GPT2Config(n_layer=2, vocab_size=1000, use_cache=False)
@@ -425,33 +457,17 @@ def check_explain_without_a_gpu_models_the_same_graph():
 
     for model in (gpt2.train(), llama(1000)):
         tokens = torch.zeros(8, 1024, dtype=torch.long)
-        frontiers = {
-            backend: torch_overlay.Target(backend=backend).explain(step, model, tokens)
-            for backend in ("aot_eager", "inductor")
-        }
+        with mock.patch("torch.cuda.is_available", bool):
+            frontiers = {
+                each: torch_overlay.Target(backend=each).explain(step, model, tokens)
+                for each in ("aot_eager", "inductor")
+            }
         model, tokens = (
-            fake_cuda.move(model),
+            on_the_gpu(model),
             empty(8, 1024, dtype=torch.long, grad=False),
         )
         for backend, frontier in frontiers.items():
             torch_overlay.apply(peak_limit="1T")
-            with (
-                mock.patch("torch.cuda.amp.common.amp_definitely_not_available", bool),
-                mock.patch("torch.cuda.is_bf16_supported", lambda *_, **__: True),
-            ):
-                partition(step, model, tokens, inductor=backend == "inductor")
+            partition(step, model, tokens, inductor=backend == "inductor")
             ratio = frontier.points[-1].peak / last_record().predicted_peak
             assert 0.95 <= ratio <= 1.1, (backend, ratio)
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    outcomes = {}
-    for name in sys.argv[2:]:
-        try:
-            outcomes[name] = globals()[name]()
-        except Exception:
-            outcomes[name] = traceback.format_exc()
-        torch_overlay.revert()
-        fake_cuda.use_attention("auto")
-    Path(sys.argv[1]).write_text(json.dumps(outcomes))

@@ -1,0 +1,272 @@
+"""CUDA's allocator under a limit: its segments, its statistics, and paged state."""
+
+import ctypes
+import warnings
+
+import pytest
+from support import CompiledChain, python
+from uses import batch, gradients, Stack
+
+import torch
+import torch.nn.functional as F
+import torch_overlay
+from torch import nn
+from torch_overlay._step.device import capacity, segments
+from torch_overlay._step.measure.census import Census
+from torch_overlay._step.measure.gauges import GpuGauge
+from torch_overlay._step.measure.meter import Meter
+
+
+pytestmark = pytest.mark.any_device
+GPU, MIB, GIB = torch.device("cuda", 0), 2**20, 2**30
+
+
+def block_of(size, device=GPU):
+    return torch.empty(int(size), dtype=torch.uint8, device=device)
+
+
+@pytest.fixture
+def allocator(monkeypatch):
+    """It starts and ends with no settings."""
+    for name in segments._VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    torch.cuda.init()
+    yield
+    torch_overlay.revert()
+    for text in ("expandable_segments:False", ""):
+        segments._set(text)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.cuda.empty_cache()
+
+
+def is_expandable():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        address = (_kept := block_of(64 * MIB)).data_ptr()
+        listed = torch.cuda.memory_snapshot()
+    del _kept
+    torch.cuda.empty_cache()
+    (own,) = (s for s in listed if 0 <= address - s["address"] < s["total_size"])
+    return own["is_expandable"]
+
+
+@pytest.mark.parametrize("limit", ["auto", "80%"])
+def test_segments_expand_until_revert(allocator, limit):
+    for _ in range(2):
+        torch_overlay.apply(memory_limit=limit)
+        assert is_expandable()
+        torch_overlay.revert()
+        assert not is_expandable() and not segments._settings()
+
+
+FROM_THE_START = """
+import torch, torch_overlay
+torch_overlay.apply(memory_limit="auto")
+assert not torch.cuda.is_initialized()
+kept = torch.ones(9).cuda()
+print([each["is_expandable"] for each in torch.cuda.memory_snapshot()])
+"""
+
+
+@pytest.mark.slow
+def test_apply_does_not_start_cuda_and_its_first_segment_expands():
+    result = python("-c", FROM_THE_START)
+    assert result.stdout == "[True]\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    "because", [*segments._VARIABLES, "call", "size", "driver", "backend"]
+)
+def test_segments_are_left_alone(allocator, monkeypatch, because):
+    if because in segments._VARIABLES:
+        monkeypatch.setenv(because, "max_split_size_mb:128")
+    elif because == "call":
+        segments._set("max_split_size_mb:128")
+    elif because == "driver":
+        monkeypatch.setattr(
+            segments, "_NEEDED_ATTRIBUTES", (103, 104)
+        )  # Windows' handles
+    elif because == "backend":
+        monkeypatch.setattr(segments, "backend", lambda: "cudaMallocAsync")
+    torch_overlay.apply(memory_limit="1GiB" if because == "size" else "auto")
+    assert not is_expandable()
+
+
+def test_a_revert_before_cuda_starts_leaves_them_alone(allocator, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_lazy_call", (queued := []).append)
+    torch_overlay.apply(memory_limit="auto")
+    torch_overlay.revert()
+    queued[-1]()
+    assert not is_expandable()
+
+
+@pytest.mark.parametrize(
+    "text", ["max_split_size_mb:128", "expandable_segments:True,max_split_size_mb:128"]
+)
+def test_revert_keeps_what_the_script_has_set_since(allocator, text):
+    torch_overlay.apply(memory_limit="auto")
+    segments._set(text)
+    torch_overlay.revert()
+    assert (segments._settings(), is_expandable()) == (text, "expandable" in text)
+
+
+def test_a_pool_of_the_scripts_own_ends_them(allocator):
+    torch_overlay.apply(memory_limit="auto")
+    torch.cuda.MemPool()
+    assert not is_expandable()
+
+
+@pytest.mark.parametrize("limit", ["auto", "1GiB"])
+def test_sharing_an_expandable_segment_is_warned_of(allocator, monkeypatch, limit):
+    monkeypatch.setattr(torch.UntypedStorage, "_share_cuda_", lambda _: "handle")
+    torch_overlay.apply(memory_limit=limit)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert block_of(4).untyped_storage()._share_cuda_() == "handle"
+    torch_overlay.revert()
+    assert ["segments:False" in str(w.message) for w in said] == [True] * (
+        limit == "auto"
+    )
+
+
+@pytest.mark.parametrize(
+    "limit, fraction, expected",
+    [("50%", 1, 40), ("auto", 1, 71.25), ("auto", 0.5, 35), (5 * GIB, 1, 5)],
+)
+def test_a_gpus_limit(allocator, emulated, without_values, limit, fraction, expected):
+    """Of 80 GiB, what this process has reserved is its own to use."""
+    _reserved = block_of(10 * GIB)
+    torch.cuda.set_per_process_memory_fraction(float(fraction))
+    assert capacity.limit_in_bytes(limit, GPU) == expected * GIB
+
+
+@pytest.mark.parametrize("on_another_gpu", ["nothing", "allocates", "frees"])
+def test_a_meter_reads_its_own_gpu_and_resets_nothing(second_gpu, on_another_gpu):
+    other = block_of(70 * 512, second_gpu)
+    torch.cuda.reset_peak_memory_stats()
+    running = Meter(Census(GPU), GpuGauge(GPU))
+    running.mark()
+    first = block_of(40 * 512)
+    block_of(10 * 512)
+    if on_another_gpu == "allocates":
+        block_of(900 * 512, second_gpu)
+    elif on_another_gpu == "frees":
+        del other
+    running.mark()
+    del first
+    block_of(45 * 512)
+    (start, _), _ = readings = running.stop()
+    assert [((a - start) // 512, (b - start) // 512) for a, b in readings] == [
+        (0, 50),
+        (40, 45),
+    ]
+    assert torch.cuda.max_memory_allocated() == start + 50 * 512
+
+
+class Blocks:
+    """A script that compiles nothing, with the methods of ``CompiledChain``."""
+
+    def __init__(self):
+        self.model, self.before_the_backward = Stack(), lambda: None
+
+    def train(self, steps=1):
+        for _ in range(steps):
+            loss = self.model(batch()).sum()
+            self.before_the_backward()
+            gradients(self.model, loss)
+
+
+RESETS = {
+    "never": lambda: None,
+    "cuda's": lambda: torch.cuda.reset_peak_memory_stats(),
+    "accelerator's": lambda: torch.accelerator.reset_peak_memory_stats(),
+}
+
+
+@pytest.mark.parametrize("script", [Blocks, CompiledChain])
+@pytest.mark.parametrize("reset", RESETS)
+@pytest.mark.parametrize("later_steps", [0, 2])
+def test_a_step_that_was_not_measured_is_the_highest(script, reset, later_steps):
+    def spike():
+        assert not torch.autograd._profiler_enabled()
+        block_of(128 * MIB)
+        peaks.append(torch.cuda.max_memory_allocated())
+        RESETS[reset]()
+
+    script, peaks = script(), []
+    torch.cuda.reset_peak_memory_stats()
+    torch_overlay.apply(memory_limit=torch.cuda.memory_allocated() + 64 * MIB)
+    script.train(8)
+    script.before_the_backward = spike
+    with pytest.warns(RuntimeWarning, match="Measured steps were within it") as said:
+        script.train()
+    script.before_the_backward = lambda: None
+    script.train(later_steps)
+    step = torch_overlay.status().step
+    assert f"({peaks[0]} bytes)" in str(said[0].message) and step.peak == peaks[0]
+    assert step.peak == step.resting + step.rest + sum(g.bytes for g in step.graphs)
+    assert "beyond any measured step" in str(step)
+
+
+def test_a_peak_from_before_the_first_step_is_not_a_steps(recwarn):
+    torch_overlay.apply(memory_limit=torch.cuda.memory_allocated() + 64 * MIB)
+    block_of(128 * MIB)
+    Blocks().train(2)
+    torch.cuda.reset_peak_memory_stats()
+    step = torch_overlay.status().step
+    assert step.peak <= step.limit and not recwarn
+
+
+def test_a_model_that_is_only_a_head_is_measured():
+    torch_overlay.apply(memory_limit=torch.cuda.memory_allocated() + 32 * MIB)
+    head, x = nn.Linear(16, 4096), batch(1024)
+    F.cross_entropy(head(x), torch.zeros(1024, dtype=torch.long)).backward()
+    assert torch_overlay.status().step.resting
+
+
+@pytest.fixture
+def paged_training(allocator, emulated, without_values, monkeypatch):
+    """Weights and gradients take 1 GiB, the state 1 and all activations 2.5."""
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+
+    def train(card):
+        """Return the bytes that come over the link in a steady step."""
+        torch.cuda.empty_cache()
+        driver, others = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        size = ctypes.c_size_t(torch.cuda.mem_get_info()[0] - int(card))
+        assert not driver.cudaMalloc(ctypes.byref(others), size)
+        try:
+            model = Stack(depth=16, width=1024)
+            optimizer = bitsandbytes.optim.PagedAdamW32bit(model.parameters())
+            for _ in range(4):
+                before = emulated.counts()
+                gradients(model, model(torch.randn(4096, 1024)).sum())
+                optimizer.step()
+            return (emulated.counts() - before).to_device
+        finally:
+            driver.cudaFree(others)
+            for each in optimizer.page_mng.paged_tensors:
+                driver.cudaFree(ctypes.c_void_p(each.data_ptr()))
+            optimizer.page_mng.paged_tensors.clear()
+
+    monkeypatch.setattr(capacity, "_GRAIN", capacity._GRAIN / 64)
+    return train
+
+
+def test_auto_leaves_room_for_paged_state(paged_training):
+    torch_overlay.apply(memory_limit="auto")
+    assert paged_training(3.25 * GIB) == 0
+    step = torch_overlay.status().step
+    assert 1.01 * GIB > step.paged >= GIB <= step.set_aside and "paged state" in str(
+        step
+    )
+
+
+@pytest.mark.filterwarnings("ignore:torch_overlay")
+@pytest.mark.parametrize("gib", [1.9, 2.5])
+def test_paging_comes_before_spans_and_offloading(paged_training, gib):
+    """The smaller card cannot hold the state at all, and the larger not with blocks."""
+    torch_overlay.apply(memory_limit="auto")
+    paged_training(gib * GIB)
+    status = torch_overlay.status()
+    assert not (status.work.reruns or status.work.offloaded)
+    assert (status.step.set_aside >= GIB) == (gib > 2)
