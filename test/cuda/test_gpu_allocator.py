@@ -270,3 +270,40 @@ def test_paging_comes_before_spans_and_offloading(paged_training, gib):
     status = torch_overlay.status()
     assert not (status.work.reruns or status.work.offloaded)
     assert (status.step.set_aside >= GIB) == (gib > 2)
+
+
+def peaks_and_work(loss_of, rows):
+    """Train under a limit that has room for most of what the blocks save."""
+    model, peaks = Stack(depth=8), []
+    gradients(model)
+    start = torch.cuda.memory_allocated()
+    torch_overlay.apply(memory_limit=(limit := start + 10 * MIB))
+    for step, count in enumerate(rows):
+        torch.cuda.reset_peak_memory_stats()
+        gradients(model, loss_of(model(batch(count)), step))
+        model.zero_grad()
+        peaks.append(torch.cuda.max_memory_allocated() / limit)
+    return peaks, torch_overlay.status().work
+
+
+@pytest.mark.filterwarnings("ignore:torch_overlay")
+def test_what_a_first_pass_allocates_for_good_is_no_need_of_later_ones():
+    """So does cuBLAS, for each thread."""
+    lasting = []
+
+    def loss_of(result, step):
+        lasting.extend([] if step else [block_of(4 * MIB)])
+        return result.square().mean()
+
+    peaks, work = peaks_and_work(loss_of, [256, 1024, 1024, 1024])
+    assert max(peaks[1:]) <= 1 and work.recomputed < 0.3
+
+
+@pytest.mark.filterwarnings("ignore:torch_overlay")
+def test_after_a_loss_took_more_for_its_data_later_passes_leave_it_room():
+    def loss_of(result, step):
+        block_of(2 * MIB * (step in (4, 7)))
+        return result.square().mean()
+
+    peaks, _ = peaks_and_work(loss_of, [2048] * 8)
+    assert peaks[4] > 1 >= peaks[7]

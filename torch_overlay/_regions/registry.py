@@ -284,4 +284,6 @@ def _replays(kind: Kind | None) -> tuple[float, str]:
     remark = kind.why_not_replayed and f"not replayed, since {kind.why_not_replayed}"
     if kind.why_left_alone:
         remark = f"a checkpoint of it stays, since {kind.why_left_alone}"
+    if kind.why_unlimited and not (remark or kind.eager_backwards):
+        remark = f"left as it is, since {kind.why_unlimited}"
     return kind.most_dropped / max(kind.most_saved, 1), remark

@@ -21,7 +21,8 @@ _NEWS = 1.02
 
 NOTHING_FOUND = (
     "memory_limit is unused. It acts on an nn.Module that is called with gradients on "
-    "and has layers inside it, and on training graphs that torch.compile makes."
+    "and has layers inside it, and on training graphs that torch.compile makes. It "
+    "leaves what is under the script's own saved-tensor hooks or selective checkpoints."
 )
 PAST_RECOMPILE_LIMIT = (
     "a function reached torch._dynamo.config.recompile_limit, so it runs eagerly on "
@@ -77,6 +78,7 @@ class StepRecord:
 
     def __str__(self) -> str:
         parts_are = "graphs" if all(each.is_graph for each in self.graphs) else "blocks"
+        parts_are = parts_are if self.graphs else "blocks and graphs"
         outside = max(self.rest - self.unmeasured, 0)
         parts = [
             f"{format_bytes(self.resting)} rests between steps",
@@ -226,7 +228,8 @@ def unmeasured(peak: int, limit: int, has_measured: bool) -> str:
         return f"{_excess(peak, limit)} That is the allocator's own peak."
     return (
         f"{_excess(peak, limit)} Measured steps were within it, so look first at what "
-        "runs between them, such as evaluation or saving."
+        "runs between them, such as evaluation or saving. If a loss took more for its "
+        "data, later passes leave it that room."
     )
 
 

@@ -14,6 +14,7 @@ class Kind:
     count: int = 1  # of its blocks in a model
     # The script's checkpoint stays as it is, since ranks must agree or a hook needs it.
     why_left_alone: str = ""
+    why_unlimited: str = ""  # of calls that the scheduler never heard of
     why_not_replayed: str = ""  # so its calls are not taped
     why_not_compiled: str = ""
     facts: dict[int, OpFacts] = field(default_factory=dict)  # of its ops, by their ids

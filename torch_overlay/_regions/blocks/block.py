@@ -64,6 +64,7 @@ class Block:
             return module.forward(*args, **kwargs)
         if top_hooks() is not None:
             self.why_eager = "the script's own checkpoint or offloading is around it"
+            self.kind.why_unlimited = self.why_eager
             return module.forward(*args, **kwargs)
         scheduler = self.training.scheduler(device)
         run = EagerRun(scheduler, self.kind, given, module)

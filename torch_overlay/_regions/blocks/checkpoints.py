@@ -71,6 +71,7 @@ class Checkpoints:
         with contextmanager(stock)():
             # A selective checkpoint has a mode of its own.
             if torch._C._len_torch_dispatch_stack() != modes:
+                site.kind.why_unlimited = "its checkpoint is selective"
                 return (yield)
             scheduler = self._training.scheduler(device)
             run = EagerRun(scheduler, site.kind, given, module, top_hooks())

@@ -25,6 +25,7 @@ class Needs:
         self._seen: dict[Hashable, dict[Sizes, int]] = {}
         self._cache: dict[tuple[Hashable, Sizes], Need] = {}
         self._loose: set[tuple[Hashable, Sizes]] = set()
+        self._warm_up: set[tuple[Hashable, Sizes]] = set()
 
     def note_loose(self, part: Hashable, sizes: Sizes) -> None:
         """What it has learned is too high, and serves until it is measured again."""
@@ -36,8 +37,20 @@ class Needs:
             self._seen.get(part, {}).pop(sizes, None)
             self._cache.clear()
 
+    def note_warm_up(self) -> None:
+        """All that it has learned may include what a process allocates only once."""
+        self._warm_up = {(p, sizes) for p, seen in self._seen.items() for sizes in seen}
+
+    def forget_warm_up(self) -> None:
+        while self._warm_up:
+            part, sizes = self._warm_up.pop()
+            self._seen[part].pop(sizes, None)
+        self._cache.clear()
+
     def learn(self, part: Hashable, sizes: Sizes, rise: int) -> None:
         seen = self._seen.setdefault(part, {})
+        if rise >= seen.get(sizes, 0):
+            self._warm_up.discard((part, sizes))
         seen[sizes] = max(seen.get(sizes, rise), rise)
         self._cache.clear()
 

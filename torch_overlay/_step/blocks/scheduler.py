@@ -182,6 +182,7 @@ class Scheduler:
             least = forward.bytes - call.held - call.away if call.dropped else 0
             part = Part("backward", call.kind, way, torch.is_grad_enabled())
             self._enter(part, call.sizes, estimate, call, least)
+            self.watch.workspace_to_come = 0
             for each in call.stored or ():
                 if not each.is_away:  # its backward may write to it
                     each.discard_the_copy()
@@ -359,7 +360,7 @@ class Scheduler:
         if watch.is_measuring:
             watch.mark(part, sizes, *self._holdings(running))
         else:
-            watch.expect(watch.usable - free + rise)
+            watch.expect(part, sizes, watch.usable - free, rise)
 
     def _make_room_for(self, running: Call, need: int, caution: int) -> int:
         """A backward gets back what was away, and the next one's is fetched ahead."""

@@ -72,6 +72,7 @@ class _Measured:
     marks: list[_Mark] = field(default_factory=list)
     has_backward: bool = False
     has_compiled: bool = False
+    follows_an_update: bool = False  # so its gradients may yet be cleared
     is_a_guess: bool = False  # that a backward will run forwards
 
 
@@ -95,16 +96,20 @@ class Watch:
         self.live = self.gauge.count
         is_cpu = isinstance(self.gauge, CpuGauge)
         self.heap = Heap(self.gauge, self.slack) if is_cpu else None  # type: ignore[arg-type]
+        self.workspace_to_come = allocator.workspace_to_come(device)
         self._is_metered = not meter.why_unmeasured(device)
         self._measured: _Measured | None = None
         self._record: StepRecord | None = None  # the highest
         self._credit = Credit(self.warnings)
         self._updates = self._last_said = self._expected = 0
-        self._is_far = self._has_dropped = False
+        # The latest part, its sizes, and the live and the highest bytes as it began.
+        self._unmeasured: tuple[Part, Sizes, int, int] | None = None
+        self._is_far = self._has_dropped = self._has_updated = False
 
     @property
     def usable(self) -> int:
-        return self._allowance.usable - (self.heap.reserve if self.heap else 0)
+        reserve = self.heap.reserve if self.heap else self.workspace_to_come
+        return self._allowance.usable - reserve
 
     @property
     def for_paging(self) -> int:
@@ -160,8 +165,14 @@ class Watch:
         if self._measured and self._measured.marks:
             self._measured.marks[-1].freed += size
 
-    def expect(self, peak: int) -> None:
-        """A step that may need a warning is measured, so that it can name the cause."""
+    def expect(self, part: Part, sizes: Sizes, live: int, rise: int) -> None:
+        """Note that a part begins which is not measured."""
+        self._learn_of_an_excess()
+        self._unmeasured, peak = (
+            (part, sizes, live, self.gauge.highest_read),
+            live + rise,
+        )
+        # A step that may need a warning is measured, so that it can name the cause.
         if words.is_news(peak, self.limit, max(self._last_said, self._expected)):
             self.is_due, self._expected = True, peak
 
@@ -199,6 +210,7 @@ class Watch:
                 self.failed(None)
 
     def backward_ended(self) -> None:
+        self._has_updated = False
         is_main = threading.current_thread() is threading.main_thread()
         if (measured := self._measured) is None:
             self._check_the_allocator()
@@ -208,7 +220,7 @@ class Watch:
             self.stop()
 
     def optimizer_stepped(self) -> None:
-        self._updates += 1
+        self._updates, self._has_updated = self._updates + 1, True
         if self._measured and self._measured.has_backward:
             self.stop()
         # The first update adds the optimizer's state to every later peak.
@@ -243,8 +255,19 @@ class Watch:
         after = last.start - measured.census.gradient_bytes()
         self._note_peak(measured, readings, max(min(before, after), 0))
 
+    def _learn_of_an_excess(self) -> None:
+        """What the script's code needs may depend on data, as a masked loss does."""
+        if self._unmeasured and self._record and self._record.peak <= self.limit:
+            (part, sizes, live, before), peak = (
+                self._unmeasured,
+                self.gauge.highest_read,
+            )
+            if part.phase == "between" and peak > max(before, self.limit):
+                self.needs.learn(part, sizes, peak - live)
+
     def _check_the_allocator(self) -> None:
         """A GPU's own statistics show what happened while nothing was measured."""
+        self._unmeasured = None
         if words.is_news(peak := self.gauge.highest(), self.limit, self._last_said):
             was_within = self._record is not None and self._record.peak <= self.limit
             self.warnings.append(words.unmeasured(peak, self.limit, was_within))
@@ -256,6 +279,7 @@ class Watch:
         self.awaits_state = awaits_update and not self._updates
         facts = kind, sizes, census.gradient_bytes(), benchmarks_run(), awaits_update
         self._measured = _Measured(Meter(census, self.gauge), census, *facts)
+        self._measured.follows_an_update = self._has_updated
         if self.heap is not None:
             self.heap.note_level()
         self._credit.note_measured()
@@ -271,6 +295,9 @@ class Watch:
 
     def _learn(self, measured: _Measured, readings: list[Reading]) -> None:
         marks, start, whole, moments = measured.marks, readings[0].start, 0, []
+        # A pass that adds to old gradients does not show the need for new ones.
+        if measured.follows_an_update or not measured.gradients:
+            self.needs.forget_warm_up()
         for mark in marks:
             self.needs.forget_if_loose(mark.part, mark.sizes)
         for place, (mark, reading) in enumerate(zip(marks, readings)):
@@ -307,6 +334,8 @@ class Watch:
                 moments.append(_moment(mark, running, reading, start))
         self.needs.learn(Part("pass", measured.kind), measured.sizes, whole)
         self.rooms.learn(measured.kind, measured.sizes, moments)
+        if self._record is None and self.device.type == "cuda":
+            self.needs.note_warm_up()  # cuBLAS takes a workspace for each thread
         self.is_due = False
 
     def _note_peak(

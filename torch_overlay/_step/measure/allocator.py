@@ -39,6 +39,15 @@ def workspace_bytes(device: torch.device) -> int:
     return sum(1024 * int(size) * int(count) for size, count in given)
 
 
+def workspace_to_come(device: torch.device) -> int:
+    """Return what cuBLAS has yet to take for autograd's thread, as it does for each."""
+    if not (size := workspace_bytes(device)) or backend() != "native":
+        return 0
+    segments = (s for s in torch.cuda.memory_snapshot() if s["device"] == device.index)
+    blocks = (b for s in segments for b in s["blocks"] if b["state"] != "inactive")
+    return 0 if sum(each["requested_size"] == size for each in blocks) > 1 else size
+
+
 def is_out_of_memory(error: BaseException | None) -> bool:
     """The CPU's allocator raises a plain RuntimeError."""
     is_cpus = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)

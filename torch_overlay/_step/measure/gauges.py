@@ -1,6 +1,7 @@
 """Reading a device's live tensor bytes, without disturbing anyone's statistics."""
 
 import ctypes
+import math
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -34,7 +35,8 @@ class GpuGauge:
         self._is_counted = device.type == "cuda" and has_statistics
         self.is_blind, self._asleep = not self._is_counted, 0
         # A peak from before the first step, such as loading's, is not a step's.
-        self._highest, self._stale_peak = 0, self.counts().peak
+        self.highest_read, self._stale_peak = 0, math.inf
+        self._stale_peak = self.counts().peak
 
     def count(self) -> int:
         return self.counts().current
@@ -51,16 +53,18 @@ class GpuGauge:
         sizes = map(statistics["allocated_bytes"]["all"].get, Counts._fields[:-1])
         current, peak, *flows = sizes
         levels = current - self._asleep, peak - self._asleep
+        if levels[1] > self._stale_peak:
+            self.highest_read = max(self.highest_read, levels[1])
         return Counts._make((*levels, *flows, statistics["num_ooms"]))
 
     def highest(self) -> int:
         """Return the allocator's highest peak since this was made, through resets."""
-        if (peak := self.counts().peak) > self._stale_peak:
-            self._highest = max(self._highest, peak)
-        return self._highest
+        self.counts()
+        return self.highest_read
 
     def before_a_reset(self) -> None:
-        self._highest, self._stale_peak = self.highest(), 0
+        self.counts()
+        self._stale_peak = 0
 
     def leave_out_what_sleeps(self) -> None:
         self._asleep = allocator.asleep_bytes(self.device)
@@ -72,7 +76,7 @@ class GpuGauge:
 class CpuGauge:
     """PyTorch keeps no count on the CPU. The C library does, of more than tensors."""
 
-    is_rough = True
+    is_rough, highest_read = True, 0
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._heap_bytes = device, _heap_counter()
