@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from benchmarks.tensor_bytes import counter_variables
+from support import PLANNERS
 
 import torch
 import torch_overlay
@@ -33,6 +34,17 @@ def pytest_addoption(parser):
         choices=["cpu", "cuda"],
         help="cpu leaves out test/cuda; cuda runs it, and the tests marked any_device",
     )
+    parser.addoption(
+        "--seeds",
+        type=lambda text: range(*map(int, text.split(":"))),
+        metavar="FIRST:END",
+        help="for the tests marked seeds, instead of their own",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("seeds"):
+        metafunc.parametrize("seed", metafunc.config.getoption("seeds") or marker.args)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -88,7 +100,7 @@ def counter(tmp_path_factory):
     return counter_variables(tmp_path_factory.mktemp("counter"))
 
 
-@pytest.fixture(params=["default", "peak"])
+@pytest.fixture(params=PLANNERS)
 def planner(request):
     return request.param
 

@@ -1,6 +1,8 @@
 """Models and helpers that several test files use."""
 
+import functools
 import importlib.util
+import itertools
 import json
 import os
 import socket
@@ -19,7 +21,11 @@ from torch_overlay._step.measure.census import Census
 
 ROOT = Path(__file__).parents[1]
 HELPERS_PATH = os.pathsep.join(map(str, (ROOT, ROOT / "tools", ROOT / "test")))
-BACKENDS = ["aot_eager", "aot_eager_decomp_partition", "inductor"]
+EAGER_BACKENDS = ["aot_eager", "aot_eager_decomp_partition"]
+PLANNERS = ["default", "peak"]
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+INDUCTOR = slow("inductor")
+BACKENDS = [*EAGER_BACKENDS, INDUCTOR]
 
 needs_transformers = pytest.mark.skipif(
     not importlib.util.find_spec("transformers") or torch.__version__ < "2.7",
@@ -28,6 +34,19 @@ needs_transformers = pytest.mark.skipif(
 needs_data_dependent_shapes = pytest.mark.skipif(
     torch.__version__ < "2.7", reason="stock 2.6 fails on these below budget 1"
 )
+
+
+def on_backends(*axes):
+    """Return all combinations with each eager backend, and a few with Inductor.
+
+    Its compiles take seconds, so its cases only have each value of each axis once.
+    """
+    longest = max(map(len, axes))
+    few = (tuple(axis[n % len(axis)] for axis in axes) for n in range(longest))
+    return [
+        *itertools.product(*axes, EAGER_BACKENDS),
+        *(slow(*each, "inductor") for each in few),
+    ]
 
 
 def chain(x, *weights):

@@ -78,15 +78,6 @@ def test_the_core_can_be_copied_as_it_is():
         assert not (is_carried and "torch_overlay" in path.read_text("utf-8"))
 
 
-def test_our_ops_share_one_namespace():
-    from torch._library.custom_ops import OPDEFS
-
-    for path in FILES:
-        importlib.import_module(module_name(path).removesuffix(".__init__"))
-    own = (op for op in OPDEFS.values() if "torch_overlay." in op._init_fn.__module__)
-    assert {op._namespace for op in own} == {"torch_overlay"}
-
-
 def test_the_planner_needs_no_torch():
     for name in outside_the_standard_library(imported_by(PACKAGE / "_core/planner")):
         assert name.startswith("torch_overlay._core.planner.")

@@ -7,14 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import (
     assert_step_matches_eager,
-    BACKENDS,
     chain,
     chain_inputs,
     compiled_step,
     gradients,
+    INDUCTOR,
     last_plan,
     needs_data_dependent_shapes,
     needs_transformers,
+    slow,
 )
 
 import torch
@@ -39,20 +40,22 @@ def seeded_gradients(model, step, batch):
     )
 
 
-def model_cases():
-    quick = [
-        ("gpt2", 0.1, "aot_eager"),
-        ("bert", 0, "aot_eager"),
-        ("llama", 0.5, "aot_eager"),
-        ("t5", 0.1, "aot_eager"),
-        ("vit", 0, "aot_eager_decomp_partition"),
-    ]
-    names = ["gpt2", "bert", "llama", "t5", "vit"]
-    for case in itertools.product(names, [0, 0.1, 0.5], BACKENDS):
-        yield pytest.param(*case, marks=[] if case in quick else pytest.mark.slow)
-
-
-@pytest.mark.parametrize("architecture, budget, backend", list(model_cases()))
+@pytest.mark.parametrize(
+    "architecture, budget, planner, backend",
+    [
+        ("gpt2", 0.1, "default", "aot_eager"),
+        ("bert", 0, "peak", "aot_eager"),
+        ("llama", 0.5, "peak", "aot_eager"),
+        ("t5", 0.1, "default", "aot_eager"),
+        ("vit", 0, "default", "aot_eager_decomp_partition"),
+        slow("gpt2", 0, "peak", "aot_eager_decomp_partition"),
+        slow("llama", 0, "default", "aot_eager_decomp_partition"),
+        slow("t5", 0.5, "peak", "aot_eager_decomp_partition"),
+        slow("vit", 0.1, "peak", "aot_eager"),
+        slow("bert", 0.5, "default", "inductor"),
+        slow("llama", 0.1, "peak", "inductor"),
+    ],
+)
 @needs_transformers
 def test_transformers_models_with_dropout(planner, architecture, budget, backend):
     from benchmarks.transformers_models import build
@@ -85,9 +88,7 @@ def test_bf16_autocast(overlay, budget):
     torch.testing.assert_close(actual, gradients(loss(*inputs), inputs))
 
 
-@pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 @pytest.mark.parametrize("budget", [0, 0.3])
 def test_dynamic_shapes_with_dropout(overlay, backend, budget):
     def loss(x, *weights):
@@ -107,9 +108,7 @@ def test_dynamic_shapes_with_dropout(overlay, backend, budget):
 
 
 @pytest.mark.filterwarnings("ignore:.*depends on data")
-@pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 @pytest.mark.parametrize("budget", [0, 0.3])
 @needs_data_dependent_shapes
 def test_data_dependent_shapes(overlay, backend, budget):
@@ -141,9 +140,7 @@ def test_zero_size_tensors(overlay, budget):
     assert_step_matches_eager(loss, chain_inputs(4, rows=0), budget)
 
 
-@pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 @pytest.mark.parametrize("budget", [0, 0.3])
 def test_batch_norm_updates_its_buffers_once(overlay, backend, budget):
     layers = [(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.Tanh()) for _ in range(3)]

@@ -49,24 +49,6 @@ def measure(arguments: argparse.Namespace, folder: str) -> list[dict[str, Any]]:
     return rows
 
 
-def draw(rows: list[dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import NullFormatter, ScalarFormatter
-
-    figure = Figure((7, 3.8), layout="constrained")
-    axes = figure.subplots()
-    markers = dict(zip(PEERS, "s^Dv"))
-    for name in dict.fromkeys(row["way"] for row in rows):
-        own = [(r["peak"] / 2**20, r["time"]) for r in rows if r["way"] == name]
-        style = {"color": "black", "fillstyle": "none"} if name in PEERS else {}
-        axes.plot(*zip(*own), markers.get(name, "o-"), label=name, **style)
-    axes.set(xscale="log", xlabel="Peak with weights, MiB")
-    axes.set(ylabel="Step time over no recomputation", xticks=[50, 100, 200, 400, 800])
-    axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
-    axes.legend(fontsize="small")
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="deep")
@@ -79,7 +61,6 @@ def main() -> None:
         rows = measure(arguments, folder)
     facts = {"machine": describe_machine(), "compile": arguments.compile}
     save_run(arguments.out / "under-the-floor.json", facts, rows)
-    draw(rows, arguments.out / "under-the-floor.png")
     cells = [[r["way"], f"{r['peak'] / 2**20:.1f}", f"{r['time']:.2f}"] for r in rows]
     print(markdown_table(["Way", "Peak, MiB", "Time"], cells))
 

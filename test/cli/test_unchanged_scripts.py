@@ -113,6 +113,7 @@ def test_the_variable_alone(installed, value, calls):
         ("_inductor.compile_fx", "1G"),
     ],
 )
+@pytest.mark.slow
 def test_the_variable_waits_for_any_import_of_the_partitioner(installed, first, limit):
     code = f"""
 import sys, torch
@@ -181,6 +182,7 @@ print(torch_overlay.status())
 """
 
 
+@pytest.mark.slow
 def test_compile_reaches_a_script_that_imports_no_compiler(installed):
     by_variable = python(
         "-c", NO_COMPILER, TORCH_OVERLAY_COMPILE="aot_eager", **installed

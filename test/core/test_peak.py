@@ -42,6 +42,7 @@ def test_the_lowest_plan_beats_checkpointing_by_hand(architecture):
 
 @pytest.mark.parametrize("architecture, layers", [("t5", 2), ("vit", 3), ("resnet", 3)])
 @needs_transformers
+@pytest.mark.slow
 def test_within_stocks_peak_with_no_more_recomputation(architecture, layers):
     from benchmarks import transformers_models
 
@@ -128,6 +129,7 @@ def test_several_graphs_warn_but_a_recompile_does_not(recwarn):
     assert warned() == 1
 
 
+@pytest.mark.slow
 def test_the_options_are_in_the_cache_key(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     hits = []

@@ -73,6 +73,7 @@ def test_aot_eager_is_never_predicted_too_low(op, threads):
     assert 0.99 <= ratio <= 1.3
 
 
+@pytest.mark.slow
 def test_inductor_with_checkpoints_in_bf16():
     blocks = (
         nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(3)
@@ -91,6 +92,7 @@ def test_inductor_with_checkpoints_in_bf16():
 
 
 @pytest.mark.parametrize("returns_logits", [False, True])
+@pytest.mark.slow
 def test_inductor_with_a_wide_vocabulary(returns_logits):
     head, x = nn.Linear(32, 8192), torch.randn(512, 32, requires_grad=True)
     labels, outputs = torch.randint(8192, (512,)), []
@@ -112,6 +114,7 @@ def test_inductor_with_a_wide_vocabulary(returns_logits):
     assert 0.999 <= last_plan().predicted_peak / observe(step)[0] <= 1.1
 
 
+@pytest.mark.slow
 def test_inductor_meets_a_limit_that_the_simulation_alone_would_pass():
     model, batch = build("llama", 2)
     limit = 8_000_000

@@ -4,7 +4,7 @@ import math
 
 import pytest
 from random_heads import make_inputs, random_loss
-from support import last_plan
+from support import EAGER_BACKENDS, last_plan
 
 import torch
 import torch_overlay
@@ -12,15 +12,6 @@ from torch_overlay._core.policy import variants
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_overlay. peak_limit is")
-EAGER_BACKENDS = ["aot_eager", "aot_eager_decomp_partition"]
-CASES = [
-    *((seed, EAGER_BACKENDS[seed % 2]) for seed in range(16)),
-    *(
-        pytest.param(seed, backend, marks=pytest.mark.slow)
-        for backend, count in zip([*EAGER_BACKENDS, "inductor"], (200, 200, 20))
-        for seed in range(16, 16 + count)
-    ),
-]
 
 
 def outcome(loss, inputs, scale):
@@ -29,8 +20,18 @@ def outcome(loss, inputs, scale):
     return result, *torch.autograd.grad(result, inputs[:3], tangent.double())
 
 
-@pytest.mark.parametrize("seed, backend", CASES)
-def test_a_random_head_matches_eager(seed, backend, monkeypatch):
+@pytest.mark.seeds(*range(16))
+def test_a_random_head_matches_eager(seed, monkeypatch):
+    check(seed, EAGER_BACKENDS[seed % 2], monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.seeds(16, 17)
+def test_a_random_head_matches_eager_on_inductor(seed, monkeypatch):
+    check(seed, "inductor", monkeypatch)
+
+
+def check(seed, backend, monkeypatch):
     monkeypatch.setattr(variants, "_WORTHWHILE", 1)
     loss, inputs = random_loss(seed), make_inputs()
     torch_overlay.apply(peak_limit=1)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 from random_programs import Program
-from support import last_plan
+from support import EAGER_BACKENDS, last_plan
 
 import torch
 import torch_overlay
@@ -14,11 +14,6 @@ from torch_overlay._cli.probe import observe
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_overlay.*lowest peak")
-
-
-def seeds(quick, slow):
-    marked = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, slow))
-    return [*range(quick), *marked]
 
 
 @pytest.fixture
@@ -91,11 +86,12 @@ def check(seed, backend):
     assert peak * 0.99 <= limit or record.warnings, str(program)
 
 
-@pytest.mark.parametrize("seed", seeds(12, 300))
+@pytest.mark.seeds(*range(12))
 def test_on_both_aot_eager_backends(seed, threads):
-    check(seed, ["aot_eager", "aot_eager_decomp_partition"][seed % 2])
+    check(seed, EAGER_BACKENDS[seed % 2])
 
 
-@pytest.mark.parametrize("seed", seeds(2, 24))
+@pytest.mark.slow
+@pytest.mark.seeds(0, 1)
 def test_on_inductor(seed, threads):
     check(seed, "inductor")

@@ -1,7 +1,19 @@
 """The backward must see the forward's random draws."""
 
+import itertools
+
 import pytest
-from support import BACKENDS, chain, chain_inputs, compiled_step, held_bytes, last_plan
+from support import (
+    chain,
+    chain_inputs,
+    compiled_step,
+    EAGER_BACKENDS,
+    held_bytes,
+    last_plan,
+    on_backends,
+    PLANNERS,
+    slow,
+)
 
 import torch
 import torch.nn.functional as F
@@ -91,25 +103,28 @@ def test_the_check_catches_a_backward_that_draws_again():
     assert ratios != pytest.approx([1] * 5, abs=1e-2)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("budget", [0, 0.1, 0.5, 0.9, 1])
+@pytest.mark.parametrize(
+    "planner, budget, backend", on_backends(PLANNERS, [0, 0.1, 0.5, 0.9, 1])
+)
 def test_dropout_at_every_budget(planner, backend, budget):
     torch_overlay.apply(planner=planner)
     assert_same_draws(noisy_chain(NOISE["dropout"]), budget, backend)
 
 
 @pytest.mark.parametrize(
-    "backend", [*BACKENDS[:2], pytest.param("inductor", marks=pytest.mark.slow)]
+    "kind, backend",
+    [
+        *itertools.product(NOISE, EAGER_BACKENDS),
+        *(slow(each, "inductor") for each in ("randint", "attention")),
+    ],
 )
-@pytest.mark.parametrize("kind", NOISE)
 def test_every_kind_of_draw(planner, kind, backend):
     torch_overlay.apply(planner=planner)
     for budget, rows in [(0, 256), (0.3, 8)]:
         assert_same_draws(noisy_chain(NOISE[kind]), budget, backend, rows)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("budget", [0, 0.4, 1])
+@pytest.mark.parametrize("planner, budget, backend", on_backends(PLANNERS, [0, 0.4, 1]))
 def test_inside_and_outside_the_users_checkpoint(planner, backend, budget):
     torch_overlay.apply(planner=planner)
     assert_same_draws(noisy_chain(NOISE["dropout"], {1, 2}), budget, backend)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import random_programs as steps
-from support import last_plan
+from support import EAGER_BACKENDS, INDUCTOR, last_plan
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from torch_overlay._core.rewrites.tiling import TileOptions
 
 
 WIDTH, WHOLE = 32, "as do the block's other ops"
-BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+BACKENDS = ["aot_eager", INDUCTOR]
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch_overlay. peak_limit is", "error:tiles run op by op"
@@ -179,20 +179,22 @@ def random_block(seed, draws):
     return block, torch.randn(choose.choice([(1, 512, WIDTH), (3, 128, WIDTH)]))
 
 
-EAGER_BACKENDS = ["aot_eager", "aot_eager_decomp_partition"]
-CASES = [
-    *((seed, EAGER_BACKENDS[seed % 2]) for seed in range(8)),
-    (63, "aot_eager"),  # a convolution reads a loop's result, with a batch of 1
-    *(
-        pytest.param(seed, backend, marks=pytest.mark.slow)
-        for backend, count in zip([*EAGER_BACKENDS, "inductor"], (50, 150, 10))
-        for seed in range(12, 12 + count)
-    ),
-]
+@pytest.mark.seeds(*range(8))
+def test_a_random_block_matches_eager(seed, monkeypatch):
+    check_a_random_block(seed, EAGER_BACKENDS[seed % 2], monkeypatch)
 
 
-@pytest.mark.parametrize("seed, backend", CASES)
-def test_a_random_block_matches_eager(seed, backend, monkeypatch):
+def test_a_convolution_reads_a_loops_result_with_a_batch_of_1(monkeypatch):
+    check_a_random_block(63, "aot_eager", monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.seeds(12)
+def test_a_random_block_matches_eager_on_inductor(seed, monkeypatch):
+    check_a_random_block(seed, "inductor", monkeypatch)
+
+
+def check_a_random_block(seed, backend, monkeypatch):
     monkeypatch.setattr(variants, "_WORTHWHILE", 100)
     torch_overlay.apply(peak_limit=1)
     block, x = random_block(seed, draws=backend == "aot_eager")

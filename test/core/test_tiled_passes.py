@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import last_plan, needs_data_dependent_shapes
+from support import INDUCTOR, last_plan, needs_data_dependent_shapes
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from torch_overlay._cli.probe import observe
 
 ROWS, WIDTH, CLASSES = 512, 8, 1000
 LOGITS_BYTES = ROWS * CLASSES * 4
-BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+BACKENDS = ["aot_eager", INDUCTOR]
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch_overlay. (peak_limit is|memory_limit is unused)",

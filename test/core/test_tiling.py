@@ -1,9 +1,10 @@
 """Tiled losses, against eager's gradients and the allocator."""
 
+import itertools
 import re
 
 import pytest
-from support import gradients, last_plan
+from support import EAGER_BACKENDS, gradients, INDUCTOR, last_plan, slow
 
 import torch
 import torch.nn.functional as F
@@ -117,15 +118,18 @@ LOSSES = [
     *(tied_and_capped, padded_vocabulary, with_a_z_loss, per_token, preference),
     *(distillation, squared_error, two_heads, with_an_accuracy, clipped_gradient),
 ]
-QUICK_ON_INDUCTOR = (shifted,)
+ON_INDUCTOR = (
+    shifted,
+    squared_error,
+    smoothed_and_weighted,
+    tied_and_capped,
+    two_heads,
+)
 
 
 def on_backends(losses):
-    for loss in losses:
-        yield pytest.param(loss, "aot_eager")
-        yield pytest.param(loss, "aot_eager_decomp_partition")
-        marks = () if loss in QUICK_ON_INDUCTOR else pytest.mark.slow
-        yield pytest.param(loss, "inductor", marks=marks)
+    yield from itertools.product(losses, EAGER_BACKENDS)
+    yield from (slow(loss, "inductor") for loss in losses if loss in ON_INDUCTOR)
 
 
 def step(loss, inputs, scale=7.0):
@@ -161,9 +165,7 @@ def test_one_compile_serves_changing_sizes(loss, backend):
     assert len(torch_overlay.status().graphs) == 1
 
 
-@pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 @pytest.mark.parametrize("uses_logits", [False, True])
 def test_returned_logits_cost_one_copy(backend, uses_logits):
     def model(x, weight, bias, labels):
@@ -183,9 +185,7 @@ def test_returned_logits_cost_one_copy(backend, uses_logits):
     assert_tiled(loss_of(model), compiled, inputs, most)
 
 
-@pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 def test_a_tangent_that_is_not_finite_spares_the_rows_that_eager_spares(backend):
     """A sum that is divided by a count of zero outside the graph gets such a one."""
     *leaves, labels = make_inputs()
@@ -227,8 +227,7 @@ def test_several_tangents_at_once():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss", [with_a_bias, shifted, tied_and_capped, per_token])
-@pytest.mark.parametrize("limit", [1, "1G"])
+@pytest.mark.parametrize("loss, limit", [(with_a_bias, "1G"), (per_token, 1)])
 def test_a_padded_head_matches_eager(loss, limit, monkeypatch):
     """Only a GPU's heads are padded, and the CPU stands in for one."""
     monkeypatch.setattr(alignment, "_DEVICES", ("cpu",))

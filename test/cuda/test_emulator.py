@@ -34,6 +34,27 @@ def test_attention_gives_the_cpus_values(kernel, is_causal):
     torch.testing.assert_close(actual, expected, rtol=0, atol=3e-3)
 
 
+def count_of_signs(x):
+    signs = x.detach().sign()
+    return torch.histc(signs.int() if x.is_cuda else signs, 3, -1, 1)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, weight: F.rms_norm(x, [3, 3], weight[0, 0]),
+        lambda x, weight: F.conv2d(x, weight, padding=1, groups=4),
+        lambda x, weight: F.logsigmoid(x * weight[0]),
+        lambda x, weight: x * weight[0] * count_of_signs(x),
+    ],
+    ids=["rms_norm", "depthwise", "logsigmoid", "histc"],
+)
+def test_other_kernels_that_only_cuda_has(layer):
+    inputs = torch.randn(2, 4, 3, 3), torch.randn(4, 1, 3, 3)
+    actual = with_gradients(layer, *(each.cuda() for each in inputs))
+    torch.testing.assert_close(actual, with_gradients(layer, *inputs))
+
+
 def test_attentions_backward_reads_what_its_forward_saved():
     q = torch.randn(1, 2, 32, 16).half().cuda().requires_grad_()
     result = F.scaled_dot_product_attention(q, q, q)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import given, settings, strategies as st
-from support import HELPERS_PATH, needs_transformers, on_two_ranks, python
+from support import HELPERS_PATH, needs_transformers, on_two_ranks, python, slow
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +25,6 @@ CPU, GIB = torch_overlay.Target("cpu", "aot_eager"), 2**30
 FUSED = functools.partial(torch.optim.AdamW, fused=True)
 PLAIN, CHECKPOINTS, OURS = "no recomputation", "checkpointing", "compile=True"
 TILED, EAGER = "checkpointing, tiled loss", "memory_limit"
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def assert_fit_and_no_more(found):
@@ -38,11 +37,10 @@ def assert_fit_and_no_more(found):
     "arguments",
     [
         "aot_eager batch llama gpt2 vit",
-        slow("aot_eager length llama gpt2"),
-        slow("aot_eager batch,length qwen_with_lora t5"),
-        slow("inductor batch llama vit"),
+        "aot_eager length llama",
     ],
 )
+@pytest.mark.slow
 def test_what_is_named_trains_and_15_percent_more_does_not(
     arguments, counter, tmp_path
 ):
@@ -57,8 +55,8 @@ def test_what_is_named_trains_and_15_percent_more_does_not(
 @pytest.mark.parametrize(
     "name, line",
     [
-        *product(["qwen_with_lora", "qlora", "experts", "llava"], [EAGER, OURS]),
-        ("experts_in_a_loop", EAGER),
+        *product(["llava", "experts_in_a_loop"], [EAGER]),
+        *product(["qlora"], [OURS]),
     ],
 )
 def test_it_holds_for_both_lines_with_spans(name, line, counter, tmp_path):

@@ -53,19 +53,6 @@ def vit():
     return hf.ViTForImageClassification(config), {"size": "20MiB", "length": None}
 
 
-def qwen_with_lora():
-    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4}
-    config = hf.Qwen3Config(
-        vocab_size=2048,
-        num_hidden_layers=5,
-        num_key_value_heads=2,
-        head_dim=16,
-        **sizes,
-    )
-    add_lora(model := hf.Qwen3ForCausalLM(config), 4)
-    return model, {"size": "24MiB", "length": 64}
-
-
 def qlora():
     """It is estimated with stand-ins for its layers, and trained with the real ones."""
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
@@ -106,20 +93,6 @@ def llava():
     )
     add_lora(model := hf.LlavaForConditionalGeneration(config), 4)
     return model, {"size": "40MiB", "length": 96}
-
-
-def t5():
-    sizes = {
-        "d_model": 64,
-        "d_ff": 256,
-        "d_kv": 16,
-        "num_heads": 4,
-        "dropout_rate": 0.0,
-    }
-    config = hf.T5Config(
-        vocab_size=2048, num_layers=3, decoder_start_token_id=0, **sizes
-    )
-    return hf.T5ForConditionalGeneration(config), {"size": "48MiB", "length": 32}
 
 
 def peaks(make, batch, length, way, limit=None):

@@ -37,10 +37,12 @@ def lowest_peak(model, batch):
     return step.peak
 
 
+@pytest.mark.slow
 def test_bursts_of_recomputation_are_not_fused():
     assert lowest_peak(Branches(), [torch.randn(2048, 64)]) <= 5_000_000
 
 
+@pytest.mark.slow
 def test_dead_buffers_are_not_kept_for_reuse():
     assert lowest_peak(*build("llama", 6)) <= 9_000_000
 

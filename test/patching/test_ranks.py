@@ -16,6 +16,7 @@ def ranks(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("scenario", ["ddp", "fsdp", "collective", "sync"])
+@pytest.mark.slow
 def test_ranks_agree_and_gradients_are_right(ranks, scenario):
     first, second = ranks
     if scenario not in first:

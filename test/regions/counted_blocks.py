@@ -1,18 +1,21 @@
 """Scripts that compile nothing, with every tensor byte counted from their first step.
 
-Each returns its highest peak over the limit.
+Each returns its highest peak over the limit. Many of the limits are the script's own
+peak, which stock meets too, so a case also fails if the overlay took no part in it.
 """
 
 import functools
 import json
+import math
 import sys
 import tempfile
 import time
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 from benchmarks.tensor_bytes import start_afresh, take_peak
-from uses import Block, each_checkpointed, in_turn, Narrow, Stack
+from uses import Block, blocks_of, each_checkpointed, in_turn, Narrow, Stack
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +28,7 @@ from torch_overlay._step.offload.tiers import Tiers
 
 
 ROWS, WIDTH = 2048, 32
+IDLE = "idle"  # instead of a backend: the overlay is not applied
 
 
 def one_batch(model, step):
@@ -43,17 +47,28 @@ def peak_of(make, loss=one_batch, steps=4):
     return take_peak()
 
 
-def under(limit, make, *how):
-    with torch_overlay.applied(memory_limit=limit, compile=BACKEND):
-        return peak_of(make, *how) / limit
+def peak_under(limit, make, *how, is_left_alone=False, **options):
+    line = torch_overlay.applied(memory_limit=limit, compile=BACKEND, **options)
+    with nullcontext() if BACKEND == IDLE else line:
+        peak, status = peak_of(make, *how), torch_overlay.status()
+    if is_left_alone:
+        has_acted = any("left as it is" in each.remark for each in blocks_of(status))
+    else:
+        has_acted = status.graphs or any(each.recomputed for each in blocks_of(status))
+        has_acted = has_acted or (status.work and status.work.offloaded)
+    return peak if has_acted else math.inf
+
+
+def under(limit, make, *how, **options):
+    return peak_under(limit, make, *how, **options) / limit
 
 
 def stack(block=Block, run=in_turn, depth=12):
     return functools.partial(Stack, block, depth, WIDTH, run)
 
 
-def at_its_own_peak(make, *how):
-    return under(peak_of(make, *how), make, *how)
+def at_its_own_peak(make, *how, **options):
+    return under(peak_of(make, *how), make, *how, **options)
 
 
 def each_block():
@@ -112,7 +127,7 @@ def selective():
             x = checkpoint(block, x, use_reentrant=False, context_fn=contexts)
         return x
 
-    return at_its_own_peak(stack(run=run))
+    return at_its_own_peak(stack(run=run), is_left_alone=True)
 
 
 def hooks_inside():
@@ -153,7 +168,7 @@ def offloaded():
         with torch.autograd.graph.saved_tensors_hooks(to_host, torch.tensor):
             return each_checkpointed(blocks, x)
 
-    return at_its_own_peak(stack(run=run))
+    return at_its_own_peak(stack(run=run), is_left_alone=True)
 
 
 def gathered_weights():
@@ -241,8 +256,7 @@ def a_retained_graph():
 def under_the_floor(run, block=Narrow, share=0.55, **options):
     """The limit is a share of the peak with each of 40 blocks checkpointed."""
     limit = int(share * peak_of(stack(Narrow, each_checkpointed, 40)))
-    with torch_overlay.applied(memory_limit=limit, compile=BACKEND, **options):
-        return peak_of(stack(block, run, 40)) / limit
+    return under(limit, stack(block, run, 40), **options)
 
 
 def spans():
@@ -288,10 +302,6 @@ def offloading_what_cannot_be_recomputed():
 def just_over_the_floor(make, shares, *how, time_per_byte=0):
     """Only a part of what a block saved can then be fetched ahead."""
 
-    def peak(limit):
-        with torch_overlay.applied(memory_limit=limit, compile=BACKEND, offload=folder):
-            return peak_of(make, *how)
-
     def slowly(*args, move_all=files._move_all):
         time.sleep(0.001)
         move_all(*args)
@@ -301,8 +311,10 @@ def just_over_the_floor(make, shares, *how, time_per_byte=0):
         mock.patch.object(files, "_move_all", slowly),
         mock.patch.object(Tiers, "time_per_byte", lambda *_: time_per_byte),
     ):
-        floor = peak(2**16)
-        return max(peak(limit := int(each * floor)) / limit for each in shares)
+        floor = peak_under(2**16, make, *how, offload=folder)
+        if floor * max(shares) >= peak_of(make, *how):
+            return math.inf
+        return max(under(int(s * floor), make, *how, offload=folder) for s in shares)
 
 
 def fetching_beside_wide_code_between():
@@ -346,8 +358,7 @@ def offloading_at_any_depth():
 
         weights = sum(each.nbytes for each in make().parameters())
         folder = tempfile.gettempdir()
-        with torch_overlay.applied(memory_limit=2**16, compile=BACKEND, offload=folder):
-            return peak_of(make, steps=2) - weights
+        return peak_under(2**16, make, one_batch, 2, offload=folder) - weights
 
     return lowest(320) / lowest(32) / 1.1
 
@@ -371,7 +382,7 @@ EAGER_CASES = [
 
 
 def cases_for(backend):
-    return CASES + EAGER_CASES if backend == "off" else CASES
+    return CASES + EAGER_CASES if backend in ("off", IDLE) else CASES
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What scripts do with their blocks, early or after the blocks have been compiled."""
 
 import ctypes
+import itertools
 import os
 import random
 import threading
@@ -355,8 +356,15 @@ def test_a_script_gives_stocks_results(script, line, compiled_calls):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("limit", ["auto", NO_ROOM])
-@pytest.mark.parametrize("script", [*LATE, region_without_autocast, batch_norm])
+@pytest.mark.parametrize(
+    "script, limit",
+    [
+        *zip(
+            [*LATE, region_without_autocast, batch_norm],
+            itertools.cycle(["auto", NO_ROOM]),
+        )
+    ],
+)
 def test_so_it_does_under_inductor(script, limit):
     options = {"compile": True, "memory_limit": limit}
     assert_as_on_stock(script, options, rtol=1e-3, atol=1e-4)
@@ -624,6 +632,7 @@ def test_what_the_script_compiles_inside_a_block_is_compiled():
     assert "the script compiles a part of it" in str(torch_overlay.status())
 
 
+@pytest.mark.slow
 def test_compiled_autograd_gets_what_was_dropped():
     def script():
         model = Stack(depth=2)

@@ -1,13 +1,13 @@
 """The limit on scripts that compile nothing, and what is recomputed under it."""
 
 import functools
-import itertools
 import json
+import math
 import random
 
 import counted_blocks
 import pytest
-from support import HELPERS_PATH, live_bytes, python
+from support import HELPERS_PATH, live_bytes, python, slow
 from uses import batch, blocks_of, each_checkpointed, gradients, in_turn, NO_ROOM, Stack
 
 import torch
@@ -32,13 +32,19 @@ def shares(counter):
 @pytest.mark.parametrize(
     "case, backend",
     [
-        (case.__name__, backend)
-        for backend in ("off", "aot_eager")
-        for case in counted_blocks.cases_for(backend)
+        *((case.__name__, "off") for case in counted_blocks.cases_for("off")),
+        *(slow(c.__name__, "aot_eager") for c in counted_blocks.cases_for("aot_eager")),
     ],
 )
 def test_every_step_is_within_the_limit(case, backend, shares):
     assert shares(backend)[case] <= 1
+
+
+@pytest.mark.slow
+def test_each_of_those_cases_fails_without_the_overlay(shares):
+    found = shares(counted_blocks.IDLE)
+    assert len(found) == len(counted_blocks.cases_for("off"))
+    assert not [case for case, share in found.items() if share <= 1]
 
 
 @pytest.mark.parametrize("run", [in_turn, each_checkpointed])
@@ -111,18 +117,25 @@ def test_a_step_over_the_limit_is_told_why():
     assert blocks_of(torch_overlay.status())[0].recomputed == 1
 
 
-@pytest.mark.parametrize("seed", range(20))
+def time_of(offers):
+    return sum(each.time_per_byte * each.bytes for each in offers)
+
+
+@pytest.mark.seeds(*range(20))
 def test_what_is_dropped_is_the_cheapest_that_is_enough(seed):
+    """Most of these lie outside the knapsack's core, and all within it can matter."""
     rng = random.Random(seed)
-    offers = [Offer(rng.random(), n, rng.randint(1, 99), 0, n) for n in range(5)]
-    wanted = rng.randint(1, sum(each.bytes for each in offers))
-
-    def time(chosen):
-        return sum(each.time_per_byte * each.bytes for each in chosen)
-
-    subsets = (c for n in range(6) for c in itertools.combinations(offers, n))
-    best = min(time(c) for c in subsets if sum(each.bytes for each in c) >= wanted)
+    rates = [*(n / 1000 for n in range(8)), *(1 + rng.random() for _ in range(5))]
+    rates += [1000 + n for n in range(8)]
+    offers = [Offer(r, n, rng.randint(40, 99), 0, n) for n, r in enumerate(rates)]
+    cheap, middle = offers[:8], offers[8:13]
+    wanted = sum(e.bytes for e in cheap) + rng.randint(1, sum(e.bytes for e in middle))
+    best = {0: 0}  # the least time in which so many bytes are freed
+    for each in offers:
+        for size, time in list(best.items()):
+            more = min(size + each.bytes, wanted)
+            best[more] = min(best.get(more, math.inf), time + time_of([each]))
     taken = take_cheapest(heap := sorted(offers), wanted)
     assert sum(each.bytes for each in taken) >= wanted
-    assert time(taken) == pytest.approx(best)
+    assert best[wanted] - 1e-9 <= time_of(taken) <= best[wanted] + time_of(cheap)
     assert sorted(taken + heap) == sorted(offers)

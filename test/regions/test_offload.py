@@ -230,7 +230,7 @@ def test_the_file_is_private_and_goes_with_a_kill(tmp_path):
         "loss = uses.Stack()(uses.batch()).sum()\n"
         "print(flush=True); sys.stdin.read()"
     )
-    variables = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/test/regions"}
+    variables = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/test"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(
         [sys.executable, "-c", script], env=variables, **pipes

@@ -215,30 +215,30 @@ def copies(monkeypatch):
     return fetched
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.seeds(*range(40))
 def test_all_is_replayed(seed):
     status = check(seed, PLAIN + UNUSUAL, {"memory_limit": NO_ROOM})
     assert blocks_of(status)[0].recomputed
 
 
-@pytest.mark.parametrize("seed", range(40, 80))
+@pytest.mark.seeds(*range(40, 80))
 def test_some_is_replayed(seed, drops_at_random):
     status = check(seed, PLAIN + UNUSUAL, {"memory_limit": "1GiB"})
     assert blocks_of(status)[0].recomputed
 
 
-@pytest.mark.parametrize("seed", range(80, 90))
+@pytest.mark.seeds(*range(80, 90))
 def test_all_is_kept(seed):
     status = check(seed, PLAIN + UNUSUAL, {"memory_limit": "1GiB"})
     assert not blocks_of(status)[0].recomputed
 
 
-@pytest.mark.parametrize("seed", range(90, 96))
+@pytest.mark.seeds(*range(90, 96))
 def test_compiled_calls_are_run_again(seed, drops_at_random):
     assert check(seed, PLAIN, {"compile": "aot_eager"}).graphs
 
 
-@pytest.mark.parametrize("seed", range(96, 104))
+@pytest.mark.seeds(*range(96, 104))
 def test_whatever_may_be_compiled(seed):
     limit = NO_ROOM if seed % 2 else "auto"
     options = {"compile": "aot_eager", "memory_limit": limit}
@@ -253,13 +253,13 @@ def test_spans_under_the_floor(between, drops_at_random, reruns):
     assert reruns or between in (4, 7)  # these write to a block's result
 
 
-@pytest.mark.parametrize("seed", range(152, 176))
+@pytest.mark.seeds(*range(152, 176))
 def test_offloading_under_the_floor(seed, drops_at_random, slow_copies, place, copies):
     check(seed, PLAIN + UNUSUAL, {"memory_limit": "1GiB", "offload": place}, depth=6)
     assert copies
 
 
-@pytest.mark.parametrize("seed", range(184, 188))
+@pytest.mark.seeds(*range(184, 188))
 @pytest.mark.parametrize("offloads", [False, True])
 def test_compiled_calls_under_the_floor(seed, offloads, drops_at_random, place):
     options = {"compile": "aot_eager", "offload": offloads and place}

@@ -126,7 +126,7 @@ def script(seed, types):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.seeds(*range(150))
 def test_nothing_can_tell_deferred_logits(seed):
     types = set()
     try:

@@ -1,24 +1,31 @@
 """What a training script is measured with, from the hooks of its optimizer.
 
 A script takes a folder, and may be told to turn its checkpointing on or off. At its end
-it writes each step's peak, as the preloaded counter saw it, the FLOPs of its last steps
-and some of its weights, before and after.
+it writes each step's peak, as CUDA's allocator or the preloaded counter saw it, the
+FLOPs of its last steps and some of its weights, before and after.
 """
 
 import argparse
-import ctypes
+import dataclasses
 import json
 import math
 import os
 import sys
 from pathlib import Path
 
+from benchmarks.tensor_bytes import take_peak
+
+import torch
 from torch._dynamo.utils import counters
 from torch.optim import optimizer as optimizers
 from torch.profiler import profile, ProfilerActivity
 
 
 PROFILED_STEPS = 2
+# Scripts train in bf16 on a GPU, if there is one.
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+PRECISION = {"use_cpu": not ON_GPU, "bf16": ON_GPU}
 
 
 def parser():
@@ -32,8 +39,6 @@ class Recorder:
     def __init__(self, out, steps):
         self._out, self._steps = out, steps
         self._found = {"peaks": [], "compiles": []}
-        self._take_peak = ctypes.CDLL(None).take_peak_tensor_bytes
-        self._take_peak.restype = ctypes.c_long
         self._profiler = profile(activities=[ProfilerActivity.CPU], record_shapes=True)
         optimizers.register_optimizer_step_pre_hook(self._before_update)
         optimizers.register_optimizer_step_post_hook(self._after_update)
@@ -42,7 +47,7 @@ class Recorder:
         """The last peak is of whatever followed the last step."""
         peaks = self._found["peaks"]
         assert len(peaks) == self._steps
-        peaks.append(self._take_peak())
+        peaks.append(take_peak(DEVICE))
         # The profiler would count the ops that a compile traces.
         compiles = self._found["compiles"]
         assert compiles[-1] == compiles[-1 - PROFILED_STEPS], f"not settled: {compiles}"
@@ -53,6 +58,8 @@ class Recorder:
             self._found["status"] = str(status)
             self._found["models"] = len(status.models)
             self._found["graphs"] = len(status.graphs)
+            self._found["work"] = status.work and dataclasses.asdict(status.work)
+            self._found["reported"] = status.step and status.step.peak
         name = f"{os.environ.get('RANK', 0)}.json"
         (self._out / name).write_text(json.dumps(self._found))
 
@@ -62,7 +69,7 @@ class Recorder:
 
     def _after_update(self, optimizer, args, kwargs):
         peaks = self._found["peaks"]
-        peaks.append(self._take_peak())
+        peaks.append(take_peak(DEVICE))
         self._found["compiles"].append(counters["aot_autograd"]["total"])
         if len(peaks) == self._steps - PROFILED_STEPS:
             self._profiler.start()
@@ -88,7 +95,11 @@ def _flops(event):
         return 2 * math.prod(shapes[0]) * shapes[1][-1]
     if op in ("addmm", "addmm_", "baddbmm", "baddbmm_"):
         return 2 * math.prod(shapes[1]) * shapes[2][-1]
-    if op == "_scaled_dot_product_flash_attention_for_cpu":
+    if (
+        op.startswith("_scaled_dot_product_")
+        and "backward" not in op
+        and "math" not in op
+    ):
         return 4 * math.prod(shapes[0]) * shapes[1][-2]
     if op == "convolution":
         image, weight = shapes[:2]

@@ -22,7 +22,7 @@ def model(words, width=32):
     return transformers.LlamaForCausalLM(config)
 
 
-def variant(name, words, width, folder):
+def variant(name, words, width, folder, device):
     dense = model(words, width)
     if name == "experts":
         sizes = {
@@ -47,7 +47,10 @@ def variant(name, words, width, folder):
             bnb_4bit_compute_dtype="bfloat16",
         )
         return transformers.AutoModelForCausalLM.from_pretrained(
-            folder / "dense", quantization_config=in_4_bits, device_map="cpu"
+            folder / "dense",
+            quantization_config=in_4_bits,
+            device_map=device,
+            use_kernels=False,  # they would come from the hub
         )
     return dense
 
@@ -61,10 +64,10 @@ def tokenizer(words):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
-def texts(words, count):
+def texts(words, count, shortest=8):
     """Their lengths differ, so each batch is padded to another."""
     draws = random.Random(0)
-    lengths = [LONGEST, *(draws.randint(8, LONGEST) for _ in range(count - 1))]
+    lengths = [LONGEST, *(draws.randint(shortest, LONGEST) for _ in range(count - 1))]
     return [
         " ".join(f"w{draws.randrange(3, words)}" for _ in range(length))
         for length in lengths

@@ -59,13 +59,16 @@ arguments = parser.parse_args()
 record = recorder.Recorder(arguments.out, STEPS)
 
 torch.manual_seed(0)
+torch.set_default_device(recorder.DEVICE)
 model, predict, shape = MODELS[arguments.model]()
 if arguments.checkpointing:
     model.enable_gradient_checkpointing()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 for _ in range(STEPS):
     noise = torch.randn(shape)
-    F.mse_loss(predict(torch.randn(shape) + noise), noise).backward()
+    with torch.autocast(recorder.DEVICE, torch.bfloat16, recorder.ON_GPU):
+        loss = F.mse_loss(predict(torch.randn(shape) + noise), noise)
+    loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()

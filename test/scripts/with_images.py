@@ -34,9 +34,9 @@ data = [
 settings = transformers.TrainingArguments(
     arguments.out,
     max_steps=STEPS,
-    use_cpu=True,
     gradient_checkpointing=arguments.checkpointing is not False,
     remove_unused_columns=False,
+    **recorder.PRECISION,
 )
 transformers.Trainer(model, settings, train_dataset=data).train()
 record.save()

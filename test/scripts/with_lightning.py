@@ -52,7 +52,10 @@ lightning.seed_everything(0)
 data = torch.randint(WORDS, ((STEPS + 1) * BATCH, TOKENS))
 saved = next(arguments.out.rglob("*.ckpt"), None)
 trainer = lightning.Trainer(
-    accelerator="cpu", max_epochs=2 if saved else 1, default_root_dir=arguments.out
+    accelerator=recorder.DEVICE,
+    precision="bf16-mixed" if recorder.ON_GPU else 32,
+    max_epochs=2 if saved else 1,
+    default_root_dir=arguments.out,
 )
 trainer.fit(
     LanguageModel(arguments.checkpointing),

@@ -7,17 +7,17 @@ import tiny_llama
 import trl
 
 
-STEPS, WORDS, WIDTH = 8, 256, 64
+STEPS, WORDS, WIDTH = 6, 256, 64
 
 parser = recorder.parser()
 parser.add_argument("--trainer", choices=["dpo", "grpo"], required=True)
 arguments = parser.parse_args()
 record = recorder.Recorder(arguments.out, STEPS)
 
-settings = {"max_steps": STEPS, "use_cpu": True, "bf16": False, "learning_rate": 1e-4}
+settings = {"max_steps": STEPS, "learning_rate": 1e-4, **recorder.PRECISION}
 if arguments.checkpointing is False:
     settings["gradient_checkpointing"] = False
-texts = tiny_llama.texts(WORDS, 3 * STEPS * tiny_llama.BATCH)
+texts = tiny_llama.texts(WORDS, 3 * STEPS * tiny_llama.BATCH, shortest=120)
 given = {
     "processing_class": tiny_llama.tokenizer(WORDS),
     "peft_config": peft.LoraConfig(task_type="CAUSAL_LM"),
@@ -32,7 +32,7 @@ if arguments.trainer == "dpo":
     }
     trainer = trl.DPOTrainer(
         model,
-        args=trl.DPOConfig(arguments.out, **settings),
+        args=trl.DPOConfig(arguments.out, per_device_train_batch_size=1, **settings),
         train_dataset=datasets.Dataset.from_dict(columns),
         **given,
     )

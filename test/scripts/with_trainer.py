@@ -5,26 +5,24 @@ import tiny_llama
 import transformers
 
 
-STEPS = 10
+STEPS, WORDS = 10, 256
 
-parser = recorder.parser()
-parser.add_argument("--words", type=int, default=256)
-arguments = parser.parse_args()
+arguments = recorder.parser().parse_args()
 record = recorder.Recorder(arguments.out, STEPS)
 
-tokenizer = tiny_llama.tokenizer(arguments.words)
+tokenizer = tiny_llama.tokenizer(WORDS)
 split = STEPS * tiny_llama.BATCH
-data = [tokenizer(text) for text in tiny_llama.texts(arguments.words, split + 12)]
+data = [tokenizer(text) for text in tiny_llama.texts(WORDS, split + 12)]
 settings = transformers.TrainingArguments(
     arguments.out,
     num_train_epochs=1,
     eval_strategy="steps",
     eval_steps=5,
-    use_cpu=True,
     gradient_checkpointing=bool(arguments.checkpointing),
+    **recorder.PRECISION,
 )
 transformers.Trainer(
-    tiny_llama.model(arguments.words),
+    tiny_llama.model(WORDS),
     settings,
     transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
     train_dataset=data[:split],

@@ -7,7 +7,7 @@ import tiny_llama
 import trl
 
 
-STEPS, WORDS = 10, 256
+STEPS, BATCH, WORDS = 8, 2, 256
 WIDTH = 128  # its loss takes 64 KiB a token at any size, and the layers must count too
 
 parser = recorder.parser()
@@ -16,10 +16,17 @@ arguments = parser.parse_args()
 record = recorder.Recorder(arguments.out, STEPS)
 
 asked = {"gradient_checkpointing": False} if arguments.checkpointing is False else {}
-settings = trl.SFTConfig(arguments.out, num_train_epochs=1, use_cpu=True, **asked)
-texts = tiny_llama.texts(WORDS, STEPS * tiny_llama.BATCH)
+settings = trl.SFTConfig(
+    arguments.out,
+    num_train_epochs=1,
+    per_device_train_batch_size=BATCH,
+    use_cpu=not recorder.ON_GPU,
+    **asked,
+)
+# Its loss would set the peak, and vary with the padding, in batches as small as these.
+texts = tiny_llama.texts(WORDS, STEPS * BATCH, shortest=112)
 trl.SFTTrainer(
-    tiny_llama.variant(arguments.model, WORDS, WIDTH, arguments.out),
+    tiny_llama.variant(arguments.model, WORDS, WIDTH, arguments.out, recorder.DEVICE),
     settings,
     train_dataset=datasets.Dataset.from_dict({"text": texts}),
     processing_class=tiny_llama.tokenizer(WORDS),

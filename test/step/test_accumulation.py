@@ -226,6 +226,7 @@ def test_a_backward_that_is_compiled_after_revert(taken):
     assert taken
 
 
+@pytest.mark.slow
 def test_compiled_autograd():
     def script(model, run):
         loss = run(batch())

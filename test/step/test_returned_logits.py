@@ -1,7 +1,7 @@
 """Logits that are returned beside the loss, and what their gradient costs."""
 
 import pytest
-from support import last_plan, live_bytes
+from support import INDUCTOR, last_plan, live_bytes
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from torch_overlay._cli.probe import observe
 from torch_overlay._patching import partitioner, peak_choice
 
 
-BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+BACKENDS = ["aot_eager", INDUCTOR]
 CLASSES, ROWS = 1024, 512
 LOGITS_BYTES = 4 * CLASSES * ROWS
 

@@ -282,6 +282,7 @@ print(json.dumps([[g.from_cache for g in status.graphs], status.step.peak]))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="its cache is off by default")
+@pytest.mark.slow
 def test_a_second_run_finds_every_plan_in_the_cache(tmp_path):
     runs = [
         python("-c", SECOND_RUN, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))

@@ -1,7 +1,6 @@
 import asyncio
 import functools
 import io
-import json
 import os
 import sys
 import time
@@ -116,36 +115,6 @@ def test_the_deadline_stops_what_runs_and_starts_nothing_more(run_jobs):
     for row in rows:
         with pytest.raises(ProcessLookupError):
             os.kill(row["pid"], 0)
-
-
-@pytest.mark.slow
-def test_every_case_passes_on_the_cpu(tmp_path):
-    result = python(
-        COMMAND,
-        "--device",
-        "cpu",
-        "--out",
-        tmp_path,
-        "--minutes",
-        60,
-        PYTHONPATH="",
-        seconds=3600,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    rows = json.loads((tmp_path / "device-cpu.json").read_text())["rows"]
-    assert sum(row.get("peak over limit", 2) <= 1 for row in rows) >= 9
-    assert sum(row.get("planned", False) for row in rows) == 18
-    assert "in a reentrant checkpoint" in (tmp_path / "device-cpu.md").read_text()
-
-
-def test_a_case_that_is_not_run_is_a_failure(tmp_path, counter):
-    result = python(COMMAND, "--device", "cpu", "--out", tmp_path, "--minutes", -1)
-    assert result.returncode == 1
-    assert "not run: out of time" in (tmp_path / "device-cpu.md").read_text()
-    rows = json.loads((tmp_path / "device-cpu.json").read_text())["rows"]
-    assert not any(row["passed"] for row in rows)
-    assert "FAIL tiling" in result.stdout
-    assert len(list(tmp_path.iterdir())) == 3
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

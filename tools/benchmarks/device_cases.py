@@ -21,6 +21,7 @@ from benchmarks.full_size import GIB
 
 
 _CAP = 14 * GIB
+_FOR_THE_TRAINER = ["transformers", "accelerate", "peft"]
 
 
 class Case(NamedTuple):
@@ -28,11 +29,10 @@ class Case(NamedTuple):
     needs: list[str]  # modules
 
 
-def _trainer(bench: Bench) -> Awaitable[Any]:
-    run = functools.partial(device_trainer.gradients, machine=bench.machine)
-    return asyncio.gather(
-        bench.check("Trainer with PEFT, eager", 6, functools.partial(run, False)),
-        bench.check("Trainer with PEFT, compiled", 6, functools.partial(run, True)),
+def _trainer(compiles: bool, bench: Bench) -> Awaitable[Any]:
+    run = functools.partial(device_trainer.gradients, compiles, bench.machine)
+    return bench.check(
+        f"Trainer with PEFT, {'compiled' if compiles else 'eager'}", 6, run
     )
 
 
@@ -82,8 +82,9 @@ def _graphs(check: device_checks.Check, bench: Bench) -> Awaitable[Any]:
 
 _RACES = {name: Case(race, race.needs) for name, race in races.RACES.items()}
 _USUAL = {
-    "trainer": Case(_trainer, ["transformers", "accelerate", "peft"]),
+    "trainer": Case(functools.partial(_trainer, False), _FOR_THE_TRAINER),
     "copies": Case(_copies, []),
+    "trainer_compiled": Case(functools.partial(_trainer, True), _FOR_THE_TRAINER),
     **{name: _RACES[name] for name in races.USUAL},
     "as_on_stock": Case(functools.partial(_as_on_stock, ["replays", "spans"]), []),
 }

@@ -55,7 +55,7 @@ def gradients(compiles: bool, machine: Machine) -> Iterator[Row]:
 
     def row(way: str, ours: _Outcome, has_worked: Any) -> Row:
         shares = {k: v / stock[k] for k, v in _errors(ours.gradients, exact).items()}
-        has_worked = has_worked and bool(ours.status.graphs) == compiles
+        has_worked = bool(has_worked) and bool(ours.status.graphs) == compiles
         return {
             "case": f"Trainer with PEFT, {'compiled' if compiles else 'eager'}, {way}",
             "passed": has_worked and all(v <= _MOST_ERROR for v in shares.values()),
@@ -66,7 +66,7 @@ def gradients(compiles: bool, machine: Machine) -> Iterator[Row]:
     yield row("replays", replayed, replayed.status.work.recomputed)
     offloaded = under(_NO_ROOM, True)
     yield row("offloading", offloaded, offloaded.status.work.offloaded)
-    spanned = under((replayed.peak + offloaded.peak) // 2, False)
+    spanned = under(offloaded.peak + offloaded.status.work.offloaded // 2, False)
     yield row("spans", spanned, spanned.status.work.reruns)
 
 

@@ -156,8 +156,14 @@ def _gradient_penalty(build: Build) -> Iterator[list[Tensor]]:
         yield _results(model, slope.square().sum())
 
 
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    """Each new one would add cuBLAS's workspaces to the peak."""
+    return torch.cuda.Stream()
+
+
 def _on_a_side_stream(build: Build) -> Iterator[list[Tensor]]:
-    model, side = Stack(Block, build), torch.cuda.Stream()
+    model, side = Stack(Block, build), _side_stream()
     while True:
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from benchmarks.device_bench import Bench, peak_of
 from benchmarks.full_size import Model, Way
@@ -19,7 +19,8 @@ LIGERS_LOSS = CHECKPOINTED._replace(liger="Liger's loss")
 OURS, OURS_COMPILED = Way(limit="auto"), Way(compiled=True, limit="auto")
 
 
-class Race(NamedTuple):
+@dataclass(frozen=True)
+class Race:
     model: Model
     gib: float  # the most that a peer or ours takes of a GPU
     peers: tuple[Way, ...] = (LIGER,)

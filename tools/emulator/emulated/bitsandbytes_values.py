@@ -26,7 +26,7 @@ def install() -> None:
             _library.impl(name, functools.partial(_into_out, op.default), "CPU")
         give_values(name for name in own if name != _COMPOSED)
     # The only kernel that is no op fills paged state, which is a CPU tensor to PyTorch.
-    bitsandbytes.functional.fill = _fill
+    bitsandbytes.functional.fill = _fill  # type: ignore[assignment]
 
 
 def _into_out(op: Any, *args: Any) -> None:
