@@ -95,7 +95,9 @@ def test_no_module_but_one_keeps_state(path):
     for name in names - {"__all__", "log"}:
         value = getattr(module, name)
         is_type = name.lstrip("_")[0].isupper() and not name.isupper()
-        is_constant = name.isupper() and value not in ({}, [], set())
+        is_constant = name.isupper() and not (
+            type(value) in (dict, list, set) and not value
+        )
         assert not isinstance(value, ContextVar)
         assert is_type or is_constant or path.name == "_state.py", name
 

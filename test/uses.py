@@ -1,7 +1,10 @@
 """Small models, and comparing what a script gives on stock PyTorch and under a line."""
 
+import ctypes
 import random
 import warnings
+
+import numpy as np
 
 import torch
 import torch.nn.functional as F
@@ -96,6 +99,21 @@ def assert_as_on_stock(script, options, stock_script=None, **tolerances):
         tolerances = {"rtol": 10 * error, "atol": error}
     torch.testing.assert_close(actual, expected, **tolerances)
     return status
+
+
+def array_at(address, tensor):
+    """The emulated GPU's memory is the host's too."""
+    values = (ctypes.c_float * tensor.numel()).from_address(address)
+    return np.ctypeslib.as_array(values).reshape(tensor.shape)
+
+
+def unseen_array(tensor):
+    """Reach its memory as a C++ extension does."""
+    return array_at(torch._C.TensorBase.data_ptr(tensor), tensor)
+
+
+def negate_unseen(tensor):
+    unseen_array(tensor)[...] *= -1
 
 
 def blocks_of(status):

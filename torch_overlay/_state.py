@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
-from weakref import ReferenceType, WeakSet
+from weakref import ReferenceType, WeakSet, WeakValueDictionary
 
 from ._options import Options
 from ._report.status import GraphRecord, Status
@@ -99,8 +99,14 @@ class State:
         self.block: ContextVar[Any] = ContextVar("block", default=None)
         self.run: ContextVar[Any] = ContextVar("run", default=None)
         self.gaps: ContextVar[Any] = ContextVar("gaps", default=None)
-        # Storages that the script may have written to unseen, as through ``.data``.
-        self.exposed: WeakSet[Any] = WeakSet()
+        # Storages that may have been written to, outside the tape that made them.
+        self.changed: WeakSet[Any] = WeakSet()
+        # Those whose address is known outside PyTorch, and those that were resized.
+        self.handed_out: WeakSet[Any] = WeakSet()
+        self.refilled: WeakSet[Any] = WeakSet()
+        # What the script has got from ``data`` and still holds, by its id.
+        self.aliases: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.write_kernels: Any = None  # the libraries that report writes
         self.skips_a_checkpoint = ContextVar("skips_a_checkpoint", default=False)
         self.saved_hooks: ContextVar[Any] = ContextVar("saved_hooks", default=())
         self.ticks = itertools.count()  # order the ops on deferred logits

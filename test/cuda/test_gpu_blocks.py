@@ -10,6 +10,7 @@ from uses import (
     blocks_of,
     gradients,
     Narrow,
+    negate_unseen,
     NO_ROOM,
     Stack,
     WIDTH,
@@ -39,7 +40,7 @@ def test_sums_by_atomics_are_not_replayed(emulated):
 def test_checksums_are_compared_once_the_last_block_has_its_tensors():
     torch_overlay.apply(memory_limit=NO_ROOM)
     loss = (model := Stack())(batch()).square().mean()
-    model.blocks[-1].up.weight.data.neg_()
+    negate_unseen(model.blocks[-1].up.weight)
     with pytest.raises(RuntimeError, match="up.weight of Block changed between"):
         loss.backward()
     assert model.blocks[1].up.weight.grad is not None

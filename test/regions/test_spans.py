@@ -12,6 +12,7 @@ from uses import (
     gradients,
     in_turn,
     Narrow,
+    negate_unseen,
     NO_ROOM,
     Stack,
 )
@@ -163,11 +164,10 @@ def test_a_limit_that_is_out_of_reach_runs_no_block_again(reruns):
 
 
 @pytest.mark.parametrize("run", [in_turn, each_checkpointed])
-def test_a_weight_that_changed_is_an_error_and_no_wrong_gradient(run, reruns):
+def test_a_weight_that_changed_unseen_is_an_error_and_no_wrong_gradient(run, reruns):
     model, x = under_the_floor(run)
-    alias = model.blocks[0].down.weight.data  # taken early, so its write is unseen
     loss = model(x).sum()
-    alias.add_(1)
+    negate_unseen(model.blocks[0].down.weight)
     with pytest.raises(RuntimeError, match="changed between the forward and the back"):
         loss.backward()
     assert reruns

@@ -140,6 +140,17 @@ def _library_of(node: fx.Node) -> str:
     return str(node.target).partition(".")[0] if is_op else ""
 
 
+def _is_complex(node: fx.Node) -> bool:
+    example = node.meta.get("example_value")
+    return isinstance(example, Tensor) and example.is_complex()
+
+
+def _is_written_unseen(node: fx.Node) -> bool:
+    """A write through ``data`` moves no version of the input, or replaces it."""
+    example: Any = node.meta.get("example_value")
+    return "set_" in node.name or bool(example._version)
+
+
 def _why_unlike_eager_at(node: fx.Node) -> str:
     """An eager call shows some of these too, if there was room for one."""
     target, example = node.target, node.meta.get("example_value")
@@ -160,6 +171,12 @@ def _why_unlike_eager_at(node: fx.Node) -> str:
         return f"it calls {name}, whose backward is traced once"
     if name in ("batch_norm", "instance_norm"):
         return WRITES
+    if name in ("_get_data_attr", "set_") and _is_written_unseen(node):
+        return WRITES
+    if name != "numpy_T" and "numpy_" in name + type(target).__name__:
+        return "it uses NumPy, which Dynamo would replace by its own"
+    if name.startswith("linalg_") and any(map(_is_complex, node.all_input_nodes)):
+        return f"a trace of {name} loses the conjugates within it"
     if "c10d" in str(target) or "distributed" in (
         getattr(target, "__module__", "") or ""
     ):

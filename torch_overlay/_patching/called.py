@@ -10,7 +10,7 @@ import re
 
 # Each line starts with a module. Indented lines go on with the one above.
 _BY_MODULE = """
-torch: Tensor._make_wrapper_subclass _efficientzerotensor
+torch: Tensor._make_wrapper_subclass _efficientzerotensor _lazy_clone
 torch._C: DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.AutocastCPU
     DispatchKey.CompositeImplicitAutograd DispatchKeySet
     _DisableAutocast _ExcludeDispatchKeyGuard _are_functorch_transforms_active
@@ -28,7 +28,11 @@ torch._C: DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.Autocast
     _get_dispatch_stack_at _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
     _is_any_autocast_enabled _nn.linear _is_fwd_grad_enabled _set_grad_enabled
     _RestorePythonTLSSnapshot _autograd.SavedTensor _has_storage _storage_Use_Count
-    _is_cow_tensor _dispatch_get_all_op_names _DisableFuncTorch
+    _is_cow_tensor _dispatch_get_all_op_names
+    _ForceDispatchKeyGuard _FunctionBase _InferenceMode _PreserveDispatchKeyGuard
+    _dispatch_key_parse _dispatch_tls_local_exclude_set
+    _dispatch_tls_local_include_set _dispatch_tls_set_dispatch_key_included
+    _functorch.is_functorch_wrapped_tensor _get_schema _set_deterministic_algorithms
 torch._dynamo: lookup_backend
 torch._dynamo.compiled_autograd: in_compiled_autograd_region
 torch._dynamo.config: cache_size_limit error_on_recompile patch suppress_errors
@@ -97,16 +101,22 @@ ATTRIBUTES = {
     "_fsdp_wrapped_module _orig_mod _parameters _wrapped_call_impl",
     "ops": "_destroy _dispatch_cache _op _overloadname _overloadpacket _schema",
     "names of ops": "_cudnn_rnn _embedding_bag _enter_autocast _generator "
-    "_index_put_impl _neg_view _unsafe_view",
+    "_efficientzerotensor _get_data_attr _index_put_impl _neg_view _unsafe_view",
     "threads and frames": "_getframe _target",
     "transformers": "_gradient_checkpointing_func",
-    "autograd and fx nodes": "_erased _forward_cls _raw_saved_tensors _sequence_nr",
+    "autograd and fx nodes": "_erased _forward_cls _raw_saved_ _raw_saved_tensors "
+    "_sequence_nr",
     "Dynamo": "_dynamo_source _dynamo_static_input_type _get_memo _torchdynamo_disable "
     "_torchdynamo_orig_callable",
     "the partitioner and Inductor": "_required_fw_nodes _sync_decision_cross_ranks "
     "_update_scheduler",
     "torch._C": "_accelerator_getAllocatorSettings _accelerator_setAllocatorSettings "
     "_cuda_getAllocatorBackend _storage_Use_Count _top_saved_tensors_default_hooks",
+    "global settings": "_get_ _get_cudnn_allow_tf32 _get_cudnn_benchmark "
+    "_get_cudnn_deterministic _get_cudnn_enabled _get_deterministic_algorithms "
+    "_get_mkldnn_enabled _reduced_precision_reduction _set_ _set_cudnn_allow_tf32 "
+    "_set_cudnn_benchmark _set_cudnn_deterministic _set_cudnn_enabled "
+    "_set_mkldnn_enabled _get_fp32_precision_getter _set_fp32_precision_setter",
     "torch.cpu": "_is_{feature}_supported",
 }
 

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._options import Options
 from .._regions.blocks.block import Block
 from .._regions.blocks.gaps import close_the_gap, open_a_gap
+from .._regions.blocks.unwinding import unwind
 from .._regions.finding import blocks_in
 from .._regions.head.list_writes import stop_watching_list_writes
 from .._regions.head.snapshots import end_sharing
@@ -23,11 +24,12 @@ from .._state import Observer, state
 from .._step.blocks.scheduler import Scheduler
 from .._step.callbacks import untraced
 from .._step.training import Training
+from .._ways.changes import before_a_write
 from .._ways.hook_stack import is_run_again
 from .._ways.linear_layers import operands_of
 from .._ways.tape import tape_on_top
+from .._ways.write_watch import register_kernels, stop_watching
 from .plans import current_training
-from .tensor_data import note_exposure
 
 
 _NOBODY = Observer()
@@ -39,6 +41,7 @@ def begin(options: Options | None) -> None:
         state.update_hook.remove()
         state.regions.training.is_on = False
         end_sharing()
+        stop_watching()
         stop_watching_list_writes()
     state.regions = state.update_hook = None
     if options and options.memory_limit and (training := current_training()):
@@ -46,6 +49,7 @@ def begin(options: Options | None) -> None:
         for each in _NEVER_COMPILED:
             skip_code(each.__code__)
         skip_code(torch.Tensor.numpy.__code__)  # type: ignore[attr-defined]
+        register_kernels(before_a_write)
         training.is_on = True
         state.regions = Regions(options.compile, training)
         state.update_hook = register_optimizer_step_pre_hook(_before_an_update)
@@ -62,9 +66,21 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if tape is not None and (operands := operands_of(module, args, kwargs)):
             return tape.linear(*operands)
         return module._call_impl(*args, **kwargs)
-    if not is_plain and run is None:
+    if run is not None or is_plain:
+        return _call(regions, run, module, args, kwargs)
+    gaps = state.gaps.get()
+    try:
         close_the_gap()
-    if _is_under_dynamo() or _is_transformed():
+        return _call(regions, run, module, args, kwargs)
+    except (KeyboardInterrupt, SystemExit) as error:
+        if not is_under_dynamo():
+            _restore_the_forward(module)
+            unwind(gaps, error)
+        raise
+
+
+def _call(regions: Regions, run: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if is_under_dynamo() or _is_transformed():
         return module._call_impl(*args, **kwargs)
     forward = regions.forward_for(module)
     if run is not None and run.is_whole_model:
@@ -106,16 +122,6 @@ def reentrant_checkpoint(
     return state.regions.checkpoints.reentrant(stock, function, preserves_draws, args)
 
 
-def note_raw_access(
-    stock: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if not torch.compiler.is_compiling():
-        if (tape := tape_on_top()) is not None:
-            tape.note_raw_access(tensor)
-        note_exposure(tensor)
-    return stock(tensor, *args, **kwargs)
-
-
 def before_compiled_code(stock: Callable[..., Any], callback: Any) -> Any:
     """Under a dispatch mode, Dynamo would leave the script's code uncompiled."""
     if callback is not None:
@@ -131,6 +137,7 @@ def before_keys_are_saved(stock: Callable[[], bool]) -> bool:
 
 
 def _stop_the_tape() -> None:
+    stop_watching()  # Dynamo's guards read the thread's dispatch keys
     close_the_gap()
     if (tape := tape_on_top()) is not None:
         if run := state.run.get():
@@ -145,15 +152,24 @@ def before_barring_hooks(stock: Callable[..., None], *args: Any, **kwargs: Any) 
     stock(*args, **kwargs)
 
 
+def before_forward_mode(stock: Callable[[], int]) -> int:
+    """Its tangents may be zeros that have no memory."""
+    if not torch.compiler.is_compiling():
+        close_the_gap()
+        if run := state.run.get():
+            run.stop_taping("it uses forward-mode derivatives")
+    return stock()
+
+
 def _manages_checkpoints() -> bool:
     if torch.compiler.is_compiling() or state.regions is None or state.block.get():
         return False
     if not (torch.is_grad_enabled() and state.regions.manages_checkpoints):
         return False
-    return not (is_run_again() or _is_under_dynamo() or _is_transformed())
+    return not (is_run_again() or is_under_dynamo() or _is_transformed())
 
 
-def _is_under_dynamo() -> bool:
+def is_under_dynamo() -> bool:
     """It has a callback within a function that the script compiles or exports."""
     # Its getter corrupts a reference count in 2.6.
     set_eval_frame(callback := set_eval_frame(None))
@@ -168,19 +184,21 @@ def _call_with_forward(
     # Another thread may have swapped the same forward in.
     original = getattr(own.get("forward"), "replaces", own.get("forward"))
 
-    def restore() -> None:
-        if hasattr(own.get("forward"), "replaces"):
-            own.update(forward=original) if original else own.pop("forward")
-
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        restore()
+        _restore_the_forward(module)
         return forward(module, *args, **kwargs)
 
     vars(stand_in)["replaces"], own["forward"] = original, stand_in
     try:
         return module._call_impl(*args, **kwargs)
     finally:
-        restore()
+        _restore_the_forward(module)
+
+
+def _restore_the_forward(module: nn.Module) -> None:
+    if hasattr(stand_in := (own := vars(module)).get("forward"), "replaces"):
+        original = stand_in.replaces  # type: ignore[union-attr]
+        own.update(forward=original) if original else own.pop("forward", None)
 
 
 def _is_transformed() -> bool:
@@ -203,14 +221,18 @@ def _before_an_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 _NEVER_COMPILED = (
     call_module,
+    _call,
+    _restore_the_forward,
+    stop_watching,
     checkpoint,
     reentrant_checkpoint,
-    note_raw_access,
+    before_forward_mode,
     tape_on_top,
     close_the_gap,
     before_barring_hooks,
     before_keys_are_saved,
     _manages_checkpoints,
-    _is_under_dynamo,
+    is_under_dynamo,
+    vars(Training)["schedulers"].fget,
     *(vars(each)["is_wary"].fget for each in (Training, Scheduler)),
 )

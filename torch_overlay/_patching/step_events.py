@@ -13,6 +13,7 @@ from .._report.step import SHARED_EXPANDABLE
 from .._state import state
 from .._step.callbacks import untraced
 from .._step.device.segments import Preference
+from .._ways.changes import before_a_backward, watch_if_needed
 from .plans import current_training
 
 
@@ -119,6 +120,7 @@ def _is_the_steps_own() -> bool:
 
 def _note_beginning(args: Any, kwargs: Any) -> None:
     close_the_gap()
+    before_a_backward()
     if _is_the_steps_own() and (training := current_training()):
         names = "tensors", "grad_tensors", "keep_graph", "create_graph", "inputs"
         given = dict(zip(names, args)) | kwargs
@@ -131,6 +133,7 @@ def _note_beginning(args: Any, kwargs: Any) -> None:
 def _note_backward(error: BaseException | None) -> None:
     if _is_the_steps_own() and (training := current_training()):
         training.backward_ended(error)
+    watch_if_needed()
 
 
 def _abandon() -> None:

@@ -5,6 +5,7 @@
 
 from .._core.rules.inputs import keep_snapshots
 from .._ways.hook_stack import pop, push
+from .._ways.saved import SavedTensors
 from ..solver import dp_knapsack_sliding_hirschberg
 from . import (
     autocast,
@@ -310,11 +311,25 @@ SEAMS = [
         block_graphs.set_rng_state,
         need=Need.COMPILE,
     ),
+    Seam("torch:Tensor.data_ptr", None, tensor_data.before_a_pointer, need=Need.BLOCKS),
     *(
-        Seam(
-            f"torch:Tensor.{name}", None, module_calls.note_raw_access, need=Need.BLOCKS
+        Seam(target, None, tensor_data.before_a_hand_out, need=Need.BLOCKS)
+        for target in (
+            *("torch:Tensor.numpy", "torch:Tensor.__dlpack__"),
+            *("torch:to_dlpack", "torch.utils.dlpack:to_dlpack"),
         )
-        for name in ("data_ptr", "numpy", "__dlpack__")
+    ),
+    Seam(
+        "torch.autograd.function:BackwardCFunction.saved_tensors",
+        None,
+        replacement=SavedTensors(),
+        need=Need.BLOCKS,
+    ),
+    Seam(
+        "torch.autograd.forward_ad:enter_dual_level",
+        "",
+        module_calls.before_forward_mode,
+        need=Need.BLOCKS,
     ),
     *(
         Seam(f"torch:{name}", None, tensor_data.before_a_resize, need=Need.BLOCKS)

@@ -1,5 +1,6 @@
 """Seeing a tensor's memory swapped or resized, which PyTorch shows to no subclass."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,11 @@ from .._regions.head.deferred import assign_data, Deferred
 from .._regions.head.snapshots import end_sharing
 from .._state import state
 from .._step.runs import is_in_backward
+from .._ways import changes
+from .._ways.call_inputs import Change, is_weight
+from .._ways.op_facts import KERNEL_LIBRARIES
+from .._ways.tape import tape_on_top
+from .module_calls import is_under_dynamo
 
 
 _STOCK = vars(torch._C.TensorBase)["data"]
@@ -19,27 +25,35 @@ class DataAttribute:
     """Read from the class, it gives PyTorch's own, by which subclasses know it."""
 
     def __get__(self, tensor: Any, owner: Any = None) -> Any:
-        if tensor is not None:
-            note_exposure(tensor)
-        return _STOCK.__get__(tensor, owner)
+        alias = _STOCK.__get__(tensor, owner)
+        if tensor is not None and not _is_traced():
+            changes.note_alias(alias, isinstance(tensor, torch.nn.Parameter))
+        return alias
 
     def __set__(self, tensor: Any, data: Any) -> None:
-        note_exposure(tensor)
+        if not _is_traced():
+            changes.before_a_swap(tensor, data)
         if type(tensor) is Deferred or type(data) is Deferred:
             assign_data(_STOCK.__set__, tensor, data)
         else:
             _STOCK.__set__(tensor, data)
 
 
-def note_exposure(tensor: Any) -> None:
-    """Outside a block, the script may now write to the tensor and move no version."""
-    if state.run.get() or state.block.get() or (regions := state.regions) is None:
-        return
-    if type(tensor) is torch.nn.Parameter:
-        if not is_in_backward():
-            regions.before_a_raw_write(tensor)
-    elif type(tensor) is torch.Tensor and torch._C._has_storage(tensor):
-        state.exposed.add(tensor.untyped_storage())
+def before_a_hand_out(
+    stock: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.compiler.is_compiling() and isinstance(tensor, torch.Tensor):
+        changes.before_a_hand_out(tensor, Change.WRITE)
+    return stock(tensor, *args, **kwargs)
+
+
+def before_a_pointer(stock: Callable[[Any], int], tensor: Any) -> int:
+    """Triton takes one for each operand, so untaped kernels are passed over."""
+    if not torch.compiler.is_compiling():
+        is_a_kernels = state.run.get() or state.block.get() or is_in_backward()
+        if (not is_a_kernels or tape_on_top()) and not _is_only_read(tensor):
+            changes.before_a_hand_out(tensor, Change.POINTER)
+    return stock(tensor)
 
 
 def before_a_resize(
@@ -50,6 +64,8 @@ def before_a_resize(
         is_tensor = type(own) in (torch.Tensor, torch.nn.Parameter)
         if not is_tensor or torch._C._has_storage(own):
             end_sharing(own.untyped_storage() if is_tensor else own)
+        if isinstance(own, torch.UntypedStorage):
+            changes.before_a_resize(own)
     return stock(own, *args, **kwargs)
 
 
@@ -59,8 +75,24 @@ def before_a_replay(stock: Callable[..., None], *args: Any, **kwargs: Any) -> No
     stock(*args, **kwargs)
 
 
+def _is_only_read(tensor: Any) -> bool:
+    """Kernel libraries declare their writes. Triton writes to weights in updates."""
+    frame = sys._getframe(2).f_back  # beyond the seam's two
+    caller = frame.f_globals.get("__name__", "") if frame else ""
+    return caller.startswith(KERNEL_LIBRARIES) or (
+        caller.startswith("triton.") and is_weight(tensor)
+    )
+
+
+def _is_traced() -> bool:
+    return bool(torch.compiler.is_compiling() or state.block.get() or is_under_dynamo())
+
+
 # A script's torch.compile would compile these frames too.
 skip_code(DataAttribute.__get__.__code__)
 skip_code(DataAttribute.__set__.__code__)
 skip_code(before_a_resize.__code__)
-skip_code(note_exposure.__code__)
+skip_code(before_a_hand_out.__code__)
+skip_code(before_a_pointer.__code__)
+skip_code(_is_only_read.__code__)
+skip_code(_is_traced.__code__)

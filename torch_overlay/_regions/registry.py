@@ -19,6 +19,7 @@ from torch._dynamo.eval_frame import OptimizedModule
 from .._report.found import BlockRecord, HeadRecord, ModelRecord
 from .._state import state
 from .._step.training import Training
+from .._ways.changes import before_a_write
 from .._ways.kind import Kind
 from . import finding
 from .blocks.block import Block
@@ -62,13 +63,23 @@ class Regions:
         """The graphs that a script compiles are planned around its checkpoints."""
         return bool(self._kinds) and not self.training.has_graphs
 
+    @property
+    def kinds(self) -> list[Kind]:
+        return [kind for kind, _ in list(self._kinds.values())]
+
     def is_head(self, module: nn.Module) -> bool:
         return type(self.forwards.get(id(module))) is HeadForward
 
     def forward_for(self, module: nn.Module) -> Forward | None:
         if id(module) not in self.forwards:
             with state.lock:
-                self._meet(module)
+                count = len(self.forwards)
+                try:
+                    self._meet(module)
+                except KeyboardInterrupt:  # half a model would never be searched again
+                    for key in list(self.forwards)[count:]:
+                        del self.forwards[key]
+                    raise
         return self.forwards[id(module)]
 
     def after_a_module(self, result: Any) -> None:
@@ -90,19 +101,14 @@ class Regions:
             self._take(module, finding.whole(module), is_whole=True)
 
     def before_an_update(self, optimizer: torch.optim.Optimizer) -> None:
-        if calls := [c for s in self.training.schedulers.values() for c in s.calls]:
-            weights = {id(p) for g in optimizer.param_groups for p in g["params"]}
-            for call in calls:
-                call.before_weights_change(weights)
+        if any(each.holdings for each in self.training.all_schedulers):
+            # Others may write through pointers.
+            is_plain = type(optimizer).__module__.startswith("torch.optim.")
+            with torch._C.DisableTorchFunction():
+                for group in optimizer.param_groups:
+                    before_a_write(group["params"], is_plain and not group.get("fused"))
         for head in self.heads:
             head.before_an_update()
-
-    def before_a_raw_write(self, weight: torch.Tensor) -> None:
-        """The script has taken a weight's ``data``, and may change it unseen."""
-        schedulers = (s for s in self.training.schedulers.values() if s.has_spans)
-        for call in (call for each in schedulers for call in each.calls):
-            if call.dependents and call.trusts_inputs and call.reads({id(weight)}):  # type: ignore[attr-defined]
-                call.stop_remaking()  # type: ignore[attr-defined]
 
     @property
     def heads(self) -> list[Head]:

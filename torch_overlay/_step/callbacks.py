@@ -1,19 +1,36 @@
 """Our own work, which may run within the script's compiles, modes and transforms."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._mode_utils import no_dispatch
 
 
-@contextmanager
-def aside() -> Iterator[None]:
-    """No tape records the ops, and no transform wraps their results."""
-    with no_dispatch(), torch._C._DisableFuncTorch():
-        yield
+# A dispatch key that PyTorch leaves unused, at which writes are watched.
+WATCH_KEY = "TESTING_ONLY_GenericMode"
+
+
+def excluding(*names: str) -> Callable[[], Any]:
+    """Return what makes a context that turns these dispatch keys off."""
+    keys = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(n)) for n in names)
+    excluded = functools.reduce(operator.or_, keys)
+    return functools.partial(torch._C._ExcludeDispatchKeyGuard, excluded)
+
+
+_ASIDE = excluding(
+    *("Python", "PythonTLSSnapshot", "PreDispatch", WATCH_KEY),
+    *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"),
+)
+
+
+def aside() -> Any:
+    """No tape records the ops, no transform wraps them, and no write is reported.
+
+    The context is PyTorch's own, since Ctrl-C could leave one of Python's halfway.
+    """
+    return _ASIDE()
 
 
 def untraced(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:

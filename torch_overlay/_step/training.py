@@ -1,6 +1,7 @@
 """All that is known of the training that runs under one set of options."""
 
 import operator
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -27,13 +28,19 @@ _UPDATES_BEFORE_A_WARNING = 3
 _IS_WARY = operator.attrgetter("is_wary")
 
 
+Schedulers = dict[torch.device, Scheduler]
+
+
 class Training:
     def __init__(self, options: Options, warn: Callable[[str], None]) -> None:
         """Without ``memory_limit``, runs are only counted."""
         self.options, self._warn = options, warn
         self.monitors: list[Monitor] = []
         self._controllers: dict[torch.device, Controller] = {}
-        self.schedulers: dict[torch.device, Scheduler] = {}
+        # Each thread that trains has its own, so none frees what another is using.
+        self._by_thread: dict[int, Schedulers] = {}
+        self._in_backward: Schedulers = {}  # whose backward began last
+        self.all_schedulers: list[Scheduler] = []
         self.is_on = False  # its options are in force, with a limit
         self.has_own_pools = False  # of a GPU's memory, which may be put to sleep
         self._counter, self._paged = RepeatCounter(), PagedState()
@@ -51,13 +58,24 @@ class Training:
             self.monitors.append(monitor)
         return self._controllers[device]
 
+    @property
+    def schedulers(self) -> Schedulers:
+        """This thread's. Autograd's own threads work for the one that called it."""
+        if (own := self._by_thread.get(threading.get_ident())) is not None:
+            return own
+        return self._in_backward if torch._C._current_graph_task_id() != -1 else {}
+
     def scheduler(self, device: torch.device) -> Scheduler:
         if (scheduler := self.schedulers.get(device)) is None:
+            own = self._in_backward if is_in_backward() else self._join()
+            if device in own:
+                return own[device]
             limit, offload = self.options.memory_limit, self.options.offload
             assert limit is not None
             size = limit_in_bytes(limit, device, self.has_own_pools)
             watch = Watch(device, size, isinstance(limit, str), self)
-            scheduler = self.schedulers.setdefault(device, Scheduler(watch, offload))
+            self.all_schedulers.append(scheduler := Scheduler(watch, offload))
+            own[device] = scheduler
             if offload is True and not scheduler.holdings.stash.tiers.exist:
                 watch.warnings.append(words.nowhere_to_offload(device))
         return scheduler
@@ -68,7 +86,9 @@ class Training:
         return True in map(_IS_WARY, self.schedulers.values())
 
     def backward_begins(self, creates_graph: bool, asks_for_activations: bool) -> None:
-        for scheduler in self.schedulers.values():
+        if not is_in_backward():
+            self._in_backward = self._served() or self._join()
+        for scheduler in self._served().values():
             scheduler.asks_for_activations = asks_for_activations
             if not is_in_backward():
                 scheduler.backward_begins(creates_graph)
@@ -79,8 +99,8 @@ class Training:
                 monitor.backward_ended()
             else:
                 monitor.failed(error)
-        if self.schedulers and not is_in_backward():
-            for scheduler in self.schedulers.values():
+        if self.all_schedulers and not is_in_backward():
+            for scheduler in self._served().values():
                 scheduler.backward_ended(error)
             if error is None:
                 self.send_warnings()
@@ -94,7 +114,7 @@ class Training:
 
     def work(self) -> Work | None:
         """Return what the latest pass did to fit."""
-        tallies = [each.tally for each in self.schedulers.values() if each.tally]
+        tallies = [each.tally for each in self.all_schedulers if each.tally]
         pairs = [(each.recomputed, each.forward) for each in tallies]
         if not tallies:
             latest = ((g, *each) for g in self._graphs for each in g.latest.items())
@@ -115,8 +135,8 @@ class Training:
         self._updates += 1
         for monitor in self.monitors:
             monitor.optimizer_stepped(optimizer)
-        for watch in self._watches():
-            watch.optimizer_stepped()
+        for scheduler in self._served().values():
+            scheduler.watch.optimizer_stepped()
         self._paged.note_update(optimizer)
         for each in self._measurers():
             each.note_paged(self._paged.bytes_on(each.gauge.device))
@@ -146,7 +166,7 @@ class Training:
         return max(records, key=lambda each: each.peak / each.limit, default=None)
 
     def warn_if_unused(self) -> None:
-        is_used = self.has_graphs or self.schedulers
+        is_used = self.has_graphs or self.all_schedulers
         if self.options.memory_limit is not None and not is_used:
             self._warn(words.NOTHING_FOUND)
 
@@ -161,7 +181,17 @@ class Training:
         return list(filter(None, reports))
 
     def _measurers(self) -> list[Monitor | Watch]:
-        return [*self.monitors, *self._watches()]
+        return [*self.monitors, *(each.watch for each in self.all_schedulers)]
 
-    def _watches(self) -> list[Watch]:
-        return [each.watch for each in self.schedulers.values()]
+    def _join(self) -> Schedulers:
+        """A new thread takes over what an ended one has learnt."""
+        if (key := threading.get_ident()) not in self._by_thread:
+            ended = self._by_thread.keys() - {
+                each.ident for each in threading.enumerate()
+            }
+            self._by_thread[key] = self._by_thread.pop(min(ended, default=key), {})
+        return self._by_thread[key]
+
+    def _served(self) -> Schedulers:
+        """A thread that has run no forward serves the latest one that has."""
+        return self.schedulers or next(reversed(list(self._by_thread.values())), {})

@@ -1,5 +1,6 @@
 """The tensors that a call reads and did not make, and noticing when they change."""
 
+import enum
 import weakref
 from typing import Any
 
@@ -14,6 +15,18 @@ from .._step.blocks.checksums import span_of
 Copies = weakref.WeakValueDictionary[Any, Tensor]
 # Until 2.10, a tensor that only C++ held is not safe to keep without that.
 _MENDS_WEAK_REFERENCES = torch.__version__ < "2.10"
+_FEW = 2**12  # elements
+
+
+class Change(enum.Enum):
+    WRITE = enum.auto()  # or handing memory to NumPy or DLPack, for any use
+    UPDATE = enum.auto()  # a write that moves a weight's version
+    POINTER = enum.auto()  # taking one, as for a kernel
+    RESIZE = enum.auto()
+
+    @property
+    def is_a_write(self) -> bool:
+        return self in (Change.WRITE, Change.UPDATE)
 
 
 class Input:
@@ -72,7 +85,7 @@ class Input:
 
     @property
     def was_swapped(self) -> bool:
-        """True once ``tensor.data`` has been assigned."""
+        """True if it got other memory within its call, or in a way that was unseen."""
         return not self.is_copy and self.storage() is not self.tensor.untyped_storage()
 
     @property
@@ -81,10 +94,44 @@ class Input:
         return self.tensor.numel() > self.tensor.untyped_storage().nbytes() == 0
 
     @property
-    def is_at_risk(self) -> bool:
-        """Say whether the script may write to it, and a copy is affordable."""
-        is_matrix = self.is_weight and self.tensor.dim() > 1
-        return not (self.is_saved or self.is_copy or is_matrix)
+    def is_matrix(self) -> bool:
+        return self.is_weight and self.tensor.dim() > 1
+
+    @property
+    def is_present(self) -> bool:
+        """It is still the script's memory."""
+        return not (self.is_copy or self.is_lost or self.tensor is None)
+
+    @property
+    def is_volatile(self) -> bool:
+        return is_volatile(self.tensor)
+
+    def is_small(self, elements: int) -> bool:
+        """Say whether a copy is cheap, beside a call that was given so many."""
+        return not self.is_matrix and span_of(self.tensor) <= max(2 * elements, _FEW)
+
+    def is_at_risk(self, elements: int) -> bool:
+        """Say whether it is worth a copy against writes that are not heard of."""
+        return self.is_present and not self.is_saved and self.is_small(elements)
+
+    def minds(self, change: Change) -> bool:
+        if change is Change.POINTER:
+            return not (self.is_matrix or self.is_activation)
+        if change is Change.UPDATE:  # stock autograd would refuse the one that it saved
+            return not self.is_saved
+        return change is Change.WRITE or not self.is_weight
+
+    def follow(self) -> None:
+        """Take the script's tensor as it is now."""
+        if self.is_present:
+            self.shift = (
+                self.start - self.tensor.storage_offset() * self.tensor.itemsize
+            )
+            self.come_back(self.tensor)
+
+    def pin(self) -> None:
+        """The script is about to give its tensor other memory."""
+        self.tensor = self.tensor.detach()
 
     def keep_a_copy(self, copies: Copies | None = None) -> None:
         tensor, start = self.tensor.detach(), self.start
@@ -102,15 +149,21 @@ class Input:
         elif _MENDS_WEAK_REFERENCES:
             copy._fix_weakref()  # type: ignore[attr-defined]
         self.tensor, self.shift = copy, start
-        if count != whole or self.storage() in state.exposed:
+        if count != whole or self.storage() in state.changed:
             self.origin = None
         self.version, self.is_copy = version_of(copy), True
 
-    def follow_a_swap(self) -> None:
-        if self.was_swapped:
-            self.shift = (
-                self.start - self.tensor.storage_offset() * self.tensor.itemsize
-            )
+
+def alive(known: weakref.ref[Tensor]) -> Tensor | None:
+    if (tensor := known()) is not None and _MENDS_WEAK_REFERENCES:
+        tensor._fix_weakref()  # type: ignore[attr-defined]
+    return tensor
+
+
+def is_volatile(tensor: Tensor) -> bool:
+    """Its memory may change with no op. PyTorch resizes none that it borrows."""
+    storage = tensor.untyped_storage()
+    return not storage.resizable() or storage in state.handed_out
 
 
 def is_weight(tensor: Tensor) -> bool:

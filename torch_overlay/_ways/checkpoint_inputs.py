@@ -7,14 +7,15 @@ from typing import Any
 from torch import Tensor
 from torch._C._autograd import SavedTensor
 
+from .call_inputs import alive
 from .hook_stack import Hooks
 
 
 class CheckpointInput:
     """The checkpoint holds it in place of a tensor. It holds its call weakly."""
 
-    def __init__(self, call: Any) -> None:
-        self._call = weakref.ref(call)
+    def __init__(self, call: Any, original: Tensor) -> None:
+        self._call, self._original = weakref.ref(call), weakref.ref(original)
         self.tensor: Any = None
 
     @property
@@ -30,6 +31,11 @@ class CheckpointInput:
     def pack(self, tensor: Tensor) -> "CheckpointInput":
         self.come_back(tensor.detach())
         return self
+
+    def before_a_swap(self, tensor: Tensor) -> None:
+        """The checkpoint kept the script's own object, and would see its new memory."""
+        if alive(self._original) is tensor:
+            self.tensor = tensor
 
     def unpack(self) -> Tensor:
         if self.tensor is None and (call := self._call()) is not None:
@@ -48,8 +54,8 @@ def inputs_of(checkpoint: Hooks, call: Any) -> list[CheckpointInput]:
     frame = inspect.getclosurevars(checkpoint.pack).nonlocals.get("frame")
     found = []
     try:
-        for saved in _unchanged_inputs(frame):
-            own = CheckpointInput(call)
+        for saved, tensor in _unchanged_inputs(frame):
+            own = CheckpointInput(call, tensor)
             saved.register_hooks(own.pack, CheckpointInput.unpack)
             found.append(own)
     except RuntimeError:  # it was written to, or has another's hooks
@@ -62,6 +68,6 @@ def _unchanged_inputs(frame: Any) -> list[Any]:
     # Before 2.12, a node of its own saves them.
     if node := getattr(getattr(frame, "input_saver", None), "grad_fn", None):
         pairs = zip(node._raw_saved_tensors, node.saved_tensors)
-        return [saved for saved, tensor in pairs if tensor.numel()]
+        return [(saved, tensor) for saved, tensor in pairs if tensor.numel()]
     found = (a for a in getattr(frame, "saved_args", ()) if isinstance(a, SavedTensor))
-    return [each for each in found if each.unpack().numel()]  # type: ignore[attr-defined]
+    return [(e, tensor) for e in found if (tensor := e.unpack()).numel()]  # type: ignore[attr-defined]

@@ -16,12 +16,14 @@ from .._step.graphs import Plan
 from .._step.measure import allocator
 from .._step.measure.census import bytes_of
 from .._step.runs import node_behind, retains_graph
-from .call_inputs import Input, is_weight, version_of
+from .call_inputs import Change, Input, is_weight, version_of
 from .generators import default_draw
-from .kept_call import KeptCall, Saved
+from .global_settings import current_settings, under
+from .kept_call import KeptCall
 from .late_uses import Gates, Outputs
 from .op_facts import rounds_by_thread, UNORDERED_SUMS
 from .rereads import changed_error, Rereads
+from .saved import Saved
 from .tape import is_plain
 from .values import seen_as
 
@@ -33,6 +35,7 @@ _OP_NAMES = "torch_overlay: names of ops"
 
 class CompiledCall(KeptCall):
     _level: int | None = None  # as its backward began
+    _has_changed = False  # an input has, so its backward runs eagerly
 
     def call(
         self,
@@ -66,7 +69,12 @@ class CompiledCall(KeptCall):
             if not footprint.runs_alike_uncompiled
             else None
         )
-        self._autocasts = _autocasts(scheduler.device)
+        self._autocasts, self._settings = (
+            _autocasts(scheduler.device),
+            current_settings(),
+        )
+        # The script's tensor and its version, by the id of the storage of each copy.
+        self._originals: dict[int, tuple[Input, Tensor, int]] = {}
         self._trained = [
             n for n, a in enumerate(args) if getattr(a, "requires_grad", False)
         ]
@@ -82,7 +90,10 @@ class CompiledCall(KeptCall):
             outputs = self._run(args)
             self._own_count = len(self._saved)
             gates = Gates(
-                places, self._run_eagerly, lambda: scheduler.asks_for_activations
+                places,
+                self._run_eagerly,
+                self._must_run_eagerly,
+                lambda: scheduler.asks_for_activations,
             )
             node = node_behind(outputs, earliest)
             outputs = gates.around(node, outputs, [args[n] for n in self._trained])
@@ -109,7 +120,7 @@ class CompiledCall(KeptCall):
         self._rereads = None
         may_reread = footprint.rereads_inputs or not footprint.is_default
         if may_reread and not self.trusts_inputs:
-            self._rereads = Rereads(scheduler, list(self._inputs.values()))
+            self._rereads = Rereads(self, list(self._inputs.values()))
         kind.compiled_calls += 1
         scheduler.after_forward(kind, self.sizes, self)
         if not footprint.is_default:
@@ -154,22 +165,42 @@ class CompiledCall(KeptCall):
     def can_remake(self, place: int, storage: UntypedStorage) -> bool:
         inputs = [each for each in self._inputs.values() if each.tensor is not None]
         is_lost = any(each.is_freed or not each.is_current for each in inputs)
-        return not (is_lost or storage in state.exposed)
+        return not (is_lost or storage in state.changed)
 
     def remake(self, places: Sequence[int]) -> list[Tensor]:
         outputs = self._run_again(lambda tensor: None)
         return [outputs[each].detach() for each in places]
 
-    def before_weights_change(self, weights: set[int]) -> None:
-        """Under autocast, eager saves casts, so the script may update its weights."""
-        super().before_weights_change(weights)
-        has_casts = any(is_on for _, is_on, _ in self._autocasts)
-        if self.trusts_inputs or self._task >= 0 or not has_casts:
+    def before_a_change(self, storages: set[int], change: Change) -> None:
+        present = (each for each in self._inputs.values() if each.is_present)
+        read = [each for each in present if id(each.storage()) in storages]
+        if self._rereads is not None and not change.is_a_write:
+            self._rereads.add(read)
+        # With no casts to save, eager would refuse a second backward after an update.
+        is_spent = self._task >= 0 and not any(each[1] for each in self._autocasts)
+        if change is Change.WRITE or (change is Change.UPDATE and not is_spent):
+            self._before_inputs_change(read)
+
+    def before_a_swap(self, tensor: Tensor) -> None:
+        self._before_inputs_change(
+            [e for e in self._inputs.values() if e.tensor is tensor]
+        )
+
+    @property
+    def _sees_changes(self) -> bool:
+        """The script's checkpoint, which it skipped, would run on the new values."""
+        return self._has_changed and self.trusts_inputs
+
+    def _before_inputs_change(self, inputs: list[Input]) -> None:
+        if not inputs:
             return
-        for each in self._inputs.values():
-            if each.is_weight and id(each.tensor) in weights:
-                self.kind.bar_compiling("its weights change before the backward")
+        self.kind.bar_compiling("its weights or inputs change before the backward")
+        if self.trusts_inputs:
+            self.stop_remaking()
+        else:
+            for each in inputs:
                 self._keep_as_it_is(each)
+        self._has_changed = True
 
     def begin_backward(self) -> None:
         if self._rereads is not None:
@@ -182,7 +213,7 @@ class CompiledCall(KeptCall):
         if self.stored:
             self.bring_back()
         own = self._own()
-        if not any(
+        if self._has_changed or not any(
             s and (s.tensor is None or s.tensor._version != s.version) for s in own
         ):
             return
@@ -195,7 +226,7 @@ class CompiledCall(KeptCall):
 
     def tensor_for(self, saved: Saved) -> Tensor:
         self.restore()
-        if saved.tensor._version != saved.version:
+        if saved.tensor._version != saved.version and not self._sees_changes:
             raise changed_error(self.kind, self.block, saved.tensor, saved.tensor.shape)
         return saved.tensor
 
@@ -257,15 +288,18 @@ class CompiledCall(KeptCall):
 
     def _private(self, given: Any) -> Any:
         """Eager leaves the script free to write to an input that a plan reads again."""
-        if not _may_be_written(given):
+        if not (_may_be_written(given) and Input(given).is_small(self.sizes[0])):
             return given
         if given.requires_grad:
             copy = given.clone()
             return copy if copy.stride() == given.stride() else given
-        return self._copier_for(given)(given)
+        return self._copier_for(given)[1](given)
 
     def _keep_as_it_is(self, weight: Input) -> None:
-        copy_of = self._copier_for(weight.tensor)
+        original = weight.tensor.detach()
+        own, copy_of = self._copier_for(weight.tensor)
+        facts = own, original, version_of(original)
+        self._originals[id(own.tensor.untyped_storage())] = facts
         for saved in self._living():
             if saved.tensor is not None and _lies_in(saved.tensor, weight):
                 saved.tensor = copy_of(saved.tensor)
@@ -273,24 +307,24 @@ class CompiledCall(KeptCall):
         weight.come_back(copy_of(weight.tensor))
         weight.is_copy = True
 
-    def _copier_for(self, given: Tensor) -> Callable[[Tensor], Tensor]:
-        """Copy it, and return what gives any view of it the copy's memory."""
+    def _copier_for(self, given: Tensor) -> tuple[Input, Callable[[Tensor], Tensor]]:
+        """Copy it. Return also what gives any view of it the copy's memory."""
         own = Input(given)
-        own.keep_a_copy(self.scheduler.copies)
+        own.keep_a_copy(None if own.is_volatile else self.scheduler.copies)
         self._copies.append(own.tensor)
 
         def copy_of(view: Tensor) -> Tensor:
             layout = view.dtype, view.shape, view.stride(), view.storage_offset()
             return seen_as(own.tensor, (own, *layout), own.shift)
 
-        return copy_of
+        return own, copy_of
 
     def _args(self) -> list[Any]:
         if any(each.tensor is None for each in self._inputs.values()):
             self.bring_back()
         args = list(self._others)
         for place, each in self._inputs.items():
-            if version_of(each.tensor) != each.version:
+            if version_of(each.tensor) != each.version and not self._sees_changes:
                 raise changed_error(
                     self.kind, self.block, each.tensor, each.tensor.shape
                 )
@@ -299,6 +333,8 @@ class CompiledCall(KeptCall):
 
     def _as_in_the_forward(self) -> ExitStack:
         stack = ExitStack()
+        stack.enter_context(under(self._settings))
+        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(self._draw.rewound() if self._draw else nullcontext())
         for device_type, is_on, dtype in self._autocasts:
             stack.enter_context(torch.autocast(device_type, dtype, is_on, False))
@@ -313,8 +349,23 @@ class CompiledCall(KeptCall):
             )
         for place, each in zip(self._trained, trained):
             args[place] = each
-        with self._as_in_the_forward():
+        hooks = torch.autograd.graph.saved_tensors_hooks(self._as_it_is_now, _itself)
+        with self._as_in_the_forward(), hooks if self._originals else nullcontext():
             return self._traced(*args)
+
+    def _must_run_eagerly(self) -> bool:
+        """Autocast acts on an eager backward, and a compiled one has its own dtypes."""
+        now = _autocasts(self.scheduler.device)
+        is_cast_anew = any(e[1] and e not in self._autocasts for e in now)
+        return self._has_changed or is_cast_anew
+
+    def _as_it_is_now(self, saved: Tensor) -> Tensor:
+        """What eager autograd saved of an input would have changed with it."""
+        found = is_plain(saved) and self._originals.get(id(saved.untyped_storage()))
+        if not found or version_of(found[1]) != found[2]:
+            return saved.detach()
+        view = None, saved.dtype, saved.shape, saved.stride(), saved.storage_offset()
+        return seen_as(found[1], view, -found[0].shift)
 
 
 def _may_be_written(given: Any) -> bool:
@@ -343,6 +394,10 @@ def _autocasts(device: torch.device) -> list[tuple[str, bool, torch.dtype]]:
         (each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each))
         for each in {device.type, "cpu"}
     ]
+
+
+def _itself(packed: Tensor) -> Tensor:
+    return packed
 
 
 def _unused(packed: None) -> Tensor:

@@ -52,7 +52,10 @@ class GapCall(TapedCall):
         self._pinned = []
         with torch._C.DisableTorchFunction():
             for each in self.tape.inputs:
-                if each.is_at_risk and not (each.is_activation or each.was_written):
+                is_whole = (
+                    each.is_present and each.is_current and not each.is_activation
+                )
+                if is_whole and each.is_at_risk(self.sizes[0]):
                     each.keep_a_copy(self.scheduler.copies)
         return True
 

@@ -24,6 +24,15 @@ def top_hooks() -> Hooks | None:
     return top and Hooks(*top)
 
 
+def pop_those_of_calls() -> None:
+    """Take ours off the top, where Ctrl-C has kept their calls from it."""
+    while (top := top_hooks()) and hasattr(
+        getattr(top.pack, "__self__", 0), "has_hooks"
+    ):
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+        top.pack.__self__.has_hooks = False  # type: ignore[attr-defined]
+
+
 def is_in_a_checkpoint() -> bool:
     """True of its second run too."""
     top = top_hooks()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn, Tensor, UntypedStorage
 from torch._C import _current_graph_task_id
 
 from .._core.costs.timing import overhead_time
@@ -16,12 +16,13 @@ from .._step.blocks.stored import Stored
 from .._step.callbacks import untraced
 from .._step.measure.census import parts_of
 from .._step.runs import retains_graph
-from .call_inputs import Input, is_weight
+from .call_inputs import Change, Input, is_volatile, is_weight
 from .checkpoint_inputs import CheckpointInput, inputs_of
 from .hook_stack import Hooks
 from .kind import Kind
+from .saved import Saved
 from .tape import is_plain
-from .values import Value
+from .verdicts import VOLATILE
 
 
 # Until a backward is measured, it is taken to need this many of its largest tensor.
@@ -30,33 +31,6 @@ GRADIENT_COPIES = 4
 _MOVED_PER_SAVED = 8
 # A checkpoint runs the script's Python again, so replays of other calls come first.
 _RELUCTANCE = 1000
-
-
-class Saved:
-    """Autograd holds one for each saved tensor, and nothing else holds it."""
-
-    __slots__ = ("__weakref__", "call", "holder", "tensor", "version", "view")
-
-    call: Any
-    tensor: Any  # None while it is dropped
-    version: int
-    view: Any
-    holder: Any  # the checkpoint's, or the device while the tensor is not there
-
-    @property
-    def is_current(self) -> bool:
-        return self.tensor._version == self.version
-
-    def leave(self) -> None:
-        tensor, self.tensor = self.tensor, None
-        self.view = self.view or (None, tensor.dtype, tensor.shape)
-        self.holder = tensor.device
-
-    def come_back(self, tensor: Tensor) -> None:
-        if self.call is None or not self.call.is_handed_over:
-            self.tensor, self.version = tensor, tensor._version
-            if type(source := self.view[0]) is Value:
-                source.storage = weakref.ref(tensor.untyped_storage())
 
 
 class KeptCall:
@@ -72,6 +46,7 @@ class KeptCall:
     # Whether a span may run it again, and whether that reads what it saved.
     may_be_run_again = rereads_its_own = False
     stored: list[Stored] | None = None
+    _readable: dict[int, Any] | None = None  # the storages that it holds or has read
     dependents: Any = ()  # its results that have been dropped
     away = 0
     _kept_alive: tuple[Any, ...] = ()
@@ -88,17 +63,23 @@ class KeptCall:
         self.checkpoint, self.is_handed_over = checkpoint, False
         self.dropped, self.run, self.number = 0, object(), next(scheduler.numbers)
         self._saved: list[weakref.ref[Saved]] = []
-        self._given: set[int] = set()  # ids of the storages that it did not make
+        self._given: dict[int, Any] = {}  # the storages that it did not make, by id
         self._weights: set[int] = set()  # ids of their storages
         self._held: int | None = None
         self._largest = 0
-        self._has_hooks = self._is_closed = False
+        self.has_hooks = self._is_closed = False
         self._task = -1  # the backward that last used it
 
     def open(self, given: Sequence[Tensor] = ()) -> None:
-        self._given = {id(s) for each in given for s in _storages(each)}
+        self._given = {id(s): weakref.ref(s) for each in given for s in _storages(each)}
+        if self.trusts_inputs:
+            with torch._C.DisableTorchFunction():
+                self.kind.note_checkpointed(self.block)
+        if self.checkpoint is not None and any(map(_is_volatile_constant, given)):
+            self.kind.leave_alone(VOLATILE)
+            self.hand_over()
         torch._C._autograd._push_saved_tensors_default_hooks(self.pack, unpack)
-        self._has_hooks = True
+        self.has_hooks = True
 
     @property
     def is_empty(self) -> bool:
@@ -108,15 +89,16 @@ class KeptCall:
         """Nothing that follows can be recorded."""
 
     def remove_hooks(self) -> None:
-        if self._has_hooks:
+        if self.has_hooks:
             torch._C._autograd._pop_saved_tensors_default_hooks()
-            self._has_hooks = False
+            self.has_hooks = False
 
     def close(self) -> bool:
         """Return whether autograd still holds anything of it."""
         self.remove_hooks()
         self._is_closed, is_held = True, False
         with torch._C.DisableTorchFunction():
+            self._note_originals()
             for saved in self._living():
                 is_held, tensor = True, saved.tensor
                 # An output's node holds us, so we must not hold that node.
@@ -129,7 +111,8 @@ class KeptCall:
 
     def pack(self, tensor: Tensor) -> Saved:
         saved = Saved()
-        saved.call, saved.view = self, None
+        saved.call = self
+        saved.view = saved.original = saved.traits = None
         saved.tensor, saved.version = tensor, tensor._version
         self._saved.append(weakref.ref(saved))
         if self.is_handed_over:
@@ -173,7 +156,7 @@ class KeptCall:
         if self.checkpoint and not self.is_nested and self._checkpoints_inputs is None:
             self._checkpoints_inputs = inputs_of(self.checkpoint, self)
         inputs = [each for each in self._inputs_held() if not each.is_weight]
-        given = self._given | {id(each.storage()) for each in inputs}
+        given = self._given.keys() | {id(each.storage()) for each in inputs}
         with torch._C.DisableTorchFunction():
             found: list[Any] = [(each, True, each.origin) for each in inputs]
             found += [(each, True, None) for each in self._checkpoints_inputs or ()]
@@ -212,11 +195,6 @@ class KeptCall:
         self.scheduler.bring_back(self.dependents)
         self.may_be_run_again = False
 
-    def reads(self, weights: set[int]) -> bool:
-        """Say whether running it again reads any parameter with these ids."""
-        tensors = (each.tensor for each in self._inputs_held() if each.is_weight)
-        return any(id(t) in weights or id(t._base) in weights for t in tensors)
-
     def drop(self, tokens: Sequence[Any]) -> bool:
         self.hand_over()
         return True
@@ -233,10 +211,43 @@ class KeptCall:
             else:
                 self._pass_on(saved)
 
-    def before_weights_change(self, weights: set[int]) -> None:
-        """An optimizer is about to update the parameters that have these ids."""
-        if self.may_be_run_again and self.reads(weights):
-            self.stop_remaking()
+    @property
+    def gives_originals(self) -> bool:
+        """The script's checkpoint would not give a custom Function its own objects."""
+        return self.way is None and not self.trusts_inputs
+
+    def may_read(self, storages: set[int]) -> bool:
+        if self._readable is None:
+            with torch._C.DisableTorchFunction():
+                self._readable = {id(s): weakref.ref(s) for s in self._storages_read()}
+        # The id of a storage that is gone may be another's by now.
+        is_held = any(
+            self._readable[n]() is not None for n in storages & self._readable.keys()
+        )
+        return is_held or self._has_weights_in(storages)
+
+    def before_a_change(self, storages: set[int], change: Change) -> None:
+        """See NOTE [What a backward reads]."""
+        if change is not Change.RESIZE:
+            self._leave_to_the_checkpoint()
+
+    def before_a_swap(self, tensor: Tensor) -> None:
+        """Stock autograd's saved operands see the other memory, and results do not."""
+        if not (self._is_closed or isinstance(tensor, nn.Parameter)):
+            self.kind.bar_compiling("it assigns a tensor's data")
+        for each in self._checkpoints_inputs or ():
+            each.before_a_swap(tensor)
+        if self.checkpoint is not None and self._is_read_again(tensor):
+            return self._leave_to_the_checkpoint()
+        if isinstance(tensor, nn.Parameter):
+            return None
+        for saved in self._living():
+            if saved.scripts_own() is not tensor:
+                continue
+            if self.gives_originals and not saved.is_a_result_of(tensor.grad_fn):
+                self._follow(saved, tensor)
+            elif saved.tensor is tensor:
+                saved.tensor = tensor.detach()
 
     def begin_backward(self) -> None:
         self.kind.eager_backwards += self.way is None
@@ -279,8 +290,50 @@ class KeptCall:
     def _forget_the_forward(self) -> None:
         """No later backward can ask for it."""
 
+    def _follow(self, saved: Saved, tensor: Tensor) -> None:
+        saved.version = saved.version if saved.original is None else saved.original[1]
+        saved.tensor, saved.view = tensor, None
+
+    def _leave_to_the_checkpoint(self) -> None:
+        if self.checkpoint is not None:
+            self.stop_remaking()
+            self.hand_over()
+
+    def _is_read_again(self, tensor: Tensor) -> bool:
+        """Say whether the checkpoint's second run would meet this very object."""
+        if not self._is_closed:
+            return isinstance(tensor, nn.Parameter) or self.kind.owns(
+                tensor, self.block
+            )
+        storage = tensor.untyped_storage()
+        is_given = id(storage) in self._given or any(
+            each.storage() is storage for each in self._inputs_held()
+        )
+        return (is_given and not is_weight(tensor)) or self.kind.owns(
+            tensor, self.block
+        )
+
+    def _has_weights_in(self, storages: set[int]) -> bool:
+        """A second run would read its module's weights, which no tape may have seen."""
+        is_known = self.trusts_inputs and self.block is not None
+        return is_known and self.kind.has_weights_in(storages, self.block)
+
+    def _storages_read(self) -> list[UntypedStorage]:
+        tensors = (saved.tensor for saved in self._living())
+        found = [s for t in tensors if t is not None for s in _storages(t)]
+        known = *self._given.values(), *(each.storage for each in self._inputs_held())
+        return found + [s for each in known if (s := each()) is not None]
+
+    def _note_originals(self) -> None:
+        if self.gives_originals:
+            for saved in self._living():
+                tensor = saved.tensor
+                is_new = saved.original is None and tensor is not None
+                if is_new and not isinstance(tensor, nn.Parameter):
+                    saved.note_the_original()
+
     def _note_origin(self, given: Input, original: Tensor) -> None:
-        if original.untyped_storage() in state.exposed:
+        if original.untyped_storage() in state.changed:
             return
         given.origin = self.scheduler.origin_of(original)
         if given.origin and (maker := given.origin.maker()).is_between_blocks:
@@ -328,15 +381,27 @@ def unpack(saved: Saved) -> Tensor:
     return tensor
 
 
+def _is_volatile_constant(given: Tensor) -> bool:
+    """A kernel's pointer to an activation is for reading."""
+    return (
+        type(given) is Tensor
+        and is_plain(given)
+        and is_volatile(given)
+        and not given.requires_grad
+    )
+
+
 def _can_leave(tensor: Tensor | None, device: torch.device) -> bool:
     """Its storage, dtype and strides must say all about it."""
     if type(tensor) is not Tensor or tensor.device != device or not is_plain(tensor):
         return False
     is_flagged = tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
-    is_flagged |= tensor.is_inference() or tensor._is_zerotensor()
+    is_flagged |= tensor.is_inference()
     return not (is_flagged or is_weight(tensor))
 
 
-def _storages(tensor: Tensor) -> list[torch.UntypedStorage]:
+def _storages(tensor: Tensor) -> list[UntypedStorage]:
+    if type(tensor) is Tensor and torch._C._has_storage(tensor):
+        return [tensor.untyped_storage()]
     with torch._C.DisableTorchFunction():
         return [part.untyped_storage() for part in parts_of(tensor, None)]

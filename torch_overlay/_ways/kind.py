@@ -1,9 +1,13 @@
 """What is known of the calls that run one code on the same shapes of weights."""
 
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from .._step.blocks.mix import EagerCosts
+from .._step.measure.census import parts_of
 from .generators import other_threads_may_draw
 from .op_facts import OpFacts
 
@@ -37,6 +41,38 @@ class Kind:
     # The most that one call saved, and the most that one dropped.
     most_saved: int = 0
     most_dropped: int = 0
+    writes_to_inputs: bool = False
+    # Of each checkpointed module: the storages and ids of its weights and buffers.
+    _weights: Any = field(default_factory=weakref.WeakKeyDictionary)
+
+    def note_checkpointed(self, block: Any) -> None:
+        """``block`` is a weak reference to a module, or None."""
+        if (module := block and block()) is not None and module not in self._weights:
+            tensors = *module.parameters(), *module.buffers()
+            storages = (p.untyped_storage() for t in tensors for p in parts_of(t, None))
+            known = {id(each): weakref.ref(each) for each in storages}
+            self._weights[module] = known, set(map(id, tensors))
+
+    def has_weights_in(self, storages: set[int], block: Any = None) -> bool:
+        """Say whether that checkpointed module, or any, has one of these storages."""
+        own = (
+            [self._weights.get(module)]
+            if (module := block and block()) is not None
+            else []
+        )
+        for known, _ in filter(None, own if block else list(self._weights.values())):
+            if any(known[each]() is not None for each in storages & known.keys()):
+                return True
+        return False
+
+    def forget_the_owners_of(self, weight: Tensor) -> None:
+        for module, (_, tensors) in list(self._weights.items()):
+            if id(weight) in tensors:
+                del self._weights[module]
+
+    def owns(self, weight: Tensor, block: Any) -> bool:
+        module = block and block()
+        return module in self._weights and id(weight) in self._weights[module][1]
 
     def bar_compiling(self, cause: str) -> None:
         self.why_not_compiled = self.why_not_compiled or cause

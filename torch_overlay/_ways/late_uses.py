@@ -64,10 +64,12 @@ class Gates:
         self,
         places: Outputs,
         run_eagerly: Callable[[Sequence[Tensor]], Sequence[Any]],
+        must_run_eagerly: Callable[[], bool],
         asks_for_activations: Callable[[], bool],
     ) -> None:
         """``run_eagerly`` takes the differentiable inputs, and returns all outputs."""
         self._places, self._run_eagerly = places, run_eagerly
+        self._must_run_eagerly = must_run_eagerly
         self._asks_for_activations = asks_for_activations
         self._usual_task = -1  # the backward that the compiled node serves
         self._watched: list[tuple[TensorWeakRef, Any]] = []
@@ -108,6 +110,8 @@ class Gates:
         if torch.is_grad_enabled() or any(
             g is None or is_batched(g) for g in gradients
         ):
+            return False
+        if self._must_run_eagerly():
             return False
         if not self._watched:
             return True

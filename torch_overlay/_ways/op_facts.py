@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch._C import _dispatch_tls_local_exclude_set, _dispatch_tls_local_include_set
 
 
 # Their ops compute their results and do nothing else. Any other library's op may hold
@@ -22,12 +23,19 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "symm_mem", "fsdp
 # They alias an operand, though their schemas do not say so.
 _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh")
 _CHANGE_STORAGE = ("resize_", "resize_as_", "set_")
-_HAVE_HIDDEN_STATE = ("_cudnn_rnn", "miopen_rnn", "record_stream")
+_HAVE_HIDDEN_STATE = (
+    "_cudnn_rnn",
+    "miopen_rnn",
+    "record_stream",
+    "_efficientzerotensor",
+)
 # On a GPU they add with atomics, so two runs round differently.
 UNORDERED_SUMS = (
     *("index_add", "index_put", "_index_put_impl", "index_reduce", "put", "cumsum"),
     *("scatter_add", "scatter_reduce", "_embedding_bag", "bincount"),
 )
+# Autocast has no rule for them, and so reaches the ops within.
+_CALL_MATMULS = ("linalg_pinv",)
 _CONVOLUTIONS = ("conv", "cudnn_conv")
 _ALLOCATIONS = (
     "empty",
@@ -52,6 +60,14 @@ _BOUND = {
     "aten.mul.Tensor": torch.mul,
 }
 
+_LAZY = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, each))
+        for each in ("Conjugate", "Negative", "ZeroTensor")
+    ),
+)
+
 # An argument's position and name.
 Formal = tuple[int, str]
 
@@ -71,7 +87,7 @@ class OpFacts:
     dropout: Formal | None = None  # with a probability of 0, it draws nothing
     generator: Formal | None = None
     call_with_generator: Any = None
-    is_foreign: bool = False  # so its kernel may be Python that calls other ops
+    is_foreign: bool = False  # so its kernel may call ops that autocast acts on
     is_plain: bool = False  # pure, and none of the rest
     makes_one: bool = False  # new tensor, and nothing else
 
@@ -106,7 +122,10 @@ def facts_of(op: Any) -> OpFacts:
     if draws and generator is None and (twin := _overload_with_a_generator(op)):
         generator, seeded = (len(twin._schema.arguments), "generator"), twin
     is_unordered, allocates = name.rstrip("_") in UNORDERED_SUMS, name in _ALLOCATIONS
-    is_special = writes or draws or is_unordered or allocates
+    if str(op) not in _BOUND and torch.Tag.pointwise not in op.tags:
+        call = functools.partial(_with_lazy_views, call)
+    is_foreign = library != "aten" or name in _CALL_MATMULS
+    is_special = writes or draws or is_unordered or allocates or is_foreign
     return OpFacts(
         name,
         call,
@@ -122,9 +141,16 @@ def facts_of(op: Any) -> OpFacts:
         call_with_generator=seeded._op,
         makes_one=library == "aten"
         and [str(r.type) for r in schema.returns] == ["Tensor"],
-        is_foreign=library != "aten",
-        is_plain=is_pure and library == "aten" and not is_special,
+        is_foreign=is_foreign,
+        is_plain=is_pure and not is_special,
     )
+
+
+def _with_lazy_views(call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A mode turns their keys off, so a ``conj()`` within a kernel would do nothing."""
+    keys = _dispatch_tls_local_include_set(), _dispatch_tls_local_exclude_set() - _LAZY
+    with torch._C._ForceDispatchKeyGuard(*keys):
+        return call(*args, **kwargs)
 
 
 def with_the_callers_autocast(facts: OpFacts) -> OpFacts:
@@ -177,6 +203,10 @@ def argument(formal: Formal, args: Any, kwargs: Any) -> Any:
 
 def call_unprofiled(op: Any, args: Any, kwargs: Any) -> Any:
     """The script's profiler has seen the op, and would count its FLOPs again."""
+    return _with_lazy_views(_unprofiled, op, args, kwargs)
+
+
+def _unprofiled(op: Any, args: Any, kwargs: Any) -> Any:
     tensors = [each for each in args if isinstance(each, torch.Tensor)]
     formals = op._schema.arguments
     has_scalars = any(

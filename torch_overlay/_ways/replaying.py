@@ -7,14 +7,20 @@ import torch
 from torch import Tensor
 
 from .call_inputs import Input
+from .global_settings import Settings, under
 from .values import seen_as, Step, Value
 
 
 class Replay:
     """The steps that lead to the ``wanted`` values, from inputs and ``kept`` values."""
 
-    def __init__(self, wanted: Collection[Value], kept: Mapping[Value, Tensor]) -> None:
-        self._wanted, self._kept = wanted, kept
+    def __init__(
+        self,
+        wanted: Collection[Value],
+        kept: Mapping[Value, Tensor],
+        settings: Settings,
+    ) -> None:
+        self._wanted, self._kept, self._settings = wanted, kept, settings
         self.inputs: set[Input] = set()
         self.is_possible = True
         self._makes: dict[Step, list[Value]] = {}
@@ -40,16 +46,21 @@ class Replay:
     def run(self, on_made: Callable[[Value, Tensor], Tensor]) -> None:
         """``on_made`` gets each wanted value, and returns the tensor to go on with."""
         made, last, wanted = dict(self._kept), self._last_reader, self._wanted
-        had_grad = has_grad = torch.is_grad_enabled()
         with (
+            under(self._settings),
+            torch._C._InferenceMode(False),
             torch._C._AutoDispatchBelowAutograd(),
             torch._C._DisableAutocast(),
             torch._C.DisableTorchFunction(),
         ):
+            had_dtype = dtype = torch.get_default_dtype()
+            had_grad = has_grad = torch.is_grad_enabled()
             try:
                 for step in sorted(self._makes, key=_index_of):
                     if step.has_grad is not has_grad:
                         torch._C._set_grad_enabled(has_grad := step.has_grad)
+                    if step.default_dtype is not dtype:
+                        torch.set_default_dtype(dtype := step.default_dtype)
                     results = _call(step, made)
                     for value in self._makes[step]:
                         place = value.place
@@ -64,6 +75,8 @@ class Replay:
                             made.pop(read, None)
             finally:
                 torch._C._set_grad_enabled(had_grad)
+                if dtype is not had_dtype:
+                    torch.set_default_dtype(had_dtype)
 
 
 def rebuildable(

@@ -1,29 +1,39 @@
 """Making sure that a call's inputs are as they were, when its backward reads them."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from torch import nn, Tensor
 from torch.utils.weak import TensorWeakRef
 
+from .._state import state
 from .._step.blocks.checksums import checksum
-from .._step.blocks.scheduler import Scheduler
 from .call_inputs import Input
 from .kind import Kind
 
 
-class Rereads:
-    """Checksums of the inputs that are on the scheduler's device, as a forward ends."""
+# One call in so many has all of its inputs checked. A prime reaches each block in turn.
+_CALLS_FOR_AN_AUDIT = 61
 
-    def __init__(self, scheduler: Scheduler, inputs: Sequence[Input]) -> None:
-        self._scheduler = scheduler
-        self._sums = {
-            each: checksum(each.tensor)
-            for each in inputs
-            if each.tensor.device == scheduler.device
-            and not (each.is_copy or each.is_lost or each.is_freed)
-        }
+
+class Rereads:
+    """Checksums of the inputs that may change unheard of, as a forward ends."""
+
+    def __init__(self, call: Any, inputs: Sequence[Input]) -> None:
+        self._scheduler = scheduler = call.scheduler
+        self._sums: dict[Input, Tensor] = {}
+        is_audited = call.is_trial or scheduler.passes <= 1
+        if is_audited or not call.number % _CALLS_FOR_AN_AUDIT:
+            self.add(inputs)
+        else:
+            self.add(e for e in inputs if e.is_present and _may_change_unheard(e))
+
+    def add(self, inputs: Iterable[Input]) -> None:
+        for each in inputs:
+            is_here = each.is_present and each.tensor.device == self._scheduler.device
+            if is_here and not (each.is_freed or each in self._sums):
+                self._sums[each] = checksum(each.tensor)
 
     def have_changed(self) -> bool:
         """This waits for the device."""
@@ -43,6 +53,10 @@ class Rereads:
         return [(e, was) for e, was in pairs if not e.is_copy and e.tensor is not None]
 
 
+def _may_change_unheard(given: Input) -> bool:
+    return given.is_volatile or given.storage() in state.refilled
+
+
 def changed_error(
     kind: Kind, block: Any, tensor: Tensor | None, shape: Any
 ) -> Exception:
@@ -54,7 +68,8 @@ def changed_error(
     what = next(names, f"an input of shape {list(shape)}")
     return RuntimeError(
         f"torch_overlay: {what} of {kind.label} changed between the forward and the "
-        "backward, which needs it to recompute what memory_limit had no room for. The "
+        "backward, through a pointer, another thread or compiled code. The backward "
+        "needs it to recompute what memory_limit had no room for. The "
         "gradients of this backward are not valid. Change it after the backward, or "
         "raise memory_limit."
     )

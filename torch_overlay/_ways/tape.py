@@ -1,15 +1,21 @@
 """Recording the ATen ops of one call, so that their results can be made again."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import is_grad_enabled, Tensor, UntypedStorage
+from torch import get_default_dtype, is_grad_enabled, Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .._core.rewrites import arithmetic
-from .call_inputs import Input
+from .._state import state
+from .._step.callbacks import aside
+from .call_inputs import Change, Input
 from .generators import draw_of
+from .global_settings import current_settings
+from .marks import has_a_mark, mark, unmark, unmarked_by_others
 from .op_facts import (
     argument,
     call_unprofiled,
@@ -22,6 +28,7 @@ from .values import Step, Value, View
 
 _STRIDED = torch.strided
 _LINEAR = OpFacts("linear", torch._C._nn.linear, is_pure=True, is_plain=True)
+_OUTSIDE = "a kernel outside PyTorch's dispatcher"
 _SCALARS = frozenset((int, float, bool, type(None)))
 # Tensors of these have a flag or a scale, beside their storage.
 _UNUSUAL = frozenset(
@@ -45,9 +52,17 @@ class Tape(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, facts: dict[int, OpFacts]) -> None:
-        """``facts`` is a cache by the id of each op, whose own hash is slow."""
-        self._facts = facts
+    def __init__(self, facts: dict[int, OpFacts], elements: int = 0) -> None:
+        """``facts`` is a cache by the id of each op, whose own hash is slow.
+
+        The call was given so many ``elements``.
+        """
+        self._facts, self._elements = facts, elements
+        self.settings = current_settings()
+        self._marked: list[Tensor] = []  # that the running op reads
+        self.reads_volatile = False  # memory, which NumPy or a pointer can change
+        self.finds_volatile = False  # such memory, beyond the call's ``arguments``
+        self.arguments: set[int] = set()  # their ids
         self.steps: list[Step] = []
         self.values: dict[int, Value] = {}  # each storage's last, by its id
         self.inputs: list[Input] = []
@@ -65,14 +80,23 @@ class Tape(TorchDispatchMode):
 
     def stop(self) -> None:
         if self.is_on:
-            torch._C._pop_torch_dispatch_stack(None)
+            if self.is_on_top:  # Ctrl-C may have come while it was off
+                torch._C._pop_torch_dispatch_stack(None)
             self.is_on = False
+            for value in unmarked_by_others(self.values.values()):
+                self._note_unseen_write(value.storage())
+
+    def abandon(self) -> None:
+        """It has been taken off the stack."""
+        self.is_on = False
+        for value in self.values.values():
+            unmark(value)
 
     @property
     def is_on_top(self) -> bool:
         return tape_on_top() is self
 
-    def view_of(self, tensor: Tensor) -> View:
+    def view_of(self, tensor: Tensor, is_read: bool = True) -> View:
         try:
             storage, strides = tensor.untyped_storage(), tensor.stride()
         except RuntimeError:
@@ -83,21 +107,37 @@ class Tape(TorchDispatchMode):
             raise NotDense
         source: Any = self.values.get(id(storage))
         if source is None or source.storage() is not storage:
-            source = self._input(tensor, storage)
+            source = self._input(tensor, storage, is_read)
         elif source.is_blank:
             self.lose(source, "a kernel that PyTorch's dispatcher does not see")
+        elif source.is_marked:
+            if not has_a_mark(tensor):
+                source = self._note_unseen_write(storage)
+            elif is_read:
+                self._marked.append(tensor)
         return source, dtype, tensor.shape, strides, tensor.storage_offset()
 
     def lose(self, value: Value, cause: str) -> None:
+        unmark(value)
         self.is_impure = True
         value.step, value.is_blank, self.opaque = None, False, self.opaque or cause
 
-    def note_raw_access(self, tensor: Tensor) -> None:
-        """Its memory is handed to code that may write to it, as Triton's kernels do."""
-        with torch._C.DisableTorchFunction():
-            if is_plain(tensor) and self.value_in(tensor):
-                self.is_impure = True
-                self._overwrite(tensor, None, "a kernel outside PyTorch's dispatcher")
+    def note_hand_out(self, tensor: Tensor, change: Change) -> bool:
+        """Its memory goes to code that may write to it. Say if the tape made it."""
+        storage = tensor.untyped_storage()
+        if self.value_in(tensor):
+            self._note_unseen_write(storage)
+            return True
+        for each in self._inputs_in(storage):
+            self._secure(each, change)
+        return False
+
+    def before_a_swap(self, tensor: Tensor) -> None:
+        """A weight that gets other memory is left so, for ``judge`` to find."""
+        if (given := self._unwritten.get(id(tensor))) and not given.is_weight:
+            del self._unwritten[id(tensor)]
+            given.pin()
+            self._unwritten[id(given.tensor)] = given
 
     def record(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """This runs for every op, so its usual path makes few calls."""
@@ -105,20 +145,23 @@ class Tape(TorchDispatchMode):
         if facts.is_view:
             return facts.call(*args, **kwargs) if kwargs else facts.call(*args)
         if types or not facts.is_plain:
-            return self._record_with_care(op, facts, types, args, kwargs or {})
+            record = functools.partial(self._record_with_care, op, types)
+            return self._without_marks(record, facts, args, kwargs or {})
         try:
             step = self._step(facts, args, kwargs)
         except NotDense:
-            return self._run_once(facts, args, kwargs or {})
+            return self._without_marks(self._run_once, facts, args, kwargs or {})
         if self._is_profiled:
             result = call_unprofiled(op, args, kwargs or {})
         else:
             result = facts.call(*args, **kwargs) if kwargs else facts.call(*args)
         if facts.makes_one and type(result) is Tensor and result.layout is _STRIDED:
             storage = result.untyped_storage()
-            self.values[id(storage)] = Value(storage, step, 0)
+            value = self.values[id(storage)] = Value(storage, step, 0)
+            value.is_marked = not has_a_mark(result) and mark(result)
         else:
             self._note_results(step, result)
+        self._mark_again()
         return result
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -130,11 +173,25 @@ class Tape(TorchDispatchMode):
         torch._C._pop_torch_dispatch_stack(None)
         try:
             result = _LINEAR.call(x, weight, bias)
+            with torch._C._AutoDispatchBelowAutograd():
+                storage = result.untyped_storage()
+                value = self.values[id(storage)] = Value(storage, step, 0)
+                value.is_marked = mark(result)
+                self._mark_again()
         finally:
             torch._C._push_on_torch_dispatch_stack(self)
-        storage = result.untyped_storage()
-        self.values[id(storage)] = Value(storage, step, 0)
         return result
+
+    def _mark_again(self) -> None:
+        """Some of PyTorch's kernels take a pointer to write through, and only read."""
+        for each in self._marked:
+            if not has_a_mark(each):
+                mark(each)
+        self._marked.clear()
+
+    def _note_unseen_write(self, storage: Any) -> Value:
+        self.is_impure = True
+        return self._overwrite(storage, None, _OUTSIDE)
 
     def _learn(self, op: Any) -> OpFacts:
         facts = self._facts[id(op)] = facts_of(op)
@@ -144,6 +201,7 @@ class Tape(TorchDispatchMode):
         step, steps = Step(), self.steps
         step.facts, step.index, step.draw = facts, len(steps), None
         step.reads, step.has_grad = (reads := []), is_grad_enabled()  # type: ignore[var-annotated]
+        step.default_dtype = get_default_dtype()
         step.args, step.kwargs = self._noted(args, reads), None
         if kwargs:
             step.kwargs = dict(zip(kwargs, self._noted(kwargs.values(), reads)))
@@ -162,8 +220,8 @@ class Tape(TorchDispatchMode):
             noted.append(each)
         return noted
 
-    def _input(self, tensor: Tensor, storage: UntypedStorage) -> Input:
-        if tensor.is_neg():
+    def _input(self, tensor: Tensor, storage: UntypedStorage, is_read: bool) -> Input:
+        if tensor.is_neg() or tensor._is_zerotensor():
             raise NotDense
         base = tensor._base
         if base is not None and base.nbytes == tensor.nbytes == storage.nbytes():
@@ -174,7 +232,34 @@ class Tape(TorchDispatchMode):
                 raise NotDense  # a view of a tensor whose data was since replaced
             found = self._unwritten[id(tensor)] = Input(tensor)
             self.inputs.append(found)
+        if is_read and found.is_volatile:
+            # Memory that is borrowed may be NumPy's. Any other had a pointer taken.
+            self._secure(found, Change.POINTER if storage.resizable() else Change.WRITE)
         return found
+
+    def _secure(self, given: Input, change: Change) -> None:
+        """Keep the steps so far from what may now happen to this input's memory."""
+        if change is Change.WRITE:
+            # Weights that were loaded from a file may borrow its memory, and stay put.
+            may_change = not given.is_weight or given.storage() in state.handed_out
+        else:
+            may_change = (
+                not given.is_matrix
+                if given.is_weight
+                else not given.tensor.requires_grad
+            )
+        self.reads_volatile |= may_change
+        self.finds_volatile |= may_change and id(given.tensor) not in self.arguments
+        if given.minds(change) and not given.is_matrix:
+            self._set_aside(given, given.is_small(self._elements))
+
+    def _set_aside(self, given: Input, is_copied: bool) -> None:
+        self._unwritten.pop(id(given.tensor), None)
+        if is_copied:
+            with aside():
+                given.keep_a_copy()
+        else:
+            given.is_lost = True
 
     def value_in(self, tensor: Tensor) -> Value | None:
         storage = tensor.untyped_storage()
@@ -188,10 +273,28 @@ class Tape(TorchDispatchMode):
                 storage = each.untyped_storage()
                 known = self.values.get(id(storage))
                 if known is None or known.storage() is not storage:
-                    self.values[id(storage)] = Value(storage, step, place)
+                    value = self.values[id(storage)] = Value(storage, step, place)
+                    value.is_marked = bool(step) and not has_a_mark(each) and mark(each)
+
+    def _without_marks(self, run: Any, facts: OpFacts, args: Any, kwargs: Any) -> Any:
+        """The op may resize its operands, or run any code on them."""
+        self._marked.clear()
+        marked = []
+        for each in _tensors_in([*args, *kwargs.values()]):
+            if is_plain(each) and (value := self.value_in(each)) and value.is_marked:
+                if has_a_mark(each):
+                    marked.append(each)
+                    unmark(value)
+                else:
+                    self._note_unseen_write(each.untyped_storage())
+        result = run(facts, args, kwargs)
+        for each in marked:
+            if (value := self.value_in(each)) and value.step and not has_a_mark(each):
+                value.is_marked = mark(each)
+        return result
 
     def _record_with_care(
-        self, op: Any, facts: OpFacts, types: Any, args: Any, kwargs: Any
+        self, op: Any, types: Any, facts: OpFacts, args: Any, kwargs: Any
     ) -> Any:
         if facts.is_foreign and not types:
             facts = with_the_callers_autocast(facts)
@@ -212,7 +315,7 @@ class Tape(TorchDispatchMode):
             # Later ops read the input as this one leaves it.
             return self._run_once(facts, args, kwargs)
         for filled in filter(None, olds):
-            filled.is_blank = False
+            filled.is_blank, filled.was_written = False, True
         try:
             step = self._step(facts, args, kwargs)
         except NotDense:
@@ -227,9 +330,11 @@ class Tape(TorchDispatchMode):
         else:
             result = facts.call(*args, **kwargs)
         is_faithful = trial is None or torch.equal(trial, tree_leaves(result)[0])
-        for each, old in zip(written, olds):
+        for old in olds:
             if old is not None:
-                self._overwrite(each, step if is_faithful else None, facts.name)
+                self._overwrite(
+                    old.storage(), step if is_faithful else None, facts.name
+                )
         if not facts.is_in_place:
             self._note_results(step if is_faithful else None, result)
         if not is_faithful:
@@ -243,7 +348,7 @@ class Tape(TorchDispatchMode):
         self.is_impure |= not facts.is_pure
         for each in filter(is_plain, _written(facts, args, kwargs)):
             if self.value_in(each):
-                self._overwrite(each, None, facts.name)
+                self._overwrite(each.untyped_storage(), None, facts.name)
             else:
                 self._before_a_write(each)
         result = facts.call(*args, **kwargs)
@@ -252,23 +357,22 @@ class Tape(TorchDispatchMode):
             self._note_results(None, result)
         return result
 
-    def _overwrite(self, tensor: Tensor, step: Step | None, cause: str) -> None:
-        storage = tensor.untyped_storage()
-        old = self.values[id(storage)]
-        old.is_last, self.values[id(storage)] = False, Value(storage, step, old)
+    def _overwrite(self, storage: Any, step: Step | None, cause: str) -> Value:
+        unmark(old := self.values[id(storage)])
+        new = self.values[id(storage)] = Value(storage, step, old)
+        old.is_last = False
         if step is None:
             self.opaque = self.opaque or cause
+        return new
 
     def _before_a_write(self, tensor: Tensor) -> None:
         """The steps that have read this input need it as it is now."""
-        self.writes_to_inputs, storage = True, tensor.untyped_storage()
-        for key, each in list(self._unwritten.items()):
-            if each.storage() is storage:
-                del self._unwritten[key]
-                if each.is_weight and each.tensor.dim() > 1:
-                    each.is_lost = True
-                else:
-                    each.keep_a_copy()
+        self.writes_to_inputs = True
+        for each in self._inputs_in(tensor.untyped_storage()):
+            self._set_aside(each, each.is_small(self._elements))
+
+    def _inputs_in(self, storage: UntypedStorage) -> list[Input]:
+        return [each for each in self._unwritten.values() if each.storage() is storage]
 
 
 # Assigned here, since PyTorch wraps a method of the class's body in a slow guard
@@ -288,8 +392,16 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.layout is torch.strided
-        and not tensor.is_nested
+        and not (tensor.is_nested or tensor._is_zerotensor())
     )
+
+
+def _tensors_in(items: Any) -> Iterator[Tensor]:
+    for each in items:
+        if isinstance(each, Tensor):
+            yield each
+        elif type(each) is list:
+            yield from _tensors_in(each)
 
 
 def _written(facts: OpFacts, args: Any, kwargs: Any) -> list[Tensor]:

@@ -9,13 +9,15 @@ from torch import Tensor, UntypedStorage
 
 from .._state import state
 from .._step.blocks.chain import changed_span
+from .._step.blocks.checksums import span_of
 from .._step.blocks.mix import EagerCosts
-from .call_inputs import Input, is_weight, version_of
-from .kept_call import GRADIENT_COPIES, KeptCall, Saved
+from .call_inputs import Change, Input, is_weight, version_of
+from .kept_call import GRADIENT_COPIES, KeptCall
 from .op_facts import rounds_by_thread
 from .replay_times import replay_times
 from .replaying import rebuildable, Replay
 from .rereads import changed_error, Rereads
+from .saved import Saved
 from .tape import is_plain, NotDense, Tape
 from .values import seen_as, Value
 from .verdicts import checksums_of, fault_of, GATHERED, judge, remakes
@@ -31,9 +33,12 @@ _TRIAL_COPIES = 4
 
 
 class TapedCall(KeptCall):
+    _follows_changes = False  # of its inputs, as a checkpoint's second run would
+
     def open(self, given: Sequence[Tensor] = ()) -> None:
-        super().open()
-        self.tape: Any = Tape(self.kind.facts)
+        self.tape: Any = Tape(self.kind.facts, self.sizes[0])
+        self.tape.arguments = set(map(id, given))
+        self._copied = 0  # bytes of inputs, since the script changed them
         self._holders: dict[Value, list[weakref.ref[Saved]]] = {}
         self._droppable: set[Value] = set()
         self._gone: set[Value] = set()
@@ -42,6 +47,7 @@ class TapedCall(KeptCall):
         self._rereads: Rereads | None = None
         self._held = self._checked = 0
         self._interval = int(self.scheduler.watch.limit * _CHECKED_SHARE)
+        super().open()
         self.tape.start()
 
     def pack(self, tensor: Tensor) -> Saved:
@@ -49,7 +55,7 @@ class TapedCall(KeptCall):
         if not (tape.is_on and (type(tensor) is Tensor or is_plain(tensor))):
             return saved
         try:
-            saved.view = view = tape.view_of(tensor)
+            saved.view = view = tape.view_of(tensor, False)
         except NotDense:
             return saved
         if type(source := view[0]) is Input:
@@ -89,10 +95,14 @@ class TapedCall(KeptCall):
                 each.let_go_of_the_graph()
                 if not (each.is_weight or each.is_copy or each.was_written):
                     self._note_origin(each, each.tensor)
+            self._note_originals()
             names = (each.facts.name for each in tape.steps)
             self.rounds_by_thread = rounds_by_thread(self.scheduler.device, names)
             self.may_be_run_again = not self.rounds_by_thread
-            judge(kind, tape, self.is_trial)
+            # Its second run may stop before such a write, and so save other values.
+            if self.checkpoint and any(each.was_written for each in self._holders):
+                kind.leave_alone("it writes to a tensor that it has saved")
+            judge(kind, tape, self.is_trial, self.checkpoint is not None)
             self._sort_out()
         if heap := self.scheduler.watch.heap:
             heap.note_tape(len(tape.steps))
@@ -104,7 +114,7 @@ class TapedCall(KeptCall):
             self.is_proven = kind.proven.issuperset(s.facts for s in tape.steps)
             # A checkpoint would read the changed inputs too.
             if self.is_trial or not self.trusts_inputs:
-                self._rereads = Rereads(self.scheduler, tape.inputs)
+                self._rereads = Rereads(self, tape.inputs)
             # Before the base class detaches them, which would be wasted.
             if self.is_proven and self.scheduler.drops_all and self._prepare():
                 self._let_go_of(self._droppable)
@@ -134,15 +144,38 @@ class TapedCall(KeptCall):
         if self.is_handed_over and self._is_closed:
             self._forget_the_forward()
 
-    def before_weights_change(self, weights: set[int]) -> None:
-        super().before_weights_change(weights)
-        # Under autocast, autograd saves a cast, and the script may update the weight.
-        if self._gone and not self.trusts_inputs:
-            inputs = (e for e in self.tape.inputs if e.tensor is not None)
-            unsaved = (e.tensor for e in inputs if not (e.is_saved or e.is_copy))
-            if any(id(t) in weights or id(t._base) in weights for t in unsaved):
-                self.restore()
-                self._forget_the_forward()
+    def before_a_change(self, storages: set[int], change: Change) -> None:
+        read = [
+            each
+            for each in self.tape.inputs
+            if each.is_present and id(each.storage()) in storages
+        ]
+        minding = [each for each in read if each.minds(change)]
+        if self.trusts_inputs:
+            if change.is_a_write or minding:
+                self._leave_to_the_checkpoint()
+            return
+        for value in filter(None, map(self.tape.values.get, storages)):
+            if value in self._holders and value.storage() is not None:
+                self._keep_for_good(value)
+        if self._rereads is not None and not change.is_a_write:
+            self._rereads.add(each for each in read if each not in minding)
+        if self._can_afford(minding):
+            for each in minding:
+                if each.is_current and not each.is_freed:
+                    each.keep_a_copy(self.scheduler.copies)
+
+    def before_a_swap(self, tensor: Tensor) -> None:
+        super().before_a_swap(tensor)
+        if not self._is_closed:
+            return self.tape.before_a_swap(tensor)
+        read = [each for each in self.tape.inputs if each.tensor is tensor]
+        if read and self.trusts_inputs:
+            self._leave_to_the_checkpoint()
+        # Autograd may hold the old memory too, as it does a linear layer's.
+        elif self._can_afford([each for each in read if not each.is_saved]):
+            for each in read:
+                each.pin()
 
     def begin_backward(self) -> None:
         if self.is_trial and self._rereads is not None:
@@ -174,12 +207,12 @@ class TapedCall(KeptCall):
         return value if version_of(tensor) == writes else None
 
     def can_remake(self, value: Value, storage: UntypedStorage) -> bool:
-        if storage in state.exposed or storage.nbytes() != value.bytes:
+        if storage in state.changed or storage.nbytes() != value.bytes:
             return False
         with torch._C.DisableTorchFunction():
             pinned = {each.view[0]: each.tensor for each in self._pinned or ()}
             pinned.pop(value, None)
-            replay = Replay({value}, pinned)
+            replay = self._replay({value}, pinned)
             present = (each for each in replay.inputs if each.tensor is not None)
             if not replay.is_possible or any(each.is_lost for each in replay.inputs):
                 return False
@@ -199,16 +232,72 @@ class TapedCall(KeptCall):
             return
         with torch._C.DisableTorchFunction():
             wanted = {each for each in self._gone if self._holder_of(each)}
-            replay = Replay(wanted, self._kept())
-            changed = [e for e in replay.inputs if e.was_written or e.is_freed]
+            replay = self._replay(wanted, self._kept())
+            for each in replay.inputs if self._follows_changes else ():
+                each.follow()
+            changed = [e for e in replay.inputs if not e.is_current or e.is_freed]
             if changed or not replay.is_possible:
                 return self._give_up(changed)
-            for each in replay.inputs:
-                each.follow_a_swap()
             if self._rereads is not None and not self.trusts_inputs:
                 self._rereads.check(replay.inputs, self.kind, self.block)
         replay.run(self._put_back)
         self._held, self.dropped, self._gone = self.held + self.dropped, 0, set()
+
+    def _can_afford(self, inputs: list[Input]) -> bool:
+        """Say whether to hold these as they are. Otherwise, restore what needs them."""
+        self._copied += sum(span_of(e.tensor) * e.tensor.itemsize for e in inputs)
+        if any(each.is_weight for each in inputs):
+            self.kind.bar_compiling("its weights or inputs change before the backward")
+        # A graph that was retained may never be used again, so it gets no more memory.
+        if not inputs or self._copied <= (
+            self.most_held if self._task < 0 else self.dropped
+        ):
+            return True
+        self.restore()
+        self._forget_the_forward()
+        return False
+
+    def _leave_to_the_checkpoint(self) -> None:
+        """One that was skipped, for a compile, is made up for by a whole replay."""
+        super()._leave_to_the_checkpoint()
+        if self.checkpoint is None and self.trusts_inputs and self._is_closed:
+            self.stop_remaking()
+            self.bring_back()
+            self._let_go_of(self._droppable)
+            self._follows_changes = True
+
+    def _keep_for_good(self, value: Value) -> None:
+        """The script holds a saved value, and its backward must see it change."""
+        whole = torch.empty(0, dtype=torch.uint8, device=value.storage().device)  # type: ignore[union-attr]
+        whole.set_(value.storage())  # type: ignore[arg-type]
+        holders = [saved for known in self._holders[value] if (saved := known())]
+        for saved in holders:
+            if saved.tensor is None and (own := saved.scripts_own()) is not None:
+                saved.tensor, saved.version = own.detach(), saved.original[1]
+            elif saved.tensor is None:
+                saved.tensor = seen_as(whole, saved.view)
+                saved.version = saved.tensor._version
+        if value in self._gone:
+            self._gone.remove(value)
+            self._note_dropped(-value.bytes)
+        if self.tape.opaque or any(each.was_written for each in self.tape.inputs):
+            self.restore()  # replays may have to start from it
+            self._forget_the_forward()
+        value.is_last = False
+        self._droppable.discard(value)
+
+    def _follow(self, saved: Saved, tensor: Tensor) -> None:
+        if saved.view and type(value := saved.view[0]) is Value:
+            holders = self._holders[value]
+            holders[:] = [known for known in holders if known() is not saved]
+        super()._follow(saved, tensor)
+
+    def _storages_read(self) -> list[UntypedStorage]:
+        values = [s for each in self._holders if (s := each.storage()) is not None]
+        return super()._storages_read() + values
+
+    def _replay(self, wanted: set[Value], kept: dict[Value, Tensor]) -> Replay:
+        return Replay(wanted, kept, self.tape.settings)
 
     def _sort_out(self) -> None:
         """Find what can be dropped, and give way to a checkpoint that is lower."""
@@ -294,7 +383,8 @@ class TapedCall(KeptCall):
             self._pinned = [self._pin(each) for each in kept if each not in before]
             if not self.trusts_inputs:
                 for each in self.tape.inputs:
-                    if each.is_at_risk and not (each.was_written or each.is_freed):
+                    is_whole = each.is_present and each.is_current and not each.is_freed
+                    if is_whole and each.is_at_risk(self.sizes[0]):
                         each.keep_a_copy(self.scheduler.copies)
         return True
 
@@ -312,7 +402,9 @@ class TapedCall(KeptCall):
                 return
             kept = self._kept()
             wanted = {each for each in self._droppable if each in kept}
-            replay = Replay(wanted, {v: t for v, t in kept.items() if v not in wanted})
+            replay = self._replay(
+                wanted, {v: t for v, t in kept.items() if v not in wanted}
+            )
             if not replay.is_possible or any(
                 e.is_freed or e.was_swapped for e in replay.inputs
             ):
@@ -346,6 +438,7 @@ class TapedCall(KeptCall):
             own.version,
             own.view,
         )
+        pin.original = pin.traits = None
         self._holders[value].append(weakref.ref(pin))
         return pin
 
@@ -366,7 +459,7 @@ class TapedCall(KeptCall):
             return
         alive = (each for each in self.tape.values.values() if each.is_whole)
         if results := {v.step.index: v for v in alive if v.step and v not in kept}:
-            replay = Replay({last := results[max(results)]}, kept)
+            replay = self._replay({last := results[max(results)]}, kept)
             is_intact = all(e.is_current and not e.is_freed for e in replay.inputs)
             if (
                 replay.is_possible
@@ -378,13 +471,13 @@ class TapedCall(KeptCall):
     def _replay_of(self, values: Sequence[Value]) -> Replay:
         with torch._C.DisableTorchFunction():
             pinned = {each.view[0]: each.tensor for each in self._pinned or ()}
-            replay = Replay(set(values), {v: pinned[v] for v in pinned.keys() - values})
+            replay = self._replay(
+                set(values), {v: pinned[v] for v in pinned.keys() - values}
+            )
             if not replay.is_possible or any(
-                each.was_written or each.is_freed for each in replay.inputs
+                not each.is_current or each.is_freed for each in replay.inputs
             ):
                 raise changed_span(self.kind.label)
-            for each in replay.inputs:
-                each.follow_a_swap()
         return replay
 
     def _inputs_held(self) -> Iterable[Input]:

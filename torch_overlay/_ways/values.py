@@ -20,9 +20,11 @@ class Value:
         "bytes",
         "is_blank",
         "is_last",
+        "is_marked",
         "place",
         "step",
         "storage",
+        "was_written",
     )
 
     def __init__(
@@ -33,6 +35,8 @@ class Value:
         self.step, self.place = step, place
         self.is_last = True  # the storage still has these contents
         self.is_blank = False  # it is allocated, and no op has filled it
+        self.was_written = False  # by an op, and not just handed out
+        self.is_marked = False  # so a pointer that is taken to it shows
 
     @property
     def is_whole(self) -> bool:
@@ -48,7 +52,16 @@ View = tuple[Any, torch.dtype, torch.Size, tuple[int, ...], Any]
 class Step:
     """One op, with a ``View`` for each tensor among its arguments."""
 
-    __slots__ = ("args", "draw", "facts", "has_grad", "index", "kwargs", "reads")
+    __slots__ = (
+        "args",
+        "default_dtype",
+        "draw",
+        "facts",
+        "has_grad",
+        "index",
+        "kwargs",
+        "reads",
+    )
 
     facts: OpFacts
     index: int
@@ -56,6 +69,7 @@ class Step:
     kwargs: dict[str, Any] | None
     reads: list[Any]  # values and inputs
     has_grad: bool  # a few kernels return more in grad mode
+    default_dtype: torch.dtype
     draw: Any
 
 

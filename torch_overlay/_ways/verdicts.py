@@ -17,11 +17,12 @@ from .values import seen_as, Value, View
 # A graph of more ops, as from a loop over tokens, takes minutes to compile.
 _MOST_COMPILED_STEPS = 1000
 WRITES = "it writes to an input or a buffer"
+VOLATILE = "it reads memory that may change with no op, as NumPy's does"
 EXCHANGES = "it exchanges tensors with other ranks"
 GATHERED = "hooks gather and free its weights"
 
 
-def judge(kind: Kind, tape: Tape, is_trial: bool) -> None:
+def judge(kind: Kind, tape: Tape, is_trial: bool, is_checkpointed: bool) -> None:
     """Call it as the forward ends. A trial is of whether the kind can be compiled."""
     if tape.has_collectives:
         kind.leave_alone(EXCHANGES)
@@ -33,7 +34,13 @@ def judge(kind: Kind, tape: Tape, is_trial: bool) -> None:
     if tape.is_impure:
         kind.bar_compiling(f"it runs {tape.opaque}")
     if tape.writes_to_inputs:
+        kind.writes_to_inputs = True
         kind.bar_compiling(WRITES)
+    if tape.finds_volatile:
+        kind.bar_compiling(VOLATILE)
+    # A second run would write again, or read what the script has put there since.
+    if is_checkpointed and (tape.writes_to_inputs or tape.reads_volatile):
+        kind.leave_alone(WRITES if tape.writes_to_inputs else VOLATILE)
     if len(tape.steps) > _MOST_COMPILED_STEPS:
         kind.bar_compiling(f"its {len(tape.steps)} ops would take minutes to compile")
     if is_trial:

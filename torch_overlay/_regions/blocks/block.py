@@ -12,15 +12,18 @@ from torch._C import _len_torch_function_stack
 from ..._state import state
 from ..._step.runs import is_in_backward
 from ..._step.training import Training
+from ..._ways.changes import watch_if_needed
 from ..._ways.hook_stack import is_run_again, top_hooks
 from ..._ways.kind import Kind
 from ..._ways.linear_layers import has_global_hooks, has_hooks
+from ..._ways.write_watch import stop_watching
 from ..head.functional import without_products
 from .compiled import CompiledKind, CompileFailed, NotCompiled
 from .eager import EagerRun, tensors_among
 from .first_pass import eager_cannot_fit
 
 
+_NOT_RUN = object()
 HAS_HOOKS = "modules inside it have hooks, which must run as they are"
 
 
@@ -73,12 +76,19 @@ class Block:
         if self.compiled is not None:
             run.is_trial = self.compiled.needs_a_trial
             if run.was_checkpointed or self.is_due_to_compile(module, device, given):
-                try:
-                    return self.compiled(scheduler, run, module, args, kwargs)
-                except NotCompiled as cause:
-                    failure = str(cause) if isinstance(cause, CompileFailed) else ""
-        if failure:
-            gc.collect()  # Dynamo's garbage holds the call's tensors
+                stop_watching()  # Dynamo's guards read the thread's dispatch keys
+                # A trace that failed leaves guards, which set keys as they are freed.
+                with torch._C._PreserveDispatchKeyGuard():
+                    try:
+                        result = self.compiled(scheduler, run, module, args, kwargs)
+                    except NotCompiled as cause:
+                        result = _NOT_RUN
+                        failure = str(cause) if isinstance(cause, CompileFailed) else ""
+                    if failure:
+                        gc.collect()  # Dynamo's garbage holds the call's tensors too
+                watch_if_needed()
+                if result is not _NOT_RUN:
+                    return result
         with run:
             result = module.forward(*args, **kwargs)
         if failure:

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._state import state
 from ..._step.training import Training
-from ..._ways.hook_stack import top_hooks
+from ..._ways.hook_stack import pop_those_of_calls, top_hooks
 from ..._ways.kind import Kind
 from ..._ways.tape import Tape
 from ..._ways.taped_call import TapedCall
@@ -78,10 +78,14 @@ class Checkpoints:
             run.is_trial = bool(
                 block and block.compiled and block.compiled.needs_a_trial
             )
-            with run:
-                yield
-                if block and isinstance(run.call, TapedCall):
-                    _note_extent(site, block, run)
+            try:
+                with run:
+                    yield
+                    if block and isinstance(run.call, TapedCall):
+                        _note_extent(site, block, run)
+            except (KeyboardInterrupt, SystemExit):
+                pop_those_of_calls()  # or the checkpoint would pop ours for its own
+                raise
         self._training.send_warnings()
         open_a_gap()
 

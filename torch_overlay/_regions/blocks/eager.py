@@ -12,10 +12,12 @@ from torch import nn, Tensor
 from ..._state import state
 from ..._step.blocks.needs import Sizes
 from ..._step.blocks.scheduler import Scheduler
-from ..._ways.hook_stack import Hooks, top_hooks
+from ..._ways.changes import watch_if_needed
+from ..._ways.hook_stack import Hooks, pop_those_of_calls, top_hooks
 from ..._ways.kept_call import KeptCall
 from ..._ways.kind import Kind
 from ..._ways.taped_call import TapedCall
+from ..._ways.write_watch import stop_watching
 
 
 class EagerRun:
@@ -54,7 +56,9 @@ class EagerRun:
     def __exit__(
         self, _: object, error: BaseException | None, __: TracebackType | None
     ) -> None:
-        state.run.set(self.outer)
+        # After Ctrl-C, a checkpoint's generator may be closed much later.
+        if state.run.get() is self:
+            state.run.set(self.outer)
         self._given = ()
         if error is not None:
             self._close()
@@ -63,6 +67,7 @@ class EagerRun:
             self._end()
         else:
             self._close()
+        watch_if_needed()
 
     @property
     def steps(self) -> int:
@@ -92,15 +97,16 @@ class EagerRun:
             if torch._C._len_torch_dispatch_stack():
                 self.kind.leave_alone("it has a selective checkpoint")
             self.checkpoint, self._given = top_hooks(), given
-            self._open()
             try:
+                self._open()
                 yield
-            except BaseException:
-                self._close()
-                raise
-            finally:
                 self.checkpoint, self._given = None, own
-            self._end()
+                self._end()
+            except BaseException:
+                self.checkpoint, self._given = None, own
+                self._close()
+                pop_those_of_calls()  # or the checkpoint would pop ours for its own
+                raise
         self._open()
 
     def before_a_module(self, is_head: bool) -> None:
@@ -155,10 +161,14 @@ class EagerRun:
         is_checkpointed = self.was_checkpointed or checkpoint is not None
         if is_checkpointed:
             self._scheduler.note_checkpoint()
-        if kind.why_left_alone if checkpoint else self._needs_no_tape:
-            return
+        is_left = kind.why_left_alone if checkpoint else self._needs_no_tape
         is_nested = self.outer is not None and self.outer.call is not None
         is_taped = not (self._needs_no_tape or is_nested or kind.why_not_replayed)
+        # Without a tape, the copy within each cast would be reported.
+        if (is_left or not is_taped) and not (kind.writes_to_inputs or is_nested):
+            stop_watching()
+        if is_left:
+            return
         way = TapedCall if is_taped else KeptCall
         self.call = call = way(self._scheduler, kind, self.sizes, checkpoint)
         call.block = None if self.module is None else weakref.ref(self.module)

@@ -17,7 +17,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..._state import state
 from ..._step.runs import retains_graph
+from ..._ways.hook_stack import is_in_a_checkpoint, is_run_again
 from .expression import has_changed, Product, Source, without_gradient
 from .history import Call, now, replayed
 from .recipes import make_values, Memory, Recipe
@@ -54,6 +56,10 @@ class Deferred(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
+            if is_in_a_checkpoint() or getattr(state.run.get(), "checkpoint", None):
+                args, kwargs = tree_map_only(
+                    Deferred, _for_a_checkpoint, (args, kwargs), _is_size
+                )
             if not needs_no_values(func):
                 return _on_values(func, args, kwargs)
             if func in _WATCHES or kwargs.get("inputs") is not None:
@@ -116,7 +122,9 @@ class _Logits(torch.autograd.Function):
         meta = torch.empty(shape, dtype=hidden.dtype, device="meta")
         wide = Wide(Product(source, rows), len(leading), meta)
         call = Call(now(), _whole_logits, (source, shape), {})
-        return _new(Recipe(call, wide, [source], True), hidden.is_inference())
+        # The script may yet ask for the gradient of logits that came with none.
+        is_tracked = any(ctx.needs_input_grad)
+        return _new(Recipe(call, wide, [source], is_tracked), hidden.is_inference())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -330,6 +338,16 @@ def _across_a_stack(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     if any(source.is_watched for source in recipe.sources):
         return None
     return functools.reduce(combine, (tensor for tensor, _ in parts))
+
+
+def _for_a_checkpoint(tensor: Deferred) -> Tensor:
+    """Its second run must save the same, even if the logits have been read since."""
+    recipe = tensor._recipe
+    if not is_run_again():
+        recipe.is_in_a_checkpoint = recipe.values is None
+    elif recipe.earlier is not None:
+        return _new(replace(recipe.earlier), False).requires_grad_(tensor.requires_grad)
+    return tensor
 
 
 def _is_tracked(tensor: Deferred) -> bool:

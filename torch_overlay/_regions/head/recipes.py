@@ -1,6 +1,6 @@
 """How a deferred tensor is computed, once something needs its values."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,8 @@ class Recipe:
     is_stale: bool = False
     stack: Any = None  # the tensors with their calls, the dimension, and its own call
     values: Tensor | None = None
+    is_in_a_checkpoint: bool = False  # whose function was given it with no values
+    earlier: "Recipe | None" = None  # then itself, from before they were made
     interests: list[Interest] = field(default_factory=list)  # of its former sources
 
     @property
@@ -76,6 +78,7 @@ def make_values(sources: list[Source], reader: object) -> None:
     else:
         made = replayed(family.values())
     for recipe, values in zip(family, made):
+        recipe.earlier = replace(recipe) if recipe.is_in_a_checkpoint else None
         recipe.values, recipe.call, recipe.wide = values, None, None
         recipe.interests = [each.interest for each in recipe.sources]
         recipe.sources, recipe.stack = [], None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .checksums import checksum, Comparisons
+from .checksums import Comparisons
 from .spans import fewest_snapshots, kept_inputs, MOST_SWEEPS
 from .stash import Stash
 from .stored import Stored
@@ -66,7 +66,7 @@ class Chain:
             ours = {s: source for s, source in sources.items() if source is not None}
             if ours and self._can_remake(ours):
                 for stored, source in ours.items():
-                    self._drop(stored, checksum(source))
+                    self._drop(stored, stored.sums_of(source))
                 freed, surplus = freed + sum(each.bytes for each in ours), surplus - 1
         return freed
 
@@ -111,12 +111,11 @@ class Chain:
         tensors = maker.remake([each.origin.token for each in group])  # type: ignore[union-attr]
         self._note_rerun(maker)
         for stored, tensor in zip(group, tensors):
-            self._stash.put_back(stored, storage := tensor.untyped_storage())
+            self._stash.put_back(stored, tensor.untyped_storage())
             maker.dependents.discard(stored)
             if stored.checksum is not None:
-                flat = stored.checksum.new_empty(0).set_(storage)
                 error = functools.partial(changed_span, maker.kind.label)
-                comparisons.add(stored.checksum, checksum(flat), error)
+                comparisons.add(stored.checksum, stored.sums_of(tensor), error)
 
     def _can_remake(self, group: Iterable[Stored]) -> bool:
         for stored in group:

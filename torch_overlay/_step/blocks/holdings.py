@@ -61,7 +61,8 @@ class Call(Protocol):
     def drop(self, tokens: Sequence[Any]) -> bool:
         """Return False if its offers are out of date."""
 
-    def before_weights_change(self, weights: set[int]) -> None: ...
+    def may_read(self, storages: set[int]) -> bool:
+        """Say whether its backward may depend on a storage with one of these ids."""
 
 
 class Lack(NamedTuple):

@@ -87,7 +87,7 @@ class Scheduler:
         self.holdings = Holdings(tiers, watch.limit, watch.slack)
         self.holdings.on_empty = self._note_no_backward
         self.tally: Tally | None = None  # of the latest pass that had a backward
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         # The latest calls, by weak references.
         self._makers: deque[Any] = deque(maxlen=_MAKERS_KEPT)
         self._gap: Call | None = None  # nothing else holds it until the next block
@@ -101,11 +101,6 @@ class Scheduler:
     @property
     def comparisons(self) -> Comparisons:
         return self.holdings.comparisons
-
-    @property
-    def has_spans(self) -> bool:
-        """False if no call can have lost its input to one."""
-        return self.current is not None and self.current.is_under_the_floor
 
     @property
     def drops_all(self) -> bool:
@@ -169,7 +164,7 @@ class Scheduler:
 
     def before_backward(self, call: Call) -> None:
         way, estimate = call.way, call.backward_estimate()
-        with self._lock:
+        with self.lock:
             self.holdings.remove(call)
             self.holdings.stash.running = weakref.ref(call)
             if self.current is None:
@@ -191,7 +186,7 @@ class Scheduler:
     def bring_back(self, stored: Iterable[Stored]) -> None:
         """Do it now, whatever the limit."""
         if away := [each for each in stored if each.is_away]:
-            with self._lock:
+            with self.lock:
                 self.holdings.bring_back(away, 0)
 
     def before_head(self, how: str, estimate: int, is_trained: bool) -> None:
@@ -235,7 +230,7 @@ class Scheduler:
         Blocks give up their inputs only for the ``firm`` part of the need.
         """
         firm = need if firm is None else firm
-        with self._lock:
+        with self.lock:
             is_forward = self.current is not None and not self.current.is_over
             while True:
                 free = self.free()

@@ -68,7 +68,7 @@ class Stash:
         return freed
 
     def take_off(self, stored: Stored) -> None:
-        del self._present[id(stored.storage())]
+        self._present.pop(id(stored.storage()), None)  # its calls may just have gone
         stored.leave()
 
     def put_back(self, stored: Stored, storage: UntypedStorage) -> None:

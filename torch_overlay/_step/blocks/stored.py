@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.weak import TensorWeakRef
 
 from ..offload.store import Copy, CopyFailed
+from .checksums import checksum
 
 
 class Holder(Protocol):
@@ -51,6 +52,7 @@ class Stored:
         self.origin: Origin | None = None
         self.copy: Copy | None = None  # may be begun ahead of need
         self.checksum: Tensor | None = None  # of what a span must make again
+        self._compared: Any = None  # the view that it is of
         self._entries: dict[int, _Entry] = {}
         # While it is away: the holders with their views, and the calls that count it.
         self._views: list[tuple[Any, Any]] = []
@@ -105,6 +107,17 @@ class Stored:
             return None
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
+    def sums_of(self, tensor: Tensor) -> Tensor:
+        """Return the checksum of what calls read of it. Other bytes may be unset."""
+        if self._compared is None:
+            own = max(
+                (holder.tensor for _, holder in self._present()), key=Tensor.numel
+            )
+            self._compared = own.dtype, own.storage_offset(), own.shape, own.stride()
+        dtype, *layout = self._compared
+        empty = torch.empty(0, dtype=dtype, device=tensor.device)
+        return checksum(empty.set_(tensor.untyped_storage(), *layout))
+
     def discard_the_copy(self) -> None:
         """A write that is under way would keep the storage alive, so it is awaited."""
         copy, self.copy = self.copy, None
@@ -128,8 +141,9 @@ class Stored:
         self.storage = weakref.ref(storage)
         for known, (dtype, *layout) in views:
             if (holder := known()) is not None:
-                empty = torch.empty(0, dtype=dtype, device=storage.device)
-                holder.come_back(empty.set_(storage, *layout))
+                with torch.inference_mode(False):  # it needs a version
+                    empty = torch.empty(0, dtype=dtype, device=storage.device)
+                    holder.come_back(empty.set_(storage, *layout))
         for known in self._owners:
             if (call := known()) is not None:
                 call.note_away(-self.bytes)

@@ -99,6 +99,7 @@ class Watch:
         self.workspace_to_come = allocator.workspace_to_come(device)
         self._is_metered = not meter.why_unmeasured(device)
         self._measured: _Measured | None = None
+        self._metered_thread: threading.Thread | None = None  # until its meter stops
         self._record: StepRecord | None = None  # the highest
         self._credit = Credit(self.warnings)
         self._updates = self._last_said = self._expected = 0
@@ -236,14 +237,19 @@ class Watch:
             self.needs = Needs()
         if (measured := self._take()) is not None:
             measured.meter.stop()
+            self._metered_thread = None
+        self._stop_an_orphan()
 
     def stop(self, unless_under_way: bool = False) -> None:
         if unless_under_way and self._measured and not self._measured.has_backward:
             return
         if (measured := self._take()) is None:
-            return
+            return self._stop_an_orphan()
         measured.meter.mark()
         *readings, last = measured.meter.stop()
+        self._metered_thread = None
+        if len(readings) != len(measured.marks):  # Ctrl-C came between the two
+            return None
         if measured.is_a_guess and not any(m.running for m in measured.marks):
             self._credit.add(1)
             return
@@ -278,12 +284,20 @@ class Watch:
         awaits_update = bool(census.optimizers)
         self.awaits_state = awaits_update and not self._updates
         facts = kind, sizes, census.gradient_bytes(), benchmarks_run(), awaits_update
+        self._metered_thread = threading.current_thread()
         self._measured = _Measured(Meter(census, self.gauge), census, *facts)
         self._measured.follows_an_update = self._has_updated
         if self.heap is not None:
             self.heap.note_level()
         self._credit.note_measured()
         return self._measured
+
+    def _stop_an_orphan(self) -> None:
+        """Ctrl-C may have come as a meter started or stopped."""
+        is_own = self._metered_thread is threading.current_thread()
+        if is_own and self._measured is None and not is_in_backward():
+            meter.abandon()
+            self._metered_thread = None
 
     def _take(self) -> _Measured | None:
         """End the measured pass, if this thread can stop its meter now."""

@@ -52,6 +52,13 @@ def can_start() -> bool:
     return not (is_profiled or torch.autograd._profiler_enabled() or is_in_backward())
 
 
+def abandon() -> None:
+    """Stop the profiler of a meter that is gone."""
+    torch.autograd._enable_record_function(True)
+    if _is_profiling():
+        torch.autograd._disable_profiler_legacy()
+
+
 class Meter:
     def __init__(self, census: Census, gauge: Gauge) -> None:
         self._gauge, self._thread = gauge, threading.current_thread()

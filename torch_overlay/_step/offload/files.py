@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import queue
 import tempfile
 import threading
@@ -18,6 +19,7 @@ from .store import CopyFailed, Space
 
 # A GPU's tensor passes through the host in pieces of this size.
 _PIECE = 2**26
+_FORKED = "it belongs to the process that this one was forked from"
 
 
 class FileStore:
@@ -28,6 +30,7 @@ class FileStore:
         self.name, self.space, self._is_staged = folder, Space(math.inf), is_staged
         self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._process = os.getpid()
         given = self._jobs, self._file
         threading.Thread(None, _serve, "torch_overlay", given, daemon=True).start()
         weakref.finalize(self, self._jobs.put, None)
@@ -50,6 +53,8 @@ class FileStore:
         return _Transfer(target, None)
 
     def _begin(self, tensor: Tensor, start: int, move: Any) -> "_Transfer":
+        if self._process != os.getpid():
+            raise CopyFailed(_FORKED)
         transfer = _Transfer(tensor, done := Future[None]())
         self._jobs.put((done, [tensor], start, move))
         return transfer
@@ -57,9 +62,11 @@ class FileStore:
 
 class _Transfer:
     def __init__(self, tensor: Tensor, done: Future[None] | None) -> None:
-        self._tensor, self._done = tensor, done
+        self._tensor, self._done, self._process = tensor, done, os.getpid()
 
     def finish(self) -> Tensor:
+        if self._process != os.getpid():
+            raise CopyFailed(_FORKED)
         if self._done is not None and (error := self._done.exception()):
             raise CopyFailed(str(error))
         return vars(self).pop("_tensor")

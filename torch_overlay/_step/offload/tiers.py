@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import sys
 from collections.abc import Callable
 
@@ -29,6 +30,7 @@ class Tiers:
         self._device, self._warnings = device, warnings
         self._makers: list[Callable[[], Store]] = []
         self._stores: list[Store] = []
+        self._process = os.getpid()
         self._told: set[Store] = set()  # whose failure has been warned of
         if offload is not False and has_own_memory(device):
             self._makers.append(self._on_the_host)
@@ -42,6 +44,8 @@ class Tiers:
 
     def copy(self, source: Tensor) -> Copy | None:
         """Begin a copy, or return None if no store can take it."""
+        if self._process != os.getpid():  # a fork leaves a store's thread behind
+            self._stores, self._process = [], os.getpid()
         for place in range(len(self._makers)):
             try:
                 if place == len(self._stores):
