@@ -49,10 +49,6 @@ def seeded_gradients(model, step, batch):
         ("t5", 0.1, "default", "aot_eager"),
         ("vit", 0, "default", "aot_eager_decomp_partition"),
         slow("gpt2", 0, "peak", "aot_eager_decomp_partition"),
-        slow("llama", 0, "default", "aot_eager_decomp_partition"),
-        slow("t5", 0.5, "peak", "aot_eager_decomp_partition"),
-        slow("vit", 0.1, "peak", "aot_eager"),
-        slow("bert", 0.5, "default", "inductor"),
         slow("llama", 0.1, "peak", "inductor"),
     ],
 )

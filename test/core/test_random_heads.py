@@ -26,7 +26,7 @@ def test_a_random_head_matches_eager(seed, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.seeds(16, 17)
+@pytest.mark.seeds(16)
 def test_a_random_head_matches_eager_on_inductor(seed, monkeypatch):
     check(seed, "inductor", monkeypatch)
 

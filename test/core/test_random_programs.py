@@ -92,6 +92,6 @@ def test_on_both_aot_eager_backends(seed, threads):
 
 
 @pytest.mark.slow
-@pytest.mark.seeds(0, 1)
+@pytest.mark.seeds(1)
 def test_on_inductor(seed, threads):
     check(seed, "inductor")

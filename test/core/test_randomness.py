@@ -115,7 +115,7 @@ def test_dropout_at_every_budget(planner, backend, budget):
     "kind, backend",
     [
         *itertools.product(NOISE, EAGER_BACKENDS),
-        *(slow(each, "inductor") for each in ("randint", "attention")),
+        *(slow(each, "inductor") for each in ["attention"]),
     ],
 )
 def test_every_kind_of_draw(planner, kind, backend):

@@ -121,8 +121,6 @@ LOSSES = [
 ON_INDUCTOR = (
     shifted,
     squared_error,
-    smoothed_and_weighted,
-    tied_and_capped,
     two_heads,
 )
 

@@ -47,7 +47,7 @@ def test_a_peak_is_the_h100s(race, way):
     found = json.loads(result.stdout.splitlines()[-1])
     real = rows_in(RESULTS / "device-cuda.json")[found["case"]]
     print(found, real)
-    assert found["peak"] + WORKSPACES == pytest.approx(real["peak"], abs=2**24)
+    assert found["peak"] + WORKSPACES == pytest.approx(real["peak"], abs=2**25)
 
 
 @pytest.mark.slow

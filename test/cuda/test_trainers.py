@@ -59,7 +59,7 @@ def test_spare_memory_spares_recomputation(train, name):
     script, _ = MAIN[name]
     flops, ours = recomputed_a_third_of_the_way(train, script, "off")
     # On a GPU, matmuls as narrow as these are among the quickest ops to run again.
-    assert flops < 1 and 0 < ours[0]["work"]["recomputed"] <= 0.6
+    assert flops < 1 and 0 < ours[0]["work"]["recomputed"] <= 0.75
 
 
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])

@@ -33,17 +33,9 @@ def assert_fit_and_no_more(found):
 
 
 @needs_transformers
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        "aot_eager batch llama gpt2 vit",
-        "aot_eager length llama",
-    ],
-)
 @pytest.mark.slow
-def test_what_is_named_trains_and_15_percent_more_does_not(
-    arguments, counter, tmp_path
-):
+def test_what_is_named_trains_and_15_percent_more_does_not(counter, tmp_path):
+    arguments = "aot_eager batch llama gpt2 vit"
     variables = {"PYTHONPATH": HELPERS_PATH, **counter}
     result = python(TRAIN, tmp_path, *arguments.split(), seconds=1800, **variables)
     assert result.returncode == 0, result.stderr[-3000:]

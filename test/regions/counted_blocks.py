@@ -5,6 +5,7 @@ peak, which stock meets too, so a case also fails if the overlay took no part in
 """
 
 import functools
+import gc
 import json
 import math
 import sys
@@ -388,6 +389,8 @@ def cases_for(backend):
 if __name__ == "__main__":
     BACKEND = sys.argv[1]
     warnings.simplefilter("ignore")
+    gc.collect()
+    gc.freeze()  # or each census would go through all that is imported
     cases = cases_for(BACKEND)
     cases = [each for each in cases if each.__name__ in sys.argv[2:]] or cases
     print(json.dumps({case.__name__: case() for case in cases}))

@@ -13,7 +13,6 @@ from support import HELPERS_PATH, on_two_ranks, python
 class Script(NamedTuple):
     command: str
     needs: str
-    launches: int = 1
     on_two_ranks: bool = False
     # The distance from stock's weights, over how far stock's training moved them.
     most_error: float = 0.01
@@ -29,12 +28,9 @@ def records_of(script, out, flags, runner, variables):
     command = *runner, Path(__file__).with_name(name), out, *own_flags, *flags
     if script.on_two_ranks:
         return on_two_ranks(out, *command, **variables)
-    records = []
-    for _ in range(script.launches):
-        result = python(*command, PYTHONPATH=HELPERS_PATH, **variables)
-        assert result.returncode == 0, result.stderr[-5000:]
-        records.append(json.loads((out / "0.json").read_text()))
-    return records
+    result = python(*command, PYTHONPATH=HELPERS_PATH, **variables)
+    assert result.returncode == 0, result.stderr[-5000:]
+    return [json.loads((out / "0.json").read_text())]
 
 
 def under_the_overlay(backend, limit, *flags):

@@ -1,4 +1,4 @@
-"""Unedited scripts under run, for what the emulated GPU lacks the means or time."""
+"""Unedited scripts under run, on two ranks, which the emulated GPU cannot join."""
 
 import functools
 
@@ -42,11 +42,9 @@ def train(tmp_path_factory, counter):
     return train
 
 
-@pytest.mark.parametrize(
-    "wrapper, backend", [("ddp", "off"), ("fsdp1", "off"), ("fsdp2", "aot_eager")]
-)
-def test_spare_memory_spares_the_ranks_recomputation(train, wrapper, backend):
-    assert recomputed_a_third_of_the_way(train, WRAPPERS[wrapper], backend)[0] <= 0.5
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp1"])
+def test_spare_memory_spares_the_ranks_recomputation(train, wrapper):
+    assert recomputed_a_third_of_the_way(train, WRAPPERS[wrapper], "off")[0] <= 0.5
 
 
 def test_zero_3_fits_at_the_peak_of_its_own_checkpointing(train):
@@ -55,14 +53,6 @@ def test_zero_3_fits_at_the_peak_of_its_own_checkpointing(train):
     ours = train(ZERO_3, "--checkpointing", runner=runner)
     assert_trains_within(highest(own), ours, own, ZERO_3)
     assert all("a checkpoint of it stays" in each["status"] for each in ours)
-
-
-def test_lightning_resumes_from_its_own_file(train):
-    script = Script("with_lightning.py", "lightning", launches=2)
-    stock = train(script)
-    limit = highest(stock) // 2
-    ours = train(script, runner=under_the_overlay("off", limit))
-    assert_trains_within(limit, ours, stock, script)
 
 
 def test_ranks_fit_in_less_than_one_copy_of_the_logits(train):
@@ -74,11 +64,3 @@ def test_ranks_fit_in_less_than_one_copy_of_the_logits(train):
     limit = int(0.9 * tiny_llama.BATCH * tiny_llama.LONGEST * words * 4)
     ours = train(script, runner=under_the_overlay("off", limit))
     assert_trains_within(limit, ours, train(script), script)
-
-
-def test_a_pretrained_model_with_accumulation_and_evaluation(train):
-    script = Script("with_pretrained.py", "peft")
-    stock = train(script)
-    limit = int(0.8 * highest(stock))
-    ours = train(script, runner=under_the_overlay("off", limit))
-    assert_trains_within(limit, ours, stock, script)

@@ -1,4 +1,4 @@
-"""Lightning, for one epoch. Run again on the same folder, it resumes for another."""
+"""Lightning, for one epoch."""
 
 import lightning
 import recorder
@@ -50,18 +50,16 @@ record = recorder.Recorder(arguments.out, STEPS)
 
 lightning.seed_everything(0)
 data = torch.randint(WORDS, ((STEPS + 1) * BATCH, TOKENS))
-saved = next(arguments.out.rglob("*.ckpt"), None)
 trainer = lightning.Trainer(
     accelerator=recorder.DEVICE,
     precision="bf16-mixed" if recorder.ON_GPU else 32,
-    max_epochs=2 if saved else 1,
+    max_epochs=1,
     default_root_dir=arguments.out,
 )
 trainer.fit(
     LanguageModel(arguments.checkpointing),
     DataLoader(data[BATCH:], BATCH),
     DataLoader(data[:BATCH], BATCH),
-    ckpt_path=saved,
 )
-assert trainer.global_step == (2 if saved else 1) * STEPS
+assert trainer.global_step == STEPS
 record.save()

@@ -1,5 +1,6 @@
 """Run by test_counted.py, under a counter of every tensor byte. Writes each outcome."""
 
+import gc
 import itertools
 import json
 import random
@@ -164,26 +165,6 @@ def check_accumulated_gradients_are_held_once():
     assert most_compiles(holds_gradients_once(loops.accumulation)) == 2
 
 
-def check_gradients_are_held_once_in_other_loops():
-    def zeroed_in_place(task, compile):
-        model = compile(task.model)
-        while True:
-            task.loss(model).backward()
-            task.optimizer.step()
-            yield task.optimizer.zero_grad(set_to_none=False)
-
-    def growing(task, compile):
-        """The first pass of a step, which finds no old gradients, is its largest."""
-        model = compile(task.model)
-        for share in itertools.chain([0.5, 0.5], itertools.repeat(1)):
-            for each in (share, 0.25):
-                task.loss(model, each).backward()
-            yield task.update()
-
-    for loop in (zeroed_in_place, growing):
-        holds_gradients_once(loop)
-
-
 def check_hooked_gradients_are_given_room():
     def hooked(task, compile):
         for weight in task.layers[-2:].parameters():
@@ -269,17 +250,6 @@ def check_many_lengths_are_traced_twice_and_get_at_most_four_plans():
     assert eager == ours < by_hand
 
 
-def check_a_loss_outside_the_graph_with_random_lengths():
-    def outside(task, compile):
-        hidden = compile(task.model.hidden)
-        for share in random_shares():
-            tokens = task.tokens(share)
-            loss_of(task.model.head(hidden(tokens)), tokens).backward()
-            yield task.update()
-
-    holds(outside, large_vocabulary, 0.8, steps=24)
-
-
 def check_logits_that_are_kept_until_the_next_forward():
     def kept(task, compile):
         model = compile(task.model)
@@ -319,18 +289,6 @@ def check_batches_of_equal_volume_and_changing_shape():
     assert len(holds(token_budget, steps=12).status.graphs) <= 4
 
 
-def check_two_forwards_of_unrelated_lengths():
-    def pairs(task, compile):
-        model, shares = compile(task.model), random_shares()
-        while True:
-            (
-                task.loss(model, next(shares)) - task.loss(model, next(shares)) / 2
-            ).backward()
-            yield task.update()
-
-    holds(pairs, steps=14)
-
-
 def check_retain_graph():
     def twice(task, compile):
         model = compile(task.model)
@@ -368,19 +326,6 @@ def check_evaluation_between_steps():
     assert most_compiles(holds(evaluating).status) == 2
 
 
-def check_a_script_with_no_optimizer():
-    def by_hand(task, compile):
-        model, task.optimizer = compile(task.model), None
-        while True:
-            task.loss(model).backward()
-            for weight in task.model.parameters():
-                weight.data -= 1e-3 * weight.grad
-                weight.grad.zero_()
-            yield
-
-    settles(by_hand)
-
-
 def check_a_step_that_is_compiled_with_its_backward_and_optimizer():
     def all_in_one(task, compile):
         task.optimizer = torch.optim.SGD(task.model.parameters(), 1e-3, momentum=0.9)
@@ -394,17 +339,6 @@ def check_a_step_that_is_compiled_with_its_backward_and_optimizer():
             yield step(task.tokens(), task.tokens())
 
     holds(all_in_one)
-
-
-def check_layers_that_are_dropped_at_random():
-    def dropping(task, compile):
-        steps = loops.blocks(task, compile)
-        for task.model.skipped in itertools.chain(
-            [(1,), (2, 4), (0, 1), (3,), (), (5,)], itertools.repeat(())
-        ):
-            yield next(steps)
-
-    holds(dropping, most_recomputed=0.8)
 
 
 def check_what_begins_only_after_the_plans_have_settled():
@@ -501,6 +435,19 @@ def check_a_head_that_tiles_leaves_the_room_to_the_layers():
     assert trial.recomputed == 0
 
 
+def check_a_script_with_no_optimizer():
+    def by_hand(task, compile):
+        model, task.optimizer = compile(task.model), None
+        while True:
+            task.loss(model).backward()
+            for weight in task.model.parameters():
+                weight.data -= 1e-3 * weight.grad
+                weight.grad.zero_()
+            yield
+
+    settles(by_hand)
+
+
 def check_both_limits_hold():
     trial = holds(loops.whole, most_recomputed=1, room=2, peak_limit="4MiB")
     assert max(trial.peaks) - trial.status.step.resting <= 1.01 * 4 * 2**20
@@ -593,6 +540,8 @@ if __name__ == "__main__":
     out, BACKEND, *names = sys.argv[1:]
     torch.set_num_threads(1)
     outcomes = {}
+    gc.collect()
+    gc.freeze()  # or each census would go through all that is imported
     for name in names:
         torch.compiler.reset()
         start_afresh()

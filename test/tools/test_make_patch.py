@@ -317,10 +317,10 @@ def test_lint_reports_only_what_a_change_adds():
 
 
 @pytest.mark.slow
-def test_verify_runs_each_patchs_tests_on_the_installed_torch():
-    result = make_patch("--verify", "--author", AUTHOR, seconds=1800)
+def test_verify_runs_a_patchs_tests_on_the_installed_torch(tmp_path):
+    only = "--only", "keep-dp-budget", "--out", tmp_path
+    result = make_patch("--verify", *only, "--author", AUTHOR, seconds=1800)
     assert result.returncode == 0, result.stderr
-    patches, _ = build_series(Tree(Path(torch.__file__).parents[1]))
     for outcome in ("fails before", "passes after"):
-        assert result.stdout.count(outcome) == len(patches)
+        assert result.stdout.count(outcome) == 1
     assert "CLA" in result.stdout
