@@ -243,6 +243,15 @@ def numpy_draws():
     return after_steps(model), np.random.rand(), torch.rand(1)
 
 
+def higher_order_op_before_the_backward():
+    def loss(model):
+        branches = lambda x: (x.sin(),), lambda x: (x.cos(),)
+        found, x = loss_of(model), torch.ones(())
+        return found * torch.ops.higher_order.cond(True, *branches, (x,))[0]
+
+    return after_steps(Stack(), loss, 2)
+
+
 def gradient_in_inference_mode():
     loss = loss_of(model := warmed(Stack()))
     with torch.inference_mode():
@@ -270,13 +279,14 @@ def backward_alone_under_autocast():
     [
         *(forward_mode_inside, complex_linear_algebra, numpy_draws),
         *(gradient_in_inference_mode, inference_mode_inside),
-        backward_alone_under_autocast,
+        *(backward_alone_under_autocast, higher_order_op_before_the_backward),
     ],
 )
 def test_an_op_runs_as_on_stock(script, line):
     assert assert_as_on_stock(script, LINES[line]).work
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="there it makes no span")
 def test_unset_bytes_are_not_compared_under_the_floor(drops_at_random, reruns):
     def forward(self, x):
         padded = torch.empty(len(x), WIDTH + 4)
@@ -288,6 +298,9 @@ def test_unset_bytes_are_not_compared_under_the_floor(drops_at_random, reruns):
     assert reruns
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "data"), reason="needs a newer release"
+)
 @pytest.mark.parametrize("line", ["replayed", "ample"])
 def test_a_custom_function_gets_its_own_objects_and_their_attributes(line):
     seen = []

@@ -39,6 +39,7 @@ def interrupted_at(count, work):
     return left <= 0  # a callback may have swallowed it
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="it does not show its hooks")
 @pytest.mark.seeds(0, 40)
 @pytest.mark.parametrize("run", [in_turn, each_checkpointed])
 @pytest.mark.parametrize("is_first", [False, True], ids=["steady", "measured"])

@@ -6,6 +6,7 @@
 from .._core.rules.inputs import keep_snapshots
 from .._ways.hook_stack import pop, push
 from .._ways.saved import SavedTensors
+from .._ways.write_watch import keys_of_a_python_op
 from ..solver import dp_knapsack_sliding_hirschberg
 from . import (
     autocast,
@@ -323,6 +324,12 @@ SEAMS = [
         "torch.autograd.function:BackwardCFunction.saved_tensors",
         None,
         replacement=SavedTensors(),
+        need=Need.BLOCKS,
+    ),
+    Seam(
+        "torch._ops:key_extractor",
+        "tensors, key_mask",
+        keys_of_a_python_op,
         need=Need.BLOCKS,
     ),
     Seam(

@@ -11,6 +11,8 @@ from .values import Value
 
 
 _STOCK = vars(torch._C._FunctionBase)["saved_tensors"]
+# Early releases do not show what a hook has packed.
+_SHOWS_PACKED = hasattr(torch._C._autograd.SavedTensor, "data")
 
 
 class Saved:
@@ -64,7 +66,10 @@ class Saved:
 
     def is_a_result_of(self, node: Any) -> bool:
         """Stock autograd keeps an op's operands as objects, and its results as data."""
-        for name in (each for each in dir(node) if each.startswith("_raw_saved_")):
+        names = [each for each in dir(node) if each.startswith("_raw_saved_")]
+        if not _SHOWS_PACKED:
+            return any(each.endswith("tensors") or "result" in each for each in names)
+        for name in names:
             found = getattr(node, name)
             if any(
                 s.data is self for s in (found if type(found) is tuple else [found])
@@ -93,6 +98,8 @@ class SavedTensors:
     def __get__(self, node: Any, owner: Any = None) -> Any:
         if node is None:
             return _STOCK
+        if not _SHOWS_PACKED:
+            return _STOCK.__get__(node, owner)
         try:
             packed = [each and each.data for each in node._raw_saved_tensors]
         except RuntimeError:  # they are freed, which the stock attribute explains

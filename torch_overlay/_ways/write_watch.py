@@ -32,6 +32,11 @@ def stop_watching() -> None:
     _dispatch_tls_set_dispatch_key_included(_KEY, False)
 
 
+def keys_of_a_python_op(stock: Callable[..., Any], *args: Any) -> Any:
+    """A higher-order op is dispatched in Python, which knows no fallback at our key."""
+    return stock(*args).remove(_KEY)
+
+
 def register_kernels(report: Report) -> None:
     """``report`` gets the tensors that an op of a watching thread is about to write.
 
