@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from uses import (
+    array_at,
     assert_as_on_stock,
     batch,
     Block,
@@ -252,6 +253,23 @@ def higher_order_op_before_the_backward():
     return after_steps(Stack(), loss, 2)
 
 
+def matmuls_within_ops_under_autocast():
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            mixed = F.bilinear(x, x, self.up.weight.view(4, WIDTH, WIDTH))
+        with torch.autocast("cpu", torch.bfloat16):
+            square = x.detach().cpu()[:4, :4]
+            inverse = torch.pinverse(square) + torch.linalg.pinv(square)
+        return x + self.mlp(x) * (mixed @ inverse.to(mixed)).tanh().mean()
+
+    return after_steps(stack(forward), steps=2)
+
+
+def test_autocast_reaches_within_an_op_only_where_it_would():
+    status = assert_as_on_stock(matmuls_within_ops_under_autocast, LINES["replayed"])
+    assert status.work.recomputed
+
+
 def gradient_in_inference_mode():
     loss = loss_of(model := warmed(Stack()))
     with torch.inference_mode():
@@ -362,6 +380,57 @@ def test_a_write_through_a_pointer_to_a_matrix_is_an_error(write):
     weight[...] = flipped.get(write, -weight).copy()
     with pytest.raises(RuntimeError, match="up.weight of Block changed"):
         loss.backward()
+
+
+@pytest.mark.parametrize("name", ["bias", "weight"])
+def test_a_write_by_a_triton_kernel_between_audits_is_noticed(name):
+    launcher = {"__name__": "triton.runtime"}
+    exec("def pointer_to(tensor): return tensor.data_ptr()", launcher)
+
+    def script():
+        loss = loss_of(model := warmed(Stack()))
+        weight = getattr(model.blocks[1].up, name)
+        array_at(launcher["pointer_to"](weight), weight)[...] *= -1
+        return gradients(model, loss)
+
+    if name == "bias":
+        assert assert_as_on_stock(script, LINES["replayed"]).work.recomputed
+    else:
+        with pytest.raises(RuntimeError, match="up.weight of Block changed"):
+            assert_as_on_stock(script, LINES["replayed"])
+
+
+def test_a_small_buffer_is_copied_even_for_a_smaller_batch():
+    def script():
+        forward = lambda self, x: x + self.mlp((x + self.table.sum(0)).sin())  # noqa: E731
+        model = stack(forward, table=lambda: torch.randn(64, WIDTH))
+        loss = warmed(model)(batch(2)).sum()
+        negate_unseen(model.blocks[1].table)
+        return gradients(model, loss)
+
+    assert assert_as_on_stock(script, LINES["replayed"]).work.recomputed
+
+
+@pytest.mark.parametrize("is_read_first", [False, True])
+def test_a_checkpoint_that_clamps_a_weight_stays_if_that_shows(is_read_first):
+    def forward(self, x):
+        x = x + self.mlp(x) if is_read_first else x
+        self.up.weight.data.clamp_(-0.1, 0.1)
+        return x + self.mlp(x)
+
+    script = lambda: after_steps(stack(forward, each_checkpointed))  # noqa: E731
+    (kind,) = blocks_of(assert_as_on_stock(script, ALL_LINES["ample"]))
+    assert ("stays" in kind.remark) == is_read_first
+
+
+@pytest.mark.parametrize("caller", ["accelerate.utils", "mine"])
+def test_a_pointer_that_is_only_compared_bars_no_compile(caller):
+    exec("def pointer_to(t): return t.data_ptr()", loader := {"__name__": caller})
+    torch_overlay.apply(compile="aot_eager")
+    for each in (model := Stack(depth=2)).parameters():
+        loader["pointer_to"](each)
+    warmed(model)
+    assert blocks_of(torch_overlay.status())[0].is_compiled == (caller != "mine")
 
 
 def test_an_audit_finds_writes_that_nothing_shows():

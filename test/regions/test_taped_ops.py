@@ -6,6 +6,7 @@ import warnings
 import pytest
 
 import torch
+import torch_overlay
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_overlay._ways.tape import Tape
 
@@ -13,8 +14,6 @@ from torch_overlay._ways.tape import Tape
 pytestmark = pytest.mark.slow
 
 SAMPLES = 1
-# A mode cannot tell whether the CPU's autocast was still on for the ops within these.
-UNLIKE_UNDER_AUTOCAST = {"nn.functional.bilinear", "pinverse"}
 UNSET = ("empty", "new_empty", "resize")  # their results have bytes of no meaning
 
 
@@ -39,6 +38,7 @@ def test_an_op_gives_the_same_on_a_tape(dtype, autocast):
 
     dtype, different, steps = getattr(torch, dtype), {}, 0
     warnings.simplefilter("ignore")
+    torch_overlay.apply(memory_limit="1GiB")
     for op in op_db:
         if not op.supports_dtype(dtype, "cpu") or op.name.startswith(UNSET):
             continue
@@ -54,7 +54,5 @@ def test_an_op_gives_the_same_on_a_tape(dtype, autocast):
                 except Exception as error:
                     different[op.full_name] = str(error)[:80]
             steps += len(tape.steps)
-    assert different.keys() <= (UNLIKE_UNDER_AUTOCAST if autocast else set()), (
-        "\n".join(map(str, different.items()))
-    )
+    assert not different, "\n".join(map(str, different.items()))
     assert steps > 200

@@ -101,7 +101,8 @@ ATTRIBUTES = {
     "_fsdp_wrapped_module _orig_mod _parameters _wrapped_call_impl",
     "ops": "_destroy _dispatch_cache _op _overloadname _overloadpacket _schema",
     "names of ops": "_cudnn_rnn _embedding_bag _enter_autocast _generator "
-    "_efficientzerotensor _get_data_attr _index_put_impl _neg_view _unsafe_view",
+    "_efficientzerotensor _get_data_attr _index_put_impl _neg_view _trilinear "
+    "_unsafe_view",
     "threads and frames": "_getframe _target",
     "transformers": "_gradient_checkpointing_func",
     "autograd and fx nodes": "_erased _forward_cls _raw_saved_ _raw_saved_tensors "

@@ -19,6 +19,8 @@ from .module_calls import is_under_dynamo
 
 
 _STOCK = vars(torch._C.TensorBase)["data"]
+# They take pointers to find tied weights, as they load, place or save a model.
+_ONLY_COMPARE = ("accelerate.", "safetensors.", "transformers.modeling_utils")
 
 
 class DataAttribute:
@@ -51,8 +53,8 @@ def before_a_pointer(stock: Callable[[Any], int], tensor: Any) -> int:
     """Triton takes one for each operand, so untaped kernels are passed over."""
     if not torch.compiler.is_compiling():
         is_a_kernels = state.run.get() or state.block.get() or is_in_backward()
-        if (not is_a_kernels or tape_on_top()) and not _is_only_read(tensor):
-            changes.before_a_hand_out(tensor, Change.POINTER)
+        if not is_a_kernels or tape_on_top():
+            _note_pointer(tensor)
     return stock(tensor)
 
 
@@ -75,13 +77,14 @@ def before_a_replay(stock: Callable[..., None], *args: Any, **kwargs: Any) -> No
     stock(*args, **kwargs)
 
 
-def _is_only_read(tensor: Any) -> bool:
-    """Kernel libraries declare their writes. Triton writes to weights in updates."""
+def _note_pointer(tensor: Any) -> None:
+    """Kernel libraries declare their writes. Triton keeps no pointer past a launch."""
     frame = sys._getframe(2).f_back  # beyond the seam's two
     caller = frame.f_globals.get("__name__", "") if frame else ""
-    return caller.startswith(KERNEL_LIBRARIES) or (
-        caller.startswith("triton.") and is_weight(tensor)
-    )
+    if caller.startswith("triton.") and is_weight(tensor):
+        changes.before_a_launch(tensor)
+    elif not caller.startswith((*KERNEL_LIBRARIES, *_ONLY_COMPARE)):
+        changes.before_a_hand_out(tensor, Change.POINTER)
 
 
 def _is_traced() -> bool:
@@ -94,5 +97,5 @@ skip_code(DataAttribute.__set__.__code__)
 skip_code(before_a_resize.__code__)
 skip_code(before_a_hand_out.__code__)
 skip_code(before_a_pointer.__code__)
-skip_code(_is_only_read.__code__)
+skip_code(_note_pointer.__code__)
 skip_code(_is_traced.__code__)

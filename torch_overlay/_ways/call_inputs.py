@@ -142,12 +142,10 @@ class Input:
         if 2 * count > whole:  # so that its other views share the copy
             count, start = whole, 0
         key = self.storage, start, count * tensor.itemsize, self.version
-        if copies is None or (copy := copies.get(key)) is None:
+        if copies is None or (copy := _mended(copies.get(key))) is None:
             copy = tensor.as_strided([count], [1], start // tensor.itemsize).clone()
             if copies is not None:
                 copies[key] = copy
-        elif _MENDS_WEAK_REFERENCES:
-            copy._fix_weakref()  # type: ignore[attr-defined]
         self.tensor, self.shift = copy, start
         if count != whole or self.storage() in state.changed:
             self.origin = None
@@ -155,7 +153,11 @@ class Input:
 
 
 def alive(known: weakref.ref[Tensor]) -> Tensor | None:
-    if (tensor := known()) is not None and _MENDS_WEAK_REFERENCES:
+    return _mended(known())
+
+
+def _mended(tensor: Tensor | None) -> Tensor | None:
+    if tensor is not None and _MENDS_WEAK_REFERENCES:
         tensor._fix_weakref()  # type: ignore[attr-defined]
     return tensor
 
@@ -164,6 +166,10 @@ def is_volatile(tensor: Tensor) -> bool:
     """Its memory may change with no op. PyTorch resizes none that it borrows."""
     storage = tensor.untyped_storage()
     return not storage.resizable() or storage in state.handed_out
+
+
+def is_matrix(tensor: Tensor) -> bool:
+    return is_weight(tensor) and tensor.dim() > 1
 
 
 def is_weight(tensor: Tensor) -> bool:

@@ -21,7 +21,7 @@ from torch import nn, Tensor, UntypedStorage
 
 from .._state import state
 from .._step.callbacks import aside
-from .call_inputs import Change, is_weight
+from .call_inputs import Change, is_matrix
 from .tape import is_plain, tape_on_top
 from .verdicts import VOLATILE
 from .write_watch import start_watching, stop_watching
@@ -74,10 +74,17 @@ def before_a_hand_out(tensor: Tensor, change: Change) -> None:
         if change is Change.WRITE or storage not in state.handed_out:
             state.handed_out.add(storage)
             _announce([storage], change)
-            if change is Change.WRITE or not (is_weight(tensor) and tensor.dim() > 1):
+            if change is Change.WRITE or not is_matrix(tensor):
                 for kind in _kinds():
                     if kind.has_weights_in({id(storage)}):
                         kind.leave_alone(VOLATILE)
+
+
+def before_a_launch(weight: Tensor) -> None:
+    """A kernel gets its pointer, for this one launch. One in a block only reads it."""
+    with torch._C.DisableTorchFunction():
+        if tape_on_top() is None and has_storage(weight):
+            _announce([weight.untyped_storage()], Change.POINTER)
 
 
 def before_a_resize(storage: UntypedStorage) -> None:

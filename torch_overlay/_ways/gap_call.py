@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from .call_inputs import Input
-from .hook_stack import top_hooks
+from .hook_stack import remove_hooks
+from .tape import remove_tapes
 from .taped_call import TapedCall
 
 
@@ -19,21 +20,13 @@ class GapCall(TapedCall):
 
         Return False while the script has taken our mode off, and will put it back.
         """
-        depth = torch._C._len_torch_dispatch_stack()
         if self.tape.is_on:
+            depth = torch._C._len_torch_dispatch_stack()
             if not depth or torch._C._get_dispatch_stack_at(0) is not self.tape:
                 return False
-            modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(depth - 1)]
+            remove_tapes()
             self.tape.stop()
-            for each in reversed(modes):
-                torch._C._push_on_torch_dispatch_stack(each)
-        hooks = []
-        while (top := top_hooks()) and getattr(top.pack, "__self__", None) is not self:
-            hooks.append(top)
-            torch._C._autograd._pop_saved_tensors_default_hooks()
-        self.remove_hooks()
-        for each in reversed(hooks):
-            torch._C._autograd._push_saved_tensors_default_hooks(*each)
+        remove_hooks(lambda owner: owner is self)
         return True
 
     def needs(self, holder: Any) -> bool:

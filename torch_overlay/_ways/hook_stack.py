@@ -33,6 +33,19 @@ def pop_those_of_calls() -> None:
         top.pack.__self__.has_hooks = False  # type: ignore[attr-defined]
 
 
+def remove_hooks(is_ours: Callable[[Any], bool]) -> None:
+    """Take off those whose owners are ours, from under any of the script's."""
+    others = []
+    while (top := top_hooks()) is not None:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+        if is_ours(owner := getattr(top.pack, "__self__", None)):
+            owner.has_hooks = False  # type: ignore[union-attr]
+        else:
+            others.append(top)
+    for each in reversed(others):
+        torch._C._autograd._push_saved_tensors_default_hooks(*each)
+
+
 def is_in_a_checkpoint() -> bool:
     """True of its second run too."""
     top = top_hooks()

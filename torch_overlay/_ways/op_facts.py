@@ -35,7 +35,9 @@ UNORDERED_SUMS = (
     *("scatter_add", "scatter_reduce", "_embedding_bag", "bincount"),
 )
 # Autocast has no rule for them, and so reaches the ops within.
-_CALL_MATMULS = ("linalg_pinv",)
+CALL_MATMULS = {"linalg_pinv": "atol_rtol_tensor", "_trilinear": "default"}
+# With numbers for their other operands, a second run changes nothing.
+IDEMPOTENT = ("clamp_", "clamp_min_", "clamp_max_", "relu_", "abs_", "sign_")
 _CONVOLUTIONS = ("conv", "cudnn_conv")
 _ALLOCATIONS = (
     "empty",
@@ -124,7 +126,7 @@ def facts_of(op: Any) -> OpFacts:
     is_unordered, allocates = name.rstrip("_") in UNORDERED_SUMS, name in _ALLOCATIONS
     if str(op) not in _BOUND and torch.Tag.pointwise not in op.tags:
         call = functools.partial(_with_lazy_views, call)
-    is_foreign = library != "aten" or name in _CALL_MATMULS
+    is_foreign = library != "aten"
     is_special = writes or draws or is_unordered or allocates or is_foreign
     return OpFacts(
         name,
@@ -142,7 +144,7 @@ def facts_of(op: Any) -> OpFacts:
         makes_one=library == "aten"
         and [str(r.type) for r in schema.returns] == ["Tensor"],
         is_foreign=is_foreign,
-        is_plain=is_pure and not is_special,
+        is_plain=is_pure and not (is_special or name in CALL_MATMULS),
     )
 
 

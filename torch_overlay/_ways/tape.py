@@ -20,6 +20,7 @@ from .op_facts import (
     argument,
     call_unprofiled,
     facts_of,
+    IDEMPOTENT,
     OpFacts,
     with_the_callers_autocast,
 )
@@ -68,8 +69,12 @@ class Tape(TorchDispatchMode):
         self.inputs: list[Input] = []
         self._unwritten: dict[int, Input] = {}  # by the id of their tensor
         self.is_on = self.writes_to_inputs = False
+        self.would_write_anew = False  # to its inputs, in a second run
         self._is_profiled = torch.autograd.profiler._is_profiler_enabled
         self.has_collectives = False
+        self.is_autocast_on = (
+            False  # within the op that comes, which has no rule for it
+        )
         self.is_impure = False  # it ran code that may do more than its schema says
         self.opaque = ""  # the first thing whose result cannot be made again
 
@@ -296,7 +301,7 @@ class Tape(TorchDispatchMode):
     def _record_with_care(
         self, op: Any, types: Any, facts: OpFacts, args: Any, kwargs: Any
     ) -> Any:
-        if facts.is_foreign and not types:
+        if (facts.is_foreign or self.is_autocast_on) and not types:
             facts = with_the_callers_autocast(facts)
         draws = facts.draws and bool(
             facts.dropout is None or argument(facts.dropout, args, kwargs)
@@ -325,7 +330,7 @@ class Tape(TorchDispatchMode):
                 self._before_a_write(each)
         step.draw, is_raced = draw, draw is not None and draw.may_be_raced
         trial = _tried(facts, draw, args, kwargs, written) if is_raced else None
-        if self._is_profiled and not facts.is_foreign:
+        if self._is_profiled and not (facts.is_foreign or self.is_autocast_on):
             result = call_unprofiled(op, args, kwargs)
         else:
             result = facts.call(*args, **kwargs)
@@ -350,7 +355,8 @@ class Tape(TorchDispatchMode):
             if self.value_in(each):
                 self._overwrite(each.untyped_storage(), None, facts.name)
             else:
-                self._before_a_write(each)
+                is_alone = len(list(_tensors_in(args))) == 1
+                self._before_a_write(each, is_alone and facts.name in IDEMPOTENT)
         result = facts.call(*args, **kwargs)
         if not facts.is_in_place:
             self.opaque = self.opaque or facts.name
@@ -365,10 +371,12 @@ class Tape(TorchDispatchMode):
             self.opaque = self.opaque or cause
         return new
 
-    def _before_a_write(self, tensor: Tensor) -> None:
+    def _before_a_write(self, tensor: Tensor, is_idempotent: bool = False) -> None:
         """The steps that have read this input need it as it is now."""
         self.writes_to_inputs = True
-        for each in self._inputs_in(tensor.untyped_storage()):
+        read = self._inputs_in(tensor.untyped_storage())
+        self.would_write_anew |= bool(read) or not is_idempotent
+        for each in read:
             self._set_aside(each, each.is_small(self._elements))
 
     def _inputs_in(self, storage: UntypedStorage) -> list[Input]:
@@ -386,6 +394,18 @@ def tape_on_top() -> Tape | None:
         return None
     mode = torch._C._get_dispatch_stack_at(depth - 1)
     return mode if type(mode) is Tape else None
+
+
+def remove_tapes() -> list[Tape]:
+    """Take them off the stack, from under any of the script's modes."""
+    depth = torch._C._len_torch_dispatch_stack()
+    modes = [torch._C._get_dispatch_stack_at(each) for each in range(depth)]
+    if tapes := [each for each in modes if type(each) is Tape]:
+        for _ in modes:
+            torch._C._pop_torch_dispatch_stack(None)
+        for each in (each for each in modes if type(each) is not Tape):
+            torch._C._push_on_torch_dispatch_stack(each)
+    return tapes
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -39,8 +39,8 @@ def judge(kind: Kind, tape: Tape, is_trial: bool, is_checkpointed: bool) -> None
     if tape.finds_volatile:
         kind.bar_compiling(VOLATILE)
     # A second run would write again, or read what the script has put there since.
-    if is_checkpointed and (tape.writes_to_inputs or tape.reads_volatile):
-        kind.leave_alone(WRITES if tape.writes_to_inputs else VOLATILE)
+    if is_checkpointed and (tape.would_write_anew or tape.reads_volatile):
+        kind.leave_alone(WRITES if tape.would_write_anew else VOLATILE)
     if len(tape.steps) > _MOST_COMPILED_STEPS:
         kind.bar_compiling(f"its {len(tape.steps)} ops would take minutes to compile")
     if is_trial:

@@ -14,6 +14,7 @@ from torch._C import _dispatch_tls_set_dispatch_key_included
 
 from .._state import state
 from .._step.callbacks import excluding, WATCH_KEY
+from .autocast_reach import register_autocast_kernels
 from .op_facts import argument
 
 
@@ -55,6 +56,7 @@ def register_kernels(report: Report) -> None:
             if torch._C._get_schema(f"aten::{name}", overload).is_mutable:
                 op = getattr(getattr(torch.ops.aten, name), overload or "default")
                 own.impl(op, _kernel_for(op, report), WATCH_KEY)
+        register_autocast_kernels(own)
         state.write_kernels = others, own
 
 
