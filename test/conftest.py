@@ -13,9 +13,9 @@ from support import PLANNERS
 
 import torch
 import torch_overlay
-from torch_overlay._step.blocks.chain import Chain
-from torch_overlay._step.offload import files
-from torch_overlay._step.offload.tiers import Tiers
+from torch_overlay._offload import files
+from torch_overlay._offload.tiers import Tiers
+from torch_overlay._step.chain import Chain
 
 
 # Without this, a bug in reading a graph falls back to PyTorch's plan.

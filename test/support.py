@@ -16,7 +16,7 @@ import torch
 import torch_overlay
 from torch._dispatch.python import no_python_dispatcher
 from torch._functorch import config, partitioners
-from torch_overlay._step.measure.census import Census
+from torch_overlay._measure.census import Census
 
 
 ROOT = Path(__file__).parents[1]

@@ -19,18 +19,9 @@ PACKAGE = ROOT / "torch_overlay"
 FILES = sorted(PACKAGE.rglob("*.py"))
 # Each may import only itself and those after it.
 LAYERS = [
-    *("__main__", "_cli", "__init__", "_api", "_explain", "_autoload", "_patching"),
-    *(
-        "_regions",
-        "_ways",
-        "_state",
-        "_step",
-        "_report",
-        "_options",
-        "_errors",
-        "_core",
-        "solver",
-    ),
+    *("__main__", "_cli", "__init__", "_api", "_sizing", "_autoload", "_patching"),
+    *("_model", "_ways", "_state", "_step", "_offload", "_measure", "_gradients"),
+    *("_runtime", "_report", "_options", "_errors", "_graphs", "_schedule", "solver"),
     "_solver",
 ]
 
@@ -71,16 +62,16 @@ def test_imports_run_one_way(path):
 
 
 def test_the_core_can_be_copied_as_it_is():
-    for name in outside_the_standard_library(imported_by(PACKAGE / "_core")):
-        assert name.startswith(("torch.", "torch_overlay._core.")) or name == "torch"
-    for path in (PACKAGE / "_core").rglob("*.py"):
+    for name in outside_the_standard_library(imported_by(PACKAGE / "_graphs")):
+        assert name.startswith(("torch.", "torch_overlay._graphs.")) or name == "torch"
+    for path in (PACKAGE / "_graphs").rglob("*.py"):
         is_carried = path.parent.name != "rewrites"
         assert not (is_carried and "torch_overlay" in path.read_text("utf-8"))
 
 
 def test_the_planner_needs_no_torch():
-    for name in outside_the_standard_library(imported_by(PACKAGE / "_core/planner")):
-        assert name.startswith("torch_overlay._core.planner.")
+    for name in outside_the_standard_library(imported_by(PACKAGE / "_graphs/planner")):
+        assert name.startswith("torch_overlay._graphs.planner.")
 
 
 @pytest.mark.parametrize("path", FILES, ids=module_name)

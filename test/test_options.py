@@ -5,8 +5,8 @@ from support import python
 
 import torch
 import torch_overlay
+from torch_overlay._measure import capacity
 from torch_overlay._options import checked_options, parse_count
-from torch_overlay._step.device import capacity
 
 
 @pytest.mark.parametrize(

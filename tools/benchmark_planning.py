@@ -12,13 +12,13 @@ from reporting import describe_machine, markdown_table, RESULTS
 import torch
 from torch import fx, Tensor
 from torch_overlay._cli.models import build
-from torch_overlay._core.costs.model import CostModel
-from torch_overlay._core.graph.joint import JointGraph
-from torch_overlay._core.policy.budget import StockChoice
-from torch_overlay._core.policy.peak import peak_of, PeakPlanning
-from torch_overlay._core.policy.variants import Variants
-from torch_overlay._core.rules.constraints import find_constraints
-from torch_overlay._explain import tracing
+from torch_overlay._graphs.costs.model import CostModel
+from torch_overlay._graphs.graph.joint import JointGraph
+from torch_overlay._graphs.policy.budget import StockChoice
+from torch_overlay._graphs.policy.peak import peak_of, PeakPlanning
+from torch_overlay._graphs.policy.variants import Variants
+from torch_overlay._graphs.rules.constraints import find_constraints
+from torch_overlay._sizing.explain import tracing
 from torch_overlay.solver import dp_knapsack_sliding_hirschberg
 
 

@@ -20,9 +20,9 @@ from benchmarks.transformers_models import Loss
 import torch
 from torch import Tensor
 from torch._functorch import partitioners
-from torch_overlay._core.graph.joint import JointGraph
-from torch_overlay._core.policy.budget import StockChoice
-from torch_overlay._explain import tracing
+from torch_overlay._graphs.graph.joint import JointGraph
+from torch_overlay._graphs.policy.budget import StockChoice
+from torch_overlay._sizing.explain import tracing
 
 
 BUDGETS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4)

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _autoload
-from ._explain.frontier import Frontier
-from ._explain.sizing.answer import WhatFits
 from ._options import checked_options, dtype_name, one_of, parse_bytes, parse_count
 from ._report.status import Status
+from ._sizing.answer import WhatFits
+from ._sizing.explain.frontier import Frontier
 from ._state import state
 
 
@@ -222,7 +222,7 @@ class Target:
         size, traced = parse_bytes(size, "size"), _traced(self)
         from torch import nn
 
-        from ._explain.sizing.question import Question, Sizes
+        from ._sizing.question import Question, Sizes
 
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -246,7 +246,7 @@ def _explain(
     kwargs: dict[str, Any],
 ) -> Frontier:
     traced = _traced(target)
-    from ._explain import points, tracing
+    from ._sizing.explain import points, tracing
 
     def progress(text: str) -> None:
         print(f"explain: {text}", file=sys.stderr, flush=True)
@@ -267,7 +267,7 @@ def _traced(target: Target | None) -> Any:
     from ._patching.seam import Need
 
     switch.check(Need.OBSERVED)
-    from ._explain.tracing import Traced
+    from ._sizing.explain.tracing import Traced
 
     if target is None:
         return Traced()

@@ -22,12 +22,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import flop_counter
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._cli.from_config import add_lora
-from torch_overlay._core.inductor.lowered import LoweredRun
-from torch_overlay._core.rewrites import tile_op
-from torch_overlay._core.rewrites.program import parse
-from torch_overlay._core.rewrites.tile_costs import TileCosts
-from torch_overlay._explain.sizing import planned_block
+from torch_overlay._graphs.inductor.lowered import LoweredRun
+from torch_overlay._graphs.rewrites import tile_op
+from torch_overlay._graphs.rewrites.program import parse
+from torch_overlay._graphs.rewrites.tile_costs import TileCosts
 from torch_overlay._patching import plans, traced_frame
+from torch_overlay._sizing import planned_block
 
 
 pytestmark = [

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 import torch_overlay
 from torch import nn
-from torch_overlay._step.device import capacity, segments
-from torch_overlay._step.measure.census import Census
-from torch_overlay._step.measure.gauges import GpuGauge
-from torch_overlay._step.measure.meter import Meter
+from torch_overlay._measure import capacity, segments
+from torch_overlay._measure.census import Census
+from torch_overlay._measure.gauges import GpuGauge
+from torch_overlay._measure.meter import Meter
 
 
 pytestmark = pytest.mark.any_device

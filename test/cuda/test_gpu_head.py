@@ -8,9 +8,9 @@ import torch.nn.functional as F
 import torch_overlay
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch_overlay._core.rewrites import arithmetic
-from torch_overlay._regions.head.deferred import Deferred
-from torch_overlay._regions.head.snapshots import Snapshots
+from torch_overlay._graphs.rewrites import arithmetic
+from torch_overlay._model.head.deferred import Deferred
+from torch_overlay._model.head.snapshots import Snapshots
 
 
 pytestmark = [
@@ -48,8 +48,8 @@ def test_many_tiles_in_half_precision_add_up_in_fp32(capability, monkeypatch):
     torch_overlay.apply(**LINE)
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("addmm.dtype_out", addmm, "CUDA", with_keyset=True)
-        monkeypatch.setattr("torch_overlay._regions.head.tile_size._GPU_ROWS", (16, 16))
-        monkeypatch.setattr("torch_overlay._regions.head.tile_size.MOST_ROUNDINGS", 256)
+        monkeypatch.setattr("torch_overlay._model.head.tile_size._GPU_ROWS", (16, 16))
+        monkeypatch.setattr("torch_overlay._model.head.tile_size.MOST_ROUNDINGS", 256)
         actual = gradient(torch.bfloat16)
     assert (actual - expected).norm() < 0.006 * expected.norm()
     assert bool(calls) == (capability >= (8, 0))

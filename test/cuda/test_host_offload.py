@@ -7,8 +7,8 @@ from uses import assert_as_on_stock, batch, gradients, Narrow, NO_ROOM, Stack
 
 import torch
 import torch_overlay
-from torch_overlay._step.offload import files, host, tiers
-from torch_overlay._step.offload.store import Copy, CopyFailed
+from torch_overlay._offload import files, host, tiers
+from torch_overlay._offload.store import Copy, CopyFailed
 
 
 pytestmark = [

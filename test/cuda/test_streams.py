@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
-from torch_overlay._step.gradients.accumulator import may_add
+from torch_overlay._gradients.accumulator import may_add
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")

@@ -8,7 +8,7 @@ import pytest
 
 import torch
 import torch_overlay
-from torch_overlay import _core
+from torch_overlay import _graphs
 
 
 # These need a patched PyTorch's own code, so make_patch.py --verify runs them.
@@ -21,9 +21,9 @@ collect_ignore_glob = [
 
 # The patches carry the core into this package.
 PLANNING = "torch._functorch._activation_checkpointing.planning"
-sys.modules.setdefault(PLANNING, _core)
-for found in pkgutil.walk_packages(_core.__path__, f"{_core.__name__}."):
-    alias = found.name.replace(_core.__name__, PLANNING)
+sys.modules.setdefault(PLANNING, _graphs)
+for found in pkgutil.walk_packages(_graphs.__path__, f"{_graphs.__name__}."):
+    alias = found.name.replace(_graphs.__name__, PLANNING)
     sys.modules.setdefault(alias, importlib.import_module(found.name))
 
 

@@ -9,10 +9,10 @@ import torch_overlay
 from torch import nn
 from torch._functorch import config
 from torch_overlay._cli.models import build
-from torch_overlay._core.inductor import barrier
-from torch_overlay._core.policy import setting
-from torch_overlay._core.policy.limits import Limiter
-from torch_overlay._step.measure import allocator
+from torch_overlay._graphs.inductor import barrier
+from torch_overlay._graphs.policy import setting
+from torch_overlay._graphs.policy.limits import Limiter
+from torch_overlay._measure import allocator
 
 
 class Branches(nn.Module):

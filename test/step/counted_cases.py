@@ -494,11 +494,11 @@ def check_a_kernel_that_takes_more_than_predicted_is_corrected():
 
     # With its MLPs in tiles, the frugal plan would show all of the surprise at once.
     untiled = mock.patch(
-        "torch_overlay._core.policy.variants.mlps_in", lambda joint: []
+        "torch_overlay._graphs.policy.variants.mlps_in", lambda joint: []
     )
     # Its time depends on the machine, and would change the plans.
     untimed = mock.patch(
-        "torch_overlay._core.rewrites.custom_costs._timed", lambda *_: 0
+        "torch_overlay._graphs.rewrites.custom_costs._timed", lambda *_: 0
     )
     with warnings.catch_warnings(), untiled, untimed:
         warnings.simplefilter("ignore")

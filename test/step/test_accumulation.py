@@ -13,7 +13,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.testing._internal.two_tensor import TwoTensor
 from torch_overlay._cli.probe import observe
-from torch_overlay._step.gradients import accumulator
+from torch_overlay._gradients import accumulator
 
 
 WIDTH = 128

@@ -9,11 +9,11 @@ import torch
 import torch_overlay
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch_overlay._cli.probe import observe
+from torch_overlay._measure import allocator, meter
+from torch_overlay._measure.monitor import Monitor
 from torch_overlay._patching import plans, traced_frame
 from torch_overlay._step import training
 from torch_overlay._step.controller import Controller
-from torch_overlay._step.measure import allocator, meter
-from torch_overlay._step.measure.monitor import Monitor
 
 
 CPU, GPU, MIB = torch.device("cpu"), torch.device("cuda", 0), 2**20

@@ -3,7 +3,7 @@
 import pytest
 
 import torch
-from torch_overlay._step.blocks.checksums import checksum
+from torch_overlay._runtime.checksums import checksum
 
 
 DTYPES = [torch.float32, torch.bfloat16, torch.uint8, torch.bool, torch.complex128]

@@ -9,12 +9,12 @@ from support import live_bytes
 
 import torch
 from torch_overlay._cli.probe import observe
-from torch_overlay._core.policy.requests import Frugal, Share
-from torch_overlay._core.prediction.footprint import Footprint
-from torch_overlay._core.prediction.profile import Profile
+from torch_overlay._graphs.policy.requests import Frugal, Share
+from torch_overlay._graphs.prediction.footprint import Footprint
+from torch_overlay._graphs.prediction.profile import Profile
+from torch_overlay._measure.monitor import Monitor
 from torch_overlay._step.controller import Controller, State
 from torch_overlay._step.graphs import CannotAdd, Graph, Plan
-from torch_overlay._step.measure.monitor import Monitor
 
 
 CPU, ROWS = torch.device("cpu"), sympy.Symbol("rows")

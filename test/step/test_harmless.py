@@ -10,8 +10,8 @@ from support import chain, CompiledChain
 
 import torch
 import torch_overlay
+from torch_overlay._measure import monitor
 from torch_overlay._step.controller import Controller
-from torch_overlay._step.measure import monitor
 from torch_overlay._step.runs import Runs
 
 

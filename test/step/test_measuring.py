@@ -4,10 +4,9 @@ import pytest
 from support import live_bytes
 
 import torch
-from torch_overlay._step.device import capacity
-from torch_overlay._step.measure import meter
-from torch_overlay._step.measure.census import Census
-from torch_overlay._step.measure.gauges import CpuGauge
+from torch_overlay._measure import capacity, meter
+from torch_overlay._measure.census import Census
+from torch_overlay._measure.gauges import CpuGauge
 
 
 CPU, GPU, GIB = torch.device("cpu"), torch.device("cuda", 0), 2**30

@@ -1,8 +1,8 @@
 """What the scheduler believes of a part's need, and of the CPU's heap."""
 
-from torch_overlay._step.blocks.heap_noise import Heap
-from torch_overlay._step.blocks.needs import Needs
-from torch_overlay._step.blocks.watch import Part
+from torch_overlay._measure.heap_noise import Heap
+from torch_overlay._measure.watch import Part
+from torch_overlay._schedule.needs import Needs
 
 
 SIZES, FORWARD = (64, 8, 8), Part("forward", None)

@@ -22,8 +22,8 @@ import torch
 import torch_overlay
 from torch.profiler import profile, ProfilerActivity, schedule
 from torch_overlay._cli.probe import observe
-from torch_overlay._core.rewrites import accumulation
-from torch_overlay._step.measure import monitor
+from torch_overlay._graphs.rewrites import accumulation
+from torch_overlay._measure import monitor
 from torch_overlay._step.runs import Runs
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from benchmarks import worker
 from benchmarks.full_size import GIB, Machine
-from torch_overlay._step.offload.host import HostStore
-from torch_overlay._step.offload.store import Copy
+from torch_overlay._offload.host import HostStore
+from torch_overlay._offload.store import Copy
 
 
 Row = dict[str, Any]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch_overlay
 from torch import nn, Tensor
-from torch_overlay._step.offload.tiers import Tiers
+from torch_overlay._offload.tiers import Tiers
 
 
 Batch = dict[str, Tensor]

@@ -13,7 +13,7 @@ from .solver_patches import SOLVER, SOLVER_MODULE
 from .tree import Tree
 
 
-CORE = ROOT / "torch_overlay/_core"
+CORE = ROOT / "torch_overlay/_graphs"
 PACKAGE = f"{FOLDER}/planning"
 
 MODULE = PACKAGE.replace("/", ".")

@@ -80,7 +80,7 @@ def _answer(arguments: argparse.Namespace) -> bool:
 
     import torch
 
-    from .._explain.sizing.quantized import packing_of
+    from .._sizing.quantized import packing_of
     from . import from_config
     from .made_up_batches import has_a_tower, loss_of
 

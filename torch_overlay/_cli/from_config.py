@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn, Tensor
 
-from .._explain.sizing.quantized import is_packed, PackedLinear, Packing
-from .._regions.finding import blocks_in
+from .._model.finding import blocks_in
+from .._sizing.quantized import is_packed, PackedLinear, Packing
 
 
 # For a config that names no class with a loss, in order of preference.

@@ -11,9 +11,9 @@ from torch import fx, Tensor
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils._pytree import tree_leaves
 
-from .._core.graph.ops import subgraphs_of
-from .._core.policy.requests import Request
-from .._regions.blocks.plan_choice import CannotCompile, TracedBlock
+from .._graphs.graph.ops import subgraphs_of
+from .._graphs.policy.requests import Request
+from .._model.blocks.plan_choice import CannotCompile, TracedBlock
 from .._state import Compiling, state
 from .._step.graphs import Plan
 from .._ways.late_uses import Outputs, outputs_of

@@ -12,8 +12,8 @@ import torch
 from torch._functorch import config
 from torch._guards import TracingContext
 
-from .._core.policy import setting
-from .._core.prediction.footprint import Footprint
+from .._graphs.policy import setting
+from .._graphs.prediction.footprint import Footprint
 from .._report.status import GraphRecord
 from .._state import CacheLookup, state
 from . import compiles, plans

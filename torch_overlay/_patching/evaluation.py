@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._core.policy import inference, setting
-from .._core.policy.requests import Evaluation
-from .._core.rewrites.own_costs import own_costs
+from .._graphs.policy import inference, setting
+from .._graphs.policy.requests import Evaluation
+from .._graphs.rewrites.own_costs import own_costs
 from .._report.status import GraphRecord
 from .._state import state
 from . import cache, compiles, plans

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._core.graph.ops import argument, op_name
-from .._regions.blocks.plan_choice import CannotCompile
+from .._graphs.graph.ops import argument, op_name
+from .._model.blocks.plan_choice import CannotCompile
 
 
 # The scales of the scales, under double quantization, each serve this many.

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._core.policy.requests import Frugal, Request
-from .._regions.blocks.compiled import cause_of
+from .._graphs.policy.requests import Frugal, Request
+from .._model.blocks.compiled import cause_of
 from .._state import Compiling, state
 from .._step.graphs import CannotAdd, Plan
 from . import traced_frame

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import fx, Tensor
 
-from .._core.inductor import barrier, lowering
-from .._core.inductor.lowered import op_behind
-from .._core.rewrites import accumulation, alignment
+from .._graphs.inductor import barrier, lowering
+from .._graphs.inductor.lowered import op_behind
+from .._graphs.rewrites import accumulation, alignment
 from .._state import state
 from .source import source_digest
 

@@ -9,8 +9,8 @@ from torch._guards import TracingContext
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .._core.dynamic.size_guards import text_of
-from .._core.graph.sizes import Sizes
+from .._graphs.dynamic.size_guards import text_of
+from .._graphs.graph.sizes import Sizes
 from .._report.text import dotted_path
 from .._state import state
 

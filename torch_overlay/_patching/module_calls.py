@@ -12,17 +12,17 @@ from torch._dynamo.eval_frame import skip_code
 from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._model.blocks.block import Block
+from .._model.blocks.gaps import close_the_gap, open_a_gap
+from .._model.blocks.unwinding import unwind
+from .._model.finding import blocks_in
+from .._model.head.list_writes import stop_watching_list_writes
+from .._model.head.snapshots import end_sharing
+from .._model.registry import Regions
 from .._options import Options
-from .._regions.blocks.block import Block
-from .._regions.blocks.gaps import close_the_gap, open_a_gap
-from .._regions.blocks.unwinding import unwind
-from .._regions.finding import blocks_in
-from .._regions.head.list_writes import stop_watching_list_writes
-from .._regions.head.snapshots import end_sharing
-from .._regions.registry import Regions
+from .._runtime.callbacks import untraced
 from .._state import Observer, state
-from .._step.blocks.scheduler import Scheduler
-from .._step.callbacks import untraced
+from .._step.scheduler import Scheduler
 from .._step.training import Training
 from .._ways.changes import before_a_write
 from .._ways.hook_stack import is_run_again

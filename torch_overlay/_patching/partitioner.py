@@ -8,18 +8,21 @@ from typing import Any
 from torch import fx
 from torch._dynamo.utils import dynamo_timed
 
-from .._core.graph.joint import JointGraph
-from .._core.graph.nodes import tensors_of
-from .._core.policy import limits, setting
-from .._core.policy.budget import choose_for_budget, StockChoice
-from .._core.policy.peak import PeakChoice
-from .._core.policy.requests import accumulates_in_place, logits_get_gradients
-from .._core.prediction.footprint import unknown_footprint
-from .._core.rewrites.absent_tangents import accept_zero_tensors, without_logits_tangent
-from .._core.rewrites.accumulation import with_accumulation
-from .._core.rules.constraints import find_constraints
-from .._core.rules.replay import clear_checkpoint_marks
-from .._core.rules.split import split
+from .._graphs.graph.joint import JointGraph
+from .._graphs.graph.nodes import tensors_of
+from .._graphs.policy import limits, setting
+from .._graphs.policy.budget import choose_for_budget, StockChoice
+from .._graphs.policy.peak import PeakChoice
+from .._graphs.policy.requests import accumulates_in_place, logits_get_gradients
+from .._graphs.prediction.footprint import unknown_footprint
+from .._graphs.rewrites.absent_tangents import (
+    accept_zero_tensors,
+    without_logits_tangent,
+)
+from .._graphs.rewrites.accumulation import with_accumulation
+from .._graphs.rules.constraints import find_constraints
+from .._graphs.rules.replay import clear_checkpoint_marks
+from .._graphs.rules.split import split
 from .._options import Options
 from .._state import Observer, Partitioning, state
 from . import cache, compiles, our_series, peak_choice, plans, records

@@ -7,24 +7,24 @@ from typing import Any
 from torch import fx
 from torch._functorch import config
 
-from .._core.graph.nodes import tensors_of
-from .._core.graph.ops import subgraphs_of
-from .._core.planner.other_memory import Phases
-from .._core.policy import setting
-from .._core.policy.budget import StockChoice
-from .._core.policy.choose import Policy
-from .._core.policy.limits import Limiter
-from .._core.policy.peak import peak_of, PeakChoice
-from .._core.policy.requests import Frugal, Share
-from .._core.prediction.footprint import Footprint, footprint_of, unknown_footprint
-from .._core.prediction.profile import profile_of
-from .._core.prediction.reader import CannotModel, ReaderBug
-from .._core.rewrites.own_costs import own_costs
-from .._core.rewrites.seeds import heads_in
-from .._core.rules.draws import is_random
+from .._graphs.graph.nodes import tensors_of
+from .._graphs.graph.ops import subgraphs_of
+from .._graphs.planner.other_memory import Phases
+from .._graphs.policy import setting
+from .._graphs.policy.budget import StockChoice
+from .._graphs.policy.choose import Policy
+from .._graphs.policy.limits import Limiter
+from .._graphs.policy.peak import peak_of, PeakChoice
+from .._graphs.policy.requests import Frugal, Share
+from .._graphs.prediction.footprint import Footprint, footprint_of, unknown_footprint
+from .._graphs.prediction.profile import profile_of
+from .._graphs.prediction.reader import CannotModel, ReaderBug
+from .._graphs.rewrites.own_costs import own_costs
+from .._graphs.rewrites.seeds import heads_in
+from .._graphs.rules.draws import is_random
+from .._measure import allocator
 from .._options import Options
 from .._state import Partitioning, state
-from .._step.measure import allocator
 from .dispatch import counted_solver
 from .traced_frame import raise_if_strict
 

@@ -11,9 +11,9 @@ import torch
 from torch import fx
 from torch._guards import TracingContext
 
-from .._core.policy import setting
-from .._core.policy.requests import Request
-from .._core.prediction.footprint import Footprint
+from .._graphs.policy import setting
+from .._graphs.policy.requests import Request
+from .._graphs.prediction.footprint import Footprint
 from .._report import step as words
 from .._state import Compiling, state
 from .._step.controller import Controller

@@ -2,14 +2,14 @@
 
 from torch import fx
 
-from .._core.graph.halves import Halves
-from .._core.graph.joint import JointGraph
-from .._core.graph.nodes import base_of
-from .._core.policy.budget import BudgetChoice
-from .._core.policy.peak import PeakChoice
-from .._core.policy.requests import Frugal, Repeated, Request, Share
-from .._core.rewrites.accumulation import has_accumulation
-from .._core.rules.constraints import Constraints
+from .._graphs.graph.halves import Halves
+from .._graphs.graph.joint import JointGraph
+from .._graphs.graph.nodes import base_of
+from .._graphs.policy.budget import BudgetChoice
+from .._graphs.policy.peak import PeakChoice
+from .._graphs.policy.requests import Frugal, Repeated, Request, Share
+from .._graphs.rewrites.accumulation import has_accumulation
+from .._graphs.rules.constraints import Constraints
 from .._options import Options
 from .._report.status import GraphRecord
 from .._report.text import format_bytes

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._core.graph.halves import Halves
-from .._core.rules.replay import STATE_MARK
+from .._graphs.graph.halves import Halves
+from .._graphs.rules.replay import STATE_MARK
 
 
 def inline_hooks(

@@ -8,11 +8,11 @@ import torch
 from torch._guards import TracingContext
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .._regions.blocks.gaps import close_the_gap
+from .._measure.segments import Preference
+from .._model.blocks.gaps import close_the_gap
 from .._report.step import SHARED_EXPANDABLE
+from .._runtime.callbacks import untraced
 from .._state import state
-from .._step.callbacks import untraced
-from .._step.device.segments import Preference
 from .._ways.changes import before_a_backward, watch_if_needed
 from .plans import current_training
 

@@ -3,7 +3,7 @@
 ``called.py`` has the other private names that it uses.
 """
 
-from .._core.rules.inputs import keep_snapshots
+from .._graphs.rules.inputs import keep_snapshots
 from .._ways.hook_stack import pop, push
 from .._ways.saved import SavedTensors
 from .._ways.write_watch import keys_of_a_python_op

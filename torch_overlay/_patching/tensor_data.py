@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import skip_code
 
-from .._regions.head.deferred import assign_data, Deferred
-from .._regions.head.snapshots import end_sharing
+from .._model.head.deferred import assign_data, Deferred
+from .._model.head.snapshots import end_sharing
+from .._runtime.engine import is_in_backward
 from .._state import state
-from .._step.runs import is_in_backward
 from .._ways import changes
 from .._ways.call_inputs import Change, is_weight
 from .._ways.op_facts import KERNEL_LIBRARIES

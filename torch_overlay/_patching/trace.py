@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._core.prediction.footprint import Values
+from .._graphs.prediction.footprint import Values
 
 
 class Trace:

@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn, Tensor
 from torch.utils._pytree import tree_leaves
 
-from .._step.measure import meter
+from .._measure import meter
 
 
 def has_backward(graph: fx.Graph) -> bool:

@@ -8,13 +8,13 @@ import torch
 from torch import fx
 from torch._functorch import config
 
-from .._core.costs.flops import flops_of, has_flop_formula, is_custom, OWN_FORMULAS
-from .._core.graph.nodes import is_checkpointed, was_traced_in_backward
-from .._core.graph.ops import op_name
-from .._core.graph.sizes import Sizes
-from .._core.policy.setting import configured_estimator
-from .._core.rewrites import tile_op
-from .._core.rewrites.custom_costs import has_a_cost
+from .._graphs.costs.flops import flops_of, has_flop_formula, is_custom, OWN_FORMULAS
+from .._graphs.graph.nodes import is_checkpointed, was_traced_in_backward
+from .._graphs.graph.ops import op_name
+from .._graphs.graph.sizes import Sizes
+from .._graphs.policy.setting import configured_estimator
+from .._graphs.rewrites import tile_op
+from .._graphs.rewrites.custom_costs import has_a_cost
 from .._state import state
 
 

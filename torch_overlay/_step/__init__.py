@@ -1,1 +1,1 @@
-"""Watching whole training steps, and sharing one limit among their graphs."""
+"""Holding a step to the limit: following its schedule, and guarding it."""

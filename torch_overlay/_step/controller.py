@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._core.policy.requests import Evaluation, Frugal, Request, Share
-from .._core.prediction.footprint import Values
+from .._graphs.policy.requests import Evaluation, Frugal, Request, Share
+from .._graphs.prediction.footprint import Values
+from .._measure import allocator
+from .._measure.monitor import Monitor
 from .._report import step as words
+from .._runtime.engine import is_in_backward
 from .budget import schedule as budget
 from .budget.forecast import Estimate, Forecast, NEARLY
 from .graphs import CannotAdd, Graph, Plan, Run, Slot
-from .measure import allocator
-from .measure.monitor import Monitor
-from .runs import is_in_backward
 
 
 log = logging.getLogger("torch_overlay")

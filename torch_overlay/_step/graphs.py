@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from .._core.planner.other_memory import Phase
-from .._core.policy.requests import Request
-from .._core.prediction.footprint import Footprint, Values
-from .gradients.accumulator import Accumulator
+from .._gradients.accumulator import Accumulator
+from .._graphs.planner.other_memory import Phase
+from .._graphs.policy.requests import Request
+from .._graphs.prediction.footprint import Footprint, Values
 
 
 @dataclass(eq=False)

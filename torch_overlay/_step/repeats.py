@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._core.policy.requests import Repeated, Request
-from .._core.prediction.footprint import Values
+from .._graphs.policy.requests import Repeated, Request
+from .._graphs.prediction.footprint import Values
+from .._runtime.engine import is_in_backward
 from .graphs import CannotAdd, Graph, Run
-from .runs import is_in_backward, Runs
+from .runs import Runs
 
 
 class RepeatCounter:

@@ -6,20 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
 
-from .gradients.accumulator import Accumulator
-from .gradients.zeros import with_free_zeros
+from .._gradients.accumulator import Accumulator
+from .._gradients.zeros import with_free_zeros
+from .._runtime.engine import node_behind, retains_graph
 from .graphs import Graph, Run, Slot
-
-
-def retains_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class Runs:
@@ -96,15 +88,3 @@ class Runs:
 
 # A backward may run within a function that the script compiles.
 skip_code(Runs._release.__code__)
-
-
-def node_behind(outputs: Sequence[Any], earliest: int) -> Any:
-    """An output that is a view has nodes of its own in front of the graph's."""
-    pending = [each.grad_fn for each in outputs if isinstance(each, Tensor)]
-    for node in pending:
-        if node is None or node._sequence_nr() < earliest:
-            continue
-        if hasattr(getattr(node, "_forward_cls", None), "metadata"):
-            return node
-        pending += (earlier for earlier, _ in node.next_functions)
-    return None

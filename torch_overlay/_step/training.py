@@ -7,19 +7,19 @@ from collections.abc import Callable
 
 import torch
 
+from .._measure.capacity import limit_in_bytes
+from .._measure.gauges import GpuGauge
+from .._measure.monitor import Monitor
+from .._measure.paging import PagedState
+from .._measure.watch import Watch
 from .._options import Options
 from .._report import step as words
 from .._report.step import StepRecord, Work
-from .blocks.scheduler import Scheduler
-from .blocks.watch import Watch
+from .._runtime.engine import is_in_backward
 from .controller import Controller
-from .device.capacity import limit_in_bytes
-from .device.paging import PagedState
 from .graphs import Graph
-from .measure.gauges import GpuGauge
-from .measure.monitor import Monitor
 from .repeats import RepeatCounter
-from .runs import is_in_backward
+from .scheduler import Scheduler
 
 
 # A script may update some other model before its compiled one has run.

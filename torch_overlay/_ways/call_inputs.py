@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn, Tensor
 
+from .._runtime.checksums import span_of
 from .._state import state
-from .._step.blocks.checksums import span_of
 
 
 # Copies that calls share, by what was copied.

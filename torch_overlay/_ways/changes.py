@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch import nn, Tensor, UntypedStorage
 
+from .._runtime.callbacks import aside
 from .._state import state
-from .._step.callbacks import aside
 from .call_inputs import Change, is_matrix
 from .tape import is_plain, tape_on_top
 from .verdicts import VOLATILE

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import fx, Tensor, UntypedStorage
 
-from .._core.prediction.footprint import Values
+from .._gradients.accumulator import Accumulator
+from .._graphs.prediction.footprint import Values
+from .._measure import allocator
+from .._measure.census import bytes_of
+from .._runtime.engine import node_behind, retains_graph
 from .._state import state
-from .._step.gradients.accumulator import Accumulator
 from .._step.graphs import Plan
-from .._step.measure import allocator
-from .._step.measure.census import bytes_of
-from .._step.runs import node_behind, retains_graph
 from .call_inputs import Change, Input, is_weight, version_of
 from .generators import default_draw
 from .global_settings import current_settings, under

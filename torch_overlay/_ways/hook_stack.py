@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from .._runtime.engine import is_in_backward
 from .._state import state
-from .._step.runs import is_in_backward
 
 
 class Hooks(NamedTuple):

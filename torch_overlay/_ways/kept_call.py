@@ -8,14 +8,14 @@ import torch
 from torch import nn, Tensor, UntypedStorage
 from torch._C import _current_graph_task_id
 
-from .._core.costs.timing import overhead_time
+from .._graphs.costs.timing import overhead_time
+from .._measure.census import parts_of
+from .._offload.stored import Stored
+from .._runtime.callbacks import untraced
+from .._runtime.engine import retains_graph
+from .._schedule.needs import Sizes
 from .._state import state
-from .._step.blocks.needs import Sizes
-from .._step.blocks.scheduler import Scheduler
-from .._step.blocks.stored import Stored
-from .._step.callbacks import untraced
-from .._step.measure.census import parts_of
-from .._step.runs import retains_graph
+from .._step.scheduler import Scheduler
 from .call_inputs import Change, Input, is_volatile, is_weight
 from .checkpoint_inputs import CheckpointInput, inputs_of
 from .hook_stack import Hooks

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._step.blocks.mix import EagerCosts
-from .._step.measure.census import parts_of
+from .._measure.census import parts_of
+from .._step.mix import EagerCosts
 from .generators import other_threads_may_draw
 from .op_facts import OpFacts
 

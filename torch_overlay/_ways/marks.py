@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._C import _is_cow_tensor as has_a_mark  # type: ignore[attr-defined]
 
-from .._step.callbacks import aside
+from .._runtime.callbacks import aside
 from .values import Value
 
 

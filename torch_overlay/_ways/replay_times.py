@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from .._core.costs.timing import overhead_time
+from .._graphs.costs.timing import overhead_time
 from .values import Step, Value
 
 

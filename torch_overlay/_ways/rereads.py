@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn, Tensor
 from torch.utils.weak import TensorWeakRef
 
+from .._runtime.checksums import checksum
 from .._state import state
-from .._step.blocks.checksums import checksum
 from .call_inputs import Input
 from .kind import Kind
 

@@ -9,9 +9,9 @@ from torch import get_default_dtype, is_grad_enabled, Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .._core.rewrites import arithmetic
+from .._graphs.rewrites import arithmetic
+from .._runtime.callbacks import aside
 from .._state import state
-from .._step.callbacks import aside
 from .call_inputs import Change, Input
 from .generators import draw_of
 from .global_settings import current_settings

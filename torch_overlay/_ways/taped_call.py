@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from .._runtime.checksums import span_of
 from .._state import state
-from .._step.blocks.chain import changed_span
-from .._step.blocks.checksums import span_of
-from .._step.blocks.mix import EagerCosts
+from .._step.chain import changed_span
+from .._step.mix import EagerCosts
 from .call_inputs import Change, Input, is_weight, version_of
 from .kept_call import GRADIENT_COPIES, KeptCall
 from .op_facts import rounds_by_thread

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._step.blocks.checksums import checksum
+from .._runtime.checksums import checksum
 from .kind import Kind
 from .replaying import Replay
 from .tape import Tape

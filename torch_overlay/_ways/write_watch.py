@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch._C import _dispatch_tls_set_dispatch_key_included
 
+from .._runtime.callbacks import excluding, WATCH_KEY
 from .._state import state
-from .._step.callbacks import excluding, WATCH_KEY
 from .autocast_reach import register_autocast_kernels
 from .op_facts import argument
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ..._core.prediction.footprint import Values
+from ..._graphs.prediction.footprint import Values
 from ..graphs import Slot
 from .observation import Interval, Observation, scaled, with_every_layer
 

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..._core.planner.other_memory import Phase
-from ..._core.prediction.footprint import Values
+from ..._graphs.planner.other_memory import Phase
+from ..._graphs.prediction.footprint import Values
 from ..graphs import Plan, Slot
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..._core.policy.requests import Request, Share
-from ..._core.prediction.footprint import Values
+from ..._graphs.policy.requests import Request, Share
+from ..._graphs.prediction.footprint import Values
 from ..graphs import Graph, Plan, Slot
 from .assignment import assign, Moment, Option
 from .forecast import Estimate, NEARLY

@@ -4,8 +4,8 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..._core.planner.other_memory import Phase
-from ..._core.policy.requests import Room
+from ..._graphs.planner.other_memory import Phase
+from ..._graphs.policy.requests import Room
 
 
 # For each graph, the bytes that one of its runs holds.

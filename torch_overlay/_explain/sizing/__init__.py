@@ -1,1 +1,0 @@
-"""The largest batch and the longest sequence that fit a device."""

@@ -1,0 +1,1 @@
+"""Working beside the script: its backwards, its modes and its memory."""

@@ -1,0 +1,1 @@
+"""What a step would take, and what fits a device, without running it."""

@@ -1,0 +1,73 @@
+"""What ``what_fits()`` returns."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._report.text import format_bytes, format_table, typed_size
+
+
+@dataclass(frozen=True)
+class WayToTrain:
+    """A size of 0 has no time. Times are for a token, over the first way's."""
+
+    peak: int  # the least bytes that the given batch and length need
+    batch: int  # the largest at the given length
+    batch_time: float | None
+    length: int | None  # the longest at the given batch; None if inputs have none
+    length_time: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class WhatFits:
+    limit: int
+    batch: int
+    length: int | None
+    ways: Mapping[str, WayToTrain]
+    _heading: str
+    _notes: tuple[str, ...]
+    # For each way, batches at the given length with their times.
+    _curves: Callable[[], dict[str, list[tuple[int, float]]]] = field(compare=False)
+
+    def __bool__(self) -> bool:
+        return any(way.batch or way.length for way in self.ways.values())
+
+    def __repr__(self) -> str:
+        parts = [self._heading, "\n".join(self._notes)]
+        if self:
+            limit = typed_size(self.limit)
+            parts.insert(1, self._table())
+            parts.append(f'torch_overlay.apply(compile=True, memory_limit="{limit}")')
+        return "\n\n".join(parts)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Return a matplotlib figure of each way's time against the batch."""
+        from .explain.plot import draw_ways
+
+        figure = draw_ways(self._curves(), self.length, typed_size(self.limit))
+        if path is not None:
+            figure.savefig(path, dpi=110)
+        return figure
+
+    def _table(self) -> str:
+        def pair(size: int | None, time: float | None) -> list[str]:
+            return [f"{size:,}", f"{time:.2f}"] if size else ["none", ""]
+
+        header = ["", f"peak at batch {self.batch}", "largest batch", "time"]
+        if self.length is not None:
+            header[1:3] = (
+                f"peak at {self.batch} x {self.length}",
+                f"batch x {self.length}",
+            )
+            header += [f"{self.batch} x length", "time"]
+        rows = [
+            [
+                name,
+                format_bytes(way.peak),
+                *pair(way.batch, way.batch_time),
+                *pair(way.length, way.length_time),
+            ][: len(header)]
+            for name, way in self.ways.items()
+        ]
+        return format_table(header, rows)

@@ -1,1 +1,0 @@
-"""Holding a step to the limit, by what its blocks keep for their backward."""

@@ -1,1 +1,0 @@
-"""Measuring what a pass holds, without disturbing the script."""
