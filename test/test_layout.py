@@ -69,9 +69,10 @@ def test_the_core_can_be_copied_as_it_is():
         assert not (is_carried and "torch_overlay" in path.read_text("utf-8"))
 
 
-def test_the_planner_needs_no_torch():
-    for name in outside_the_standard_library(imported_by(PACKAGE / "_graphs/planner")):
-        assert name.startswith("torch_overlay._graphs.planner.")
+@pytest.mark.parametrize("folder", ["_graphs/planner", "_schedule"])
+def test_the_planner_and_the_decision_need_no_torch(folder):
+    for name in outside_the_standard_library(imported_by(PACKAGE / folder)):
+        assert name.startswith(f"torch_overlay.{folder}.".replace("/", "."))
 
 
 @pytest.mark.parametrize("path", FILES, ids=module_name)

@@ -107,6 +107,7 @@ class State:
         # What the script has got from ``data`` and still holds, by its id.
         self.aliases: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.write_kernels: Any = None  # the libraries that report writes
+        self.retry_kernels: Any = None
         self.skips_a_checkpoint = ContextVar("skips_a_checkpoint", default=False)
         self.saved_hooks: ContextVar[Any] = ContextVar("saved_hooks", default=())
         self.ticks = itertools.count()  # order the ops on deferred logits
@@ -126,6 +127,7 @@ class State:
             # What is known of the steps under each set of options.
             self.trainings: dict[Options, Any] = {}
             self.regions: Any = None  # the blocks and heads that were found
+            self.has_compiled = False  # or may, so the compiler's seams are patched
             self._solver_calls = 0
             self._records: list[GraphRecord] = []
             self._warned: set[str] = set()

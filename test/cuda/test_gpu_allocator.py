@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 from support import CompiledChain, python
-from uses import batch, gradients, Stack
+from uses import batch, each_checkpointed, gradients, Stack
 
 import torch
 import torch.nn.functional as F
@@ -263,12 +263,12 @@ def test_auto_leaves_room_for_paged_state(paged_training):
 
 @pytest.mark.filterwarnings("ignore:torch_overlay")
 @pytest.mark.parametrize("gib", [1.9, 2.5])
-def test_paging_comes_before_spans_and_offloading(paged_training, gib):
+def test_paging_comes_before_spans(paged_training, gib):
     """The smaller card cannot hold the state at all, and the larger not with blocks."""
     torch_overlay.apply(memory_limit="auto")
     paged_training(gib * GIB)
     status = torch_overlay.status()
-    assert not (status.work.reruns or status.work.offloaded)
+    assert not status.work.reruns
     assert (status.step.set_aside >= GIB) == (gib > 2)
 
 
@@ -302,8 +302,41 @@ def test_what_a_first_pass_allocates_for_good_is_no_need_of_later_ones():
 @pytest.mark.filterwarnings("ignore:torch_overlay")
 def test_after_a_loss_took_more_for_its_data_later_passes_leave_it_room():
     def loss_of(result, step):
-        block_of(2 * MIB * (step in (4, 7)))
+        block_of(4 * MIB * (step in (4, 7)))
         return result.square().mean()
 
     peaks, _ = peaks_and_work(loss_of, [2048] * 8)
     assert peaks[4] > 1 >= peaks[7]
+
+
+@pytest.mark.filterwarnings("ignore:torch_overlay")
+@pytest.mark.parametrize("runs_out_in", ["forward", "backward"])
+def test_a_loss_that_grows_gets_what_the_scripts_checkpoints_would_free(runs_out_in):
+    model, x = Stack(depth=6, run=each_checkpointed), batch(2**15)
+    gradients(model)  # cuBLAS takes its workspaces
+    torch.cuda.empty_cache()
+    total, room = torch.cuda.mem_get_info()[1], 200 * MIB
+    limit = torch.cuda.memory_allocated() + room
+
+    def loss_of(result, is_late):
+        if is_late and runs_out_in == "forward":
+            parts = [torch.zeros_like(x) for _ in range(room // x.nbytes)]
+            return result.sum() + parts[0].sum()
+        # Small parts fit between the checkpoints' inputs, and one node has them all.
+        parts = [result + place for place in range(17 if is_late else 1)]
+        return sum(map(torch.sum, torch._foreach_pow(torch._foreach_pow(parts, 2), 2)))
+
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + room + 40 * MIB) / total
+    )
+    try:
+        expected = gradients(model, loss_of(model(x), True))
+        torch.cuda.empty_cache()
+        torch_overlay.apply(memory_limit=limit)
+        for step in range(4):
+            assert step < 3 or not torch_overlay.status().work.recomputed
+            actual = gradients(model, loss_of(model(x), step == 3))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert torch_overlay.status().work.recomputed

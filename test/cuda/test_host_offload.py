@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from uses import assert_as_on_stock, batch, gradients, Narrow, NO_ROOM, Stack
+from uses import assert_as_on_stock, batch, gradients, NO_ROOM, Stack
 
 import torch
 import torch_overlay
@@ -19,8 +19,9 @@ GPU, SLAB = torch.device("cuda", 0), 2**14
 
 
 @pytest.fixture(autouse=True)
-def small_slabs(monkeypatch):
-    monkeypatch.setattr(host, "_SLAB", SLAB)
+def small_slabs(monkeypatch, request):
+    if "steady" not in request.node.name:
+        monkeypatch.setattr(host, "_SLAB", SLAB)
 
 
 def filled(number):
@@ -112,13 +113,38 @@ def test_false_turns_it_off():
     assert not status.work.offloaded
 
 
-def test_the_host_is_not_used_while_spans_meet_the_limit():
-    model, x = Stack(Narrow, 24), batch(8192)
-    gradients(model)  # cuBLAS takes its workspaces
-    torch_overlay.apply(memory_limit=torch.cuda.memory_allocated() + 20 * x.nbytes)
-    gradients(model, model(x).sum())
-    work = torch_overlay.status().work
-    assert work.reruns and not work.offloaded
+def test_a_steady_step_hides_its_copies_and_never_waits_for_one(emulated, monkeypatch):
+    monkeypatch.setattr(host, "_CHECKED", 0)  # these tensors have no values to compare
+    with emulated.values_up_to(2**16):
+        model = Stack(depth=8, width=8192).bfloat16()
+        model.blocks.requires_grad_(False)
+        x = torch.empty(2048, 8192, dtype=torch.bfloat16)
+        step = lambda: gradients(model, model(x).sum())  # noqa: E731
+        step()  # cuBLAS takes its workspaces
+        model.zero_grad()
+        limit = torch.cuda.memory_allocated() + 30 * x.nbytes
+        torch_overlay.apply(memory_limit=limit)
+        for _ in range(7):
+            torch.cuda.synchronize()
+            before = emulated.counts()
+            step()
+            torch.cuda.synchronize()
+        took, status = emulated.counts() - before, torch_overlay.status()
+    assert status.work.offloaded == took.to_host > 0 and not status.work.reruns
+    assert took.waits == 1 and took.now < 1.02 * took.busy
+    assert status.step.peak <= limit
+
+
+def test_a_source_of_another_stream_is_awaited_by_the_host(waits):
+    store, side = host.HostStore(GPU, SLAB), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        source = filled(1)
+    torch.cuda.synchronize()
+    (copy := Copy(store, source)).finish_writing()
+    del source
+    with torch.cuda.stream(side):
+        filled(2)  # it takes the source's block
+    assert copy.fetch().eq(1).all()
 
 
 @pytest.fixture

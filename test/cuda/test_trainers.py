@@ -59,7 +59,9 @@ def test_spare_memory_spares_recomputation(train, name):
     script, _ = MAIN[name]
     flops, ours = recomputed_a_third_of_the_way(train, script, "off")
     # On a GPU, matmuls as narrow as these are among the quickest ops to run again.
-    assert flops < 1 and 0 < ours[0]["work"]["recomputed"] <= 0.75
+    work = ours[0]["work"]
+    assert flops < 1 and work["recomputed"] <= 0.75
+    assert work["recomputed"] or work["offloaded"]
 
 
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
@@ -75,13 +77,16 @@ def test_offloading_and_spans_go_under_its_own_checkpointing(train, name, compil
         assert_trains_within(bound, [ours], stock, judged)
         assert bool(ours["graphs"]) == compiles
         assert ours["reported"] == highest([ours])
-        return ours["work"], ours["reported"]
+        return ours["work"], max(ours["peaks"][3:])  # of the steps that follow plans
 
     work, lowest = work_within(highest(stock) - 1, NO_ROOM)
     assert work["offloaded"]
-    limit = lowest + work["offloaded"] * 2 // 3
-    work, _ = work_within(limit, limit, "--offload=off")
-    assert work["reruns"] and not work["offloaded"]
+    # Spans are not used for a limit that the weights alone pass.
+    _, floor = work_within(1.01 * highest(stock), NO_ROOM, "--offload=off")
+    if floor > lowest:  # Flux peaks in its last backward, when no inputs are left
+        limit = (lowest + 2 * floor) // 3
+        work, _ = work_within(limit, limit, "--offload=off")
+        assert work["reruns"] and not work["offloaded"]
 
 
 @pytest.mark.parametrize("name", each_in_one_worker(OTHERS))
@@ -90,4 +95,4 @@ def test_at_the_peak_of_its_own_checkpointing(train, name):
     runner = under_the_overlay("off", highest(own))
     ours = train(script, "--checkpointing", runner=runner)
     assert_trains_within(highest(own), ours, own, script)
-    assert ours[0]["work"]["recomputed"]
+    assert ours[0]["work"]["recomputed"] or ours[0]["work"]["offloaded"]

@@ -485,7 +485,7 @@ class Switched(Block):
 
 
 @pytest.mark.parametrize("limit", [NO_ROOM, "1GiB"])
-def test_a_checkpoint_that_is_taken_over_has_no_second_run(limit):
+def test_a_checkpoint_that_is_taken_over_has_no_second_run(limit, only_the_guard):
     """Stock's would see the last adapter in both passes."""
 
     def script(run=each_checkpointed):
@@ -591,7 +591,7 @@ def test_a_replay_does_not_start_from_a_tensor_that_was_freed():
         model = Stack(Kernel, run=lambda blocks, x: blocks[1](blocks[0](x)[0])[0])
         loss = model(batch()).square().mean()
         if state.regions:
-            state.regions.training.schedulers[loss.device].make_room(2**40)
+            state.regions.training.schedulers[loss.device].guard.make_room(2**40)
         return gradients(model, loss)
 
     assert blocks_of(assert_as_on_stock(script, {"memory_limit": "1GiB"}))[0].recomputed

@@ -221,6 +221,12 @@ def test_a_change_gives_stocks_results(script, run, line):
     assert assert_as_on_stock(lambda: script(run), ALL_LINES[line]).work
 
 
+def test_a_block_whose_saved_result_is_changed_is_not_compiled():
+    torch_overlay.apply(compile="aot_eager")
+    saved_result_clamped_by_a_hook(in_turn)
+    assert "changes a tensor that it saved" in str(torch_overlay.status())
+
+
 def forward_mode_inside():
     def forward(self, x):
         return x + sum(torch.func.jvp(self.mlp, (x,), (x.detach().cos(),)))

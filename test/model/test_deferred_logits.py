@@ -5,6 +5,7 @@ import io
 import math
 import pickle
 import re
+import warnings
 
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -16,7 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._cli.probe import observe
 from torch_overlay._graphs.rewrites.tile_kernels import CompiledTile
-from torch_overlay._model.head import linear, tile_parts
+from torch_overlay._model.head import cross_entropy, linear, tile_parts
 from torch_overlay._model.head.deferred import Deferred
 from torch_overlay._model.head.snapshots import Snapshots
 from torch_overlay._model.head.tile_size import rows_in_a_tile
@@ -456,7 +457,8 @@ def test_a_vocabulary_that_is_padded_for_a_gpu_gives_the_same(name, monkeypatch)
 
 def test_a_gpus_tiles_are_large_and_few():
     per_row, total = 4 * 128_256, 4 * 128_256 * 2048
-    assert rows_in_a_tile(8192, per_row, 2**40, True, total) == 2048
+    assert rows_in_a_tile(8192, per_row, 2**40, True, total) == 1024
+    assert rows_in_a_tile(16384, per_row, 2**40, True, total) == 2048
     # More tiles would need a total in fp32, which outweighs what they spare.
     assert rows_in_a_tile(8192, per_row, 0, True, total) == 1024
     assert rows_in_a_tile(8192, per_row, 0, True) == 256
@@ -580,3 +582,36 @@ def test_a_learnt_scalar_temperature():
         return 3 * entropy(head(hidden) / head.bias[0].exp(), labels)
 
     assert compare(use) == ""
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("padding", [0, 8])
+def test_plain_cross_entropy_has_tiles_of_its_own(
+    dtype, reduction, padding, monkeypatch
+):
+    """Some labels are so unlikely that their shares round to zero."""
+
+    def script():
+        head, hidden, labels = setting(dtype)
+        labels[0, :5] = -100
+        scale = torch.tensor([1, 1, 1, 300], dtype=dtype).view(-1, 1, 1)
+        logits = head(hidden * scale).float().flatten(0, 1)
+        loss = F.cross_entropy(logits, labels.flatten(), reduction=reduction)
+        loss.backward(torch.rand(loss.shape) if loss.dim() else None)
+        return loss, hidden.grad, head.weight.grad, head.bias.grad
+
+    tiles, stock = [], cross_entropy._to_shares
+    monkeypatch.setattr(tile_parts, "padding_for", lambda source: padding)
+    monkeypatch.setattr(
+        cross_entropy, "_to_shares", lambda *a: tiles.append(1) or stock(*a)
+    )
+    expected = script()
+    with torch_overlay.applied(memory_limit=1000), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        actual = script()
+    assert tiles
+    torch.testing.assert_close(actual[0], expected[0])
+    for ours, theirs in zip(actual[1:], expected[1:]):
+        error = (ours - theirs).abs().max() / theirs.abs().max()
+        assert error < 2 * torch.finfo(dtype).eps + 1e-6

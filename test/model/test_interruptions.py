@@ -44,7 +44,7 @@ def interrupted_at(count, work):
 @pytest.mark.parametrize("run", [in_turn, each_checkpointed])
 @pytest.mark.parametrize("is_first", [False, True], ids=["steady", "measured"])
 def test_ctrl_c_at_any_moment_leaves_nothing_behind(is_first, run, seed):
-    model, x = Stack(depth=2, run=run), batch(8)
+    model, x = Stack(depth=2, run=run), batch(64)
     step = lambda: gradients(model, model(x).sum())  # noqa: E731
     expected, count = step(), 1 + seed
     keys = torch._C._dispatch_tls_local_exclude_set().raw_repr()
@@ -107,7 +107,7 @@ def test_a_thread_for_each_step_keeps_what_was_learnt():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_offloads_to_a_file_of_its_own(tmp_path):
+def test_a_forked_child_offloads_to_a_file_of_its_own(tmp_path, only_the_guard):
     torch_overlay.apply(memory_limit=NO_ROOM, offload=tmp_path)
     model, x = Stack(), batch()
     expected = gradients(model, model(x).sum())
@@ -117,7 +117,7 @@ def test_a_forked_child_offloads_to_a_file_of_its_own(tmp_path):
             found = gradients(model, model(x).sum())
             (scheduler,) = state.regions.training.all_schedulers
             is_right = all(map(torch.equal, found, expected))
-            os._exit(not (is_right and scheduler.tally.offloaded))
+            os._exit(not (is_right and scheduler.finished.offloaded))
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0

@@ -2,8 +2,6 @@
 
 import functools
 import json
-import math
-import random
 
 import counted_blocks
 import pytest
@@ -13,7 +11,6 @@ from uses import batch, blocks_of, each_checkpointed, gradients, in_turn, NO_ROO
 import torch
 import torch_overlay
 from torch_overlay._cli.probe import observe
-from torch_overlay._step.eviction import Offer, take_cheapest
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +67,8 @@ def test_ample_memory_needs_no_tape():
     assert modes == [1, 0, 0]
 
 
-@pytest.mark.parametrize("run", [in_turn, each_checkpointed])
-def test_a_pass_that_fits_once_tapes_only_its_later_blocks(run):
+@pytest.mark.parametrize("run, taped", [(in_turn, 1), (each_checkpointed, 0)])
+def test_a_pass_that_fits_once_tapes_only_what_nothing_else_could_free(run, taped):
     model, x, modes = Stack(depth=12, run=run), batch(8192), {}
     depth = torch._C._len_torch_dispatch_stack
     for place, block in enumerate(model.blocks):
@@ -79,20 +76,8 @@ def test_a_pass_that_fits_once_tapes_only_its_later_blocks(run):
     torch_overlay.apply(memory_limit=live_bytes() + 165 * x.nbytes)
     for _ in range(4):
         gradients(model, model(x).sum())
-    assert [modes[n] for n in (0, 5, 10, 11)] == [0, 0, 1, 1]
+    assert [modes[n] for n in (0, 5, 10, 11)] == [0, 0, taped, taped]
     assert not torch_overlay.status().work.recomputed
-
-
-def test_a_pass_that_outgrows_its_room_replays_before_it_reruns_python():
-    model, x, calls = Stack(depth=12, run=each_checkpointed), batch(8192), []
-    for block in model.blocks:
-        block.up.register_forward_hook(lambda *_: calls.append(1))
-    torch_overlay.apply(memory_limit=live_bytes() + 165 * x.nbytes)
-    for _ in range(4):
-        gradients(model, model(x).sum())
-    calls.clear()
-    gradients(model, sum(model(x).sum() for _ in range(3)))
-    assert len(calls) == 3 * 12 and torch_overlay.status().work.recomputed
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -115,27 +100,3 @@ def test_a_step_over_the_limit_is_told_why():
     with pytest.warns(RuntimeWarning, match="a step took .* The largest part"):
         gradients(Stack())
     assert blocks_of(torch_overlay.status())[0].recomputed == 1
-
-
-def time_of(offers):
-    return sum(each.time_per_byte * each.bytes for each in offers)
-
-
-@pytest.mark.seeds(*range(20))
-def test_what_is_dropped_is_the_cheapest_that_is_enough(seed):
-    """Most of these lie outside the knapsack's core, and all within it can matter."""
-    rng = random.Random(seed)
-    rates = [*(n / 1000 for n in range(8)), *(1 + rng.random() for _ in range(5))]
-    rates += [1000 + n for n in range(8)]
-    offers = [Offer(r, n, rng.randint(40, 99), 0, n) for n, r in enumerate(rates)]
-    cheap, middle = offers[:8], offers[8:13]
-    wanted = sum(e.bytes for e in cheap) + rng.randint(1, sum(e.bytes for e in middle))
-    best = {0: 0}  # the least time in which so many bytes are freed
-    for each in offers:
-        for size, time in list(best.items()):
-            more = min(size + each.bytes, wanted)
-            best[more] = min(best.get(more, math.inf), time + time_of([each]))
-    taken = take_cheapest(heap := sorted(offers), wanted)
-    assert sum(each.bytes for each in taken) >= wanted
-    assert best[wanted] - 1e-9 <= time_of(taken) <= best[wanted] + time_of(cheap)
-    assert sorted(taken + heap) == sorted(offers)

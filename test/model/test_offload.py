@@ -30,6 +30,7 @@ from torch_overlay._offload import files
 from torch_overlay._offload.store import Copy, Space
 from torch_overlay._offload.tiers import Tiers
 from torch_overlay._state import state
+from torch_overlay._ways.taped_call import TapedCall
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_overlay")
@@ -37,9 +38,9 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
 @pytest.fixture
-def line(tmp_path, slow_copies, monkeypatch):
-    """All that is saved is offloaded, since copies cost nothing."""
-    monkeypatch.setattr(Tiers, "time_per_byte", lambda *_: 0)
+def line(tmp_path, slow_copies, monkeypatch, only_the_guard):
+    """All that is saved is offloaded, since nothing is replayed."""
+    monkeypatch.setattr(TapedCall, "offer", lambda _: None)
     return {"memory_limit": NO_ROOM, "offload": tmp_path}
 
 
@@ -137,25 +138,26 @@ def test_what_the_script_holds_stays_so_that_its_writes_count(line):
             block.kept.data.mul_(2)
         return gradients(model, loss)
 
-    with pytest.MonkeyPatch.context() as patch:  # a replay would not see the write
-        patch.setattr("torch_overlay._ways.taped_call.TapedCall.offers", lambda _: ())
-        assert assert_as_on_stock(script, line).work.offloaded
+    assert assert_as_on_stock(script, line).work.offloaded
 
 
-def test_copies_that_are_dear_leave_cheap_values_to_replays(line, monkeypatch):
+def test_copies_that_are_dear_leave_cheap_values_to_replays(tmp_path, monkeypatch):
     def work(time_per_byte):
         monkeypatch.setattr(Tiers, "time_per_byte", lambda *_: time_per_byte)
-        with torch_overlay.applied(**line):
-            gradients(Stack(depth=6))
+        limit = live_bytes() + 38 * x.nbytes
+        with torch_overlay.applied(memory_limit=limit, offload=tmp_path):
+            for _ in range(3):
+                gradients(model, model(x).sum())
             return torch_overlay.status().work
 
-    free, middling, dear = map(work, (0, 7, 10**9))
+    model, x = Stack(depth=12), batch(8192)
+    free, middling, dear = map(work, (0, 30, 10**9))
     assert free.recomputed < middling.recomputed < dear.recomputed
-    assert free.offloaded > middling.offloaded > dear.offloaded > 0
+    assert free.offloaded > middling.offloaded > dear.offloaded == 0
 
 
 def test_copies_are_begun_ahead_of_need_in_both_directions(tmp_path, monkeypatch):
-    monkeypatch.setattr(Tiers, "time_per_byte", lambda *_: 0)
+    monkeypatch.setattr(Tiers, "time_per_byte", lambda *_: 4)
     model, x, events = Stack(depth=12), batch(4096), []
     for name in ("__init__", "finish_writing", "begin_fetching", "fetch"):
 

@@ -1,6 +1,7 @@
 """Random blocks and random uses of them, in every way, against stock PyTorch."""
 
 import random
+import re
 
 import pytest
 from uses import assert_as_on_stock, batch, blocks_of, NO_ROOM, WIDTH
@@ -159,9 +160,9 @@ def check(seed, ops, options, depth=3):
         for n in range(rng.randint(3, 7))
     ]
     uses, is_checkpointed = ["", "", *rng.sample(USES, 3)], rng.random() < 0.3
-    # On a GPU its sums leave the block to its checkpoint, whose rerun repeats effects.
+    # The script's checkpoint may run some calls again, which would repeat such effects.
     unusual = {op for op, *_ in program if op in UNUSUAL}
-    is_checkpointed &= not (batch(0).is_cuda and {selected} < unusual)
+    is_checkpointed &= unusual.isdisjoint([counted, UNUSUAL[5], UNUSUAL[7]])
     if is_checkpointed:
         uses = [each for each in uses if each != "in place"]
 
@@ -171,7 +172,7 @@ def check(seed, ops, options, depth=3):
         model = Model(program, is_checkpointed, depth, between)
         return [step(model, use) for use in uses], torch.rand(1), random.random()
 
-    # A checkpoint that is taken over runs no Python again. One that writes stays.
+    # A checkpoint that writes stays.
     writes = not unusual.isdisjoint([with_a_buffer, normed])
     stays = is_checkpointed and writes
     status = assert_as_on_stock(
@@ -194,7 +195,7 @@ def copies(monkeypatch):
 
 
 @pytest.mark.seeds(*range(40))
-def test_all_is_replayed(seed):
+def test_all_is_replayed(seed, only_the_guard):
     status = check(seed, PLAIN + UNUSUAL, {"memory_limit": NO_ROOM})
     assert not status or blocks_of(status)[0].recomputed
 
@@ -217,12 +218,12 @@ def test_compiled_calls_are_run_again(seed, drops_at_random):
 
 
 @pytest.mark.seeds(*range(96, 104))
-def test_whatever_may_be_compiled(seed):
+def test_a_kind_is_compiled_unless_its_trace_would_differ(seed, only_the_guard):
     limit = NO_ROOM if seed % 2 else "auto"
     options = {"compile": "aot_eager", "memory_limit": limit}
     if status := check(seed, PLAIN * 3 + UNUSUAL, options):
         kind, *_ = blocks_of(status)
-        assert status.graphs or (kind.reason and not kind.is_compiled)
+        assert bool(status.graphs) or re.match("it|compiling|this", kind.reason)
 
 
 @pytest.mark.parametrize("between", range(len(BETWEEN)))

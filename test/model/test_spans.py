@@ -21,8 +21,7 @@ import torch
 import torch_overlay
 from torch_overlay._schedule.spans import forwards
 from torch_overlay._state import state
-from torch_overlay._step.holdings import Lack
-from torch_overlay._step.scheduler import Scheduler
+from torch_overlay._step.guard import Guard
 from torch_overlay._ways.taped_call import TapedCall
 
 
@@ -57,27 +56,22 @@ def by_brute_force(blocks, snapshots):
 
 
 @pytest.fixture
-def room_for(monkeypatch):
+def room_for(monkeypatch, only_the_guard):
     """Give the scheduler exact room for some inputs, besides the running one."""
 
     def set_room(snapshots):
-        def make_room(self, need, caution=0, firm=None):
-            holdings, current = self.holdings, self.current
-            holdings.free(10**12, 0, True)
-            holdings.stash.learn_of(calls := self.calls)
-            held = holdings.chain.snapshots(calls, 0)[0]
+        def make_room(self, need, firm=None):
+            holdings, current = self._holdings, self.current
+            holdings.drop(10**12)
+            self._stash.learn_of(calls := holdings.calls)
+            held = self.chain.snapshots(calls, 0)
             # In a forward, the newest input stands for the running block's.
             spare = (snapshots - held + (not current.is_over)) * STREAM
             if spare < 0 and not current.is_over:
-                to_come = current.expected_calls - current.calls
-                holdings.free_inputs(
-                    Lack(-spare, spare - STREAM, 0), to_come, True, True
-                )
+                self.chain.drop(calls, current.calls_to_come, snapshots, 4, -spare)
             return need + max(spare, 0)
 
-        monkeypatch.setattr(Scheduler, "make_room", make_room)
-        monkeypatch.setattr("torch_overlay._step.scheduler._AMPLE", 10**9)
-        monkeypatch.setattr("torch_overlay._step.scheduler._ENOUGH", 10**9)
+        monkeypatch.setattr(Guard, "make_room", make_room)
 
     return set_room
 
@@ -114,11 +108,13 @@ def test_a_trial_reads_a_result_that_came_back_from_a_file(tmp_path, monkeypatch
     expected = gradients(model, model(x).sum())
     torch_overlay.apply(memory_limit="1GiB", offload=tmp_path)
     loss = model(x).sum()
-    holdings = state.regions.training.schedulers[loss.device].holdings
-    assert holdings.free_inputs(Lack(2**40, 0, 0), 0, False, False)
-    for call in holdings.calls:
+    scheduler = state.regions.training.schedulers[loss.device]
+    scheduler.holdings.drop(2**40)
+    scheduler.stash.learn_of(calls := scheduler.holdings.calls)
+    assert scheduler.stash.offload(2**40, False)
+    for call in calls:
         call.bring_back()
-    assert holdings.chain.drop(holdings.calls, 0, 2, 2, 2**40)
+    assert scheduler.guard.chain.drop(calls, 0, 2, 2, 2**40)
     torch.testing.assert_close(gradients(model, loss), expected, rtol=0, atol=0)
 
 
@@ -138,7 +134,8 @@ def test_the_events_of_measuring_tiles_do_not_pass_for_tensors():
     watch = state.regions.training.schedulers[loss.device].watch
     assert "runs in tiles" in torch_overlay.status().graphs[0].tiling
     counted = watch.live()
-    assert watch.is_measuring and counted < 2 * live_bytes()
+    # The events take 8 MiB, in a few pieces, one of which may come between two loops.
+    assert watch.is_measuring and counted < live_bytes() + 3 * 2**20
 
 
 def test_more_room_runs_fewer_blocks_again(reruns):

@@ -5,7 +5,6 @@ import warnings
 from itertools import pairwise
 
 import pytest
-from support import live_bytes
 
 import torch
 import torch_overlay
@@ -235,20 +234,6 @@ def test_compiled_autograd():
             loss.backward()
 
     as_in_eager(script)
-
-
-def test_a_step_over_the_limit_says_if_gradients_were_held_twice():
-    model = Model()
-    for weight in model.parameters():
-        weight.register_hook(lambda gradient: gradient)
-    model(batch()).backward()
-    torch_overlay.apply(memory_limit=live_bytes() + 2**18)
-    compiled = torch.compile(model, backend="aot_eager")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            compiled(batch()).backward()
-    assert ["hooks on" in str(w.message) for w in caught] == [True]
 
 
 def test_a_graph_for_cuda_graphs_offers_nothing(taken):

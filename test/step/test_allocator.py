@@ -10,10 +10,9 @@ import torch_overlay
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch_overlay._cli.probe import observe
 from torch_overlay._measure import allocator, meter
-from torch_overlay._measure.monitor import Monitor
 from torch_overlay._patching import plans, traced_frame
+from torch_overlay._state import state
 from torch_overlay._step import training
-from torch_overlay._step.controller import Controller
 
 
 CPU, GPU, MIB = torch.device("cpu"), torch.device("cuda", 0), 2**20
@@ -71,7 +70,7 @@ def test_a_share_of_the_device_leaves_room_for_its_waste(monkeypatch, waste):
     script, stop, wasted = short_of_memory(), meter.Meter.stop, MIB // 2
 
     def stop_wastefully(running):
-        has_shares = len(torch_overlay.status().graphs) > 1
+        has_shares = len(state._records) > 1
         running.unusable = wasted * (has_shares or waste != "with the shares")
         return stop(running)
 
@@ -87,23 +86,11 @@ def test_a_share_of_the_device_leaves_room_for_its_waste(monkeypatch, waste):
     assert ("so plans get" in str(status)) == is_share
 
 
-def test_room_is_what_the_limit_leaves_before_anything_is_measured():
-    kept = torch.ones(4 * MIB)
-    controller = Controller(Monitor(CPU, limit := live_bytes() + 64 * MIB))
-    assert 63 * MIB < controller.room() <= 64 * MIB - limit // 512
-    other_things = bytearray(8 * MIB)
-    controller.monitor.compiled()
-    assert 63 * MIB < controller.room() <= 64 * MIB
-    del kept, other_things
-
-
 @pytest.mark.parametrize("backend", ["cudaMallocAsync", "pluggable"])
 def test_an_allocator_that_reports_nothing_keeps_the_frugal_plan(monkeypatch, backend):
     assert not traced_frame.why_pinned([GPU], False)
     monkeypatch.setattr(allocator, "backend", lambda: backend)
     assert backend in traced_frame.why_pinned([GPU], False)
-    monitor = Monitor(GPU, 1000)
-    assert not monitor.call_without_backward(torch.autograd._profiler_enabled, (), True)
 
 
 @pytest.mark.parametrize("tuned_step", [0, 1])
@@ -128,9 +115,7 @@ def test_a_capture_is_neither_measured_nor_compiled_in(monkeypatch, warm_up):
     script.train(warm_up)
     compiles = len(torch_overlay.status().graphs)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            plans.current_training().controller(CPU).monitor, "_is_cuda", True
-        )
+        patch.setattr(plans.current_training().scheduler(CPU), "on_gpu", True)
         patch.setattr(allocator, "is_capturing", lambda: True)
         script.before_the_backward = lambda: seen.append(
             torch.autograd._profiler_enabled()

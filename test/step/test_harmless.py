@@ -10,9 +10,9 @@ from support import chain, CompiledChain
 
 import torch
 import torch_overlay
-from torch_overlay._measure import monitor
-from torch_overlay._step.controller import Controller
-from torch_overlay._step.runs import Runs
+from torch_overlay._measure import watch
+from torch_overlay._step.agenda import Agendas
+from torch_overlay._ways.graph_call import GraphCall
 
 
 def with_ample_memory():
@@ -67,8 +67,10 @@ def test_each_pass_may_have_a_thread_of_its_own(leaves_a_forward):
 
 
 def test_passes_that_are_all_new_are_measured_ever_more_rarely(monkeypatch):
-    script, kept, censuses, stock = with_ample_memory(), [], [], monitor.Census
-    monkeypatch.setattr(monitor, "Census", lambda *a: censuses.append(1) or stock(*a))
+    script, kept, censuses, stock = with_ample_memory(), [], [], watch.Census
+    monkeypatch.setattr(
+        watch, "Census", lambda *a, **k: censuses.append(1) or stock(*a, **k)
+    )
     for _ in range(30):
         script.train()
         kept.append(script.loss())
@@ -116,7 +118,7 @@ def test_ctrl_c_is_not_swallowed_and_leaves_no_profiler(monkeypatch, place):
     if place == "backward":
         handle = script.inputs[1].register_hook(interrupt)
     else:
-        target = (Runs, "call") if place == "forward" else (Controller, "_estimate")
+        target = (GraphCall, "run") if place == "forward" else (Agendas, "first")
         monkeypatch.setattr(*target, interrupt)
     with pytest.raises(KeyboardInterrupt):
         script.train()

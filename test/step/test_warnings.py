@@ -1,7 +1,8 @@
 """A warning about the limit names its cause, and advises what would help."""
 
 import pytest
-from support import chain, chain_inputs, live_bytes
+from support import live_bytes
+from uses import batch, NO_ROOM, Stack
 
 import torch
 import torch.nn.functional as F
@@ -39,26 +40,29 @@ def test_logits_are_named(recwarn, model, cause):
     assert "smaller batch" not in text
 
 
-def test_a_first_step_is_said_to_be_on_first_plans(recwarn):
-    inputs = chain_inputs(layers=4, rows=4096)
-    torch_overlay.apply(memory_limit=live_bytes() + 2**18)
-    torch.compile(chain, backend="aot_eager")(*inputs).backward()
+def advice_for(peak_is_in, **facts):
+    parts = {"resting": 10, "rest": 10} | {peak_is_in: 90}
+    step = words.StepRecord("cpu", 95, 100, parts["resting"], (), parts["rest"])
+    usual = words.Setting(False, 4, is_one_example=False, is_update=False)
+    return words.over_the_limit(step, usual._replace(**facts)).rpartition("Try ")[2]
+
+
+def test_advice_is_only_what_is_not_done_yet():
+    full = "a lighter optimizer, LoRA"
+    assert advice_for("resting") == f"{full}, half precision or sharding."
+    assert advice_for("resting", itemsize=2) == f"{full} or sharding."
+    lora = advice_for("resting", is_frozen=True, itemsize=2)
+    assert lora == "4-bit weights or sharding."
+    assert advice_for("resting", is_frozen=True, itemsize=1) == "sharding."
+    assert "smaller batch" in advice_for("rest")
+    assert "batch" not in advice_for("rest", is_one_example=True)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_script_with_adapters_is_not_told_to_try_them(recwarn, is_frozen):
+    stack = Stack()
+    stack.blocks.requires_grad_(not is_frozen)
+    torch_overlay.apply(memory_limit=NO_ROOM)
+    stack(batch(2)).sum().backward()
     torch_overlay.status()
-    text = only_warning(recwarn)
-    assert "first plans" in text and "logits" not in text
-
-
-@pytest.mark.parametrize("is_set", [False, True])
-def test_the_compile_option_is_advised_unless_it_is_set(is_set):
-    step = words.StepRecord("cpu", 100, 200, 10, (), 190)
-    facts = words.Circumstances(0, 0, words.Logits(), False, False, is_set)
-    texts = [
-        words.own_checkpoints(is_set),
-        words.over_the_limit(step, facts),
-        words.over_the_limit(step, facts._replace(logits=words.Logits(50))),
-        words.over_the_limit(step, facts._replace(gradients=150, has_checkpoints=True)),
-    ]
-    assert ["compile=True" in each for each in texts] == [not is_set] * 4
-    assert "compile=True" not in words.over_the_limit(
-        step, facts._replace(gradients=150)
-    )
+    assert ("LoRA" in only_warning(recwarn)) != is_frozen

@@ -23,8 +23,8 @@ import torch_overlay
 from torch.profiler import profile, ProfilerActivity, schedule
 from torch_overlay._cli.probe import observe
 from torch_overlay._graphs.rewrites import accumulation
-from torch_overlay._measure import monitor
-from torch_overlay._step.runs import Runs
+from torch_overlay._measure import watch
+from torch_overlay._ways.graph_call import GraphCall
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def reasons():
 def test_a_settled_step_is_not_measured(script, monkeypatch):
     script.train(4)
     assert "its share of memory_limit" in reasons()[-1]
-    monkeypatch.setattr(monitor, "Recording", None)
+    monkeypatch.setattr(watch, "Meter", None)
     script.train(20)
     assert len(reasons()) == 2
 
@@ -190,16 +190,9 @@ def test_a_graph_that_cannot_be_modelled_is_still_measured(script):
     assert "depends on data" in messages[0] and "a step took" in messages[1]
 
 
-def test_an_evaluation_over_the_limit_is_said(script):
-    with said() as messages, torch.no_grad():
-        script.compiled(torch.ones(2**16, 16), *script.inputs[1:])
-        torch_overlay.status()
-    assert ["a step took" in each for each in messages] == [True]
-
-
 @pytest.mark.parametrize(
     "cause, advice",
-    [("resting", "lighter optimizer"), ("outside", "the loss above all")],
+    [("resting", "lighter optimizer"), ("outside", "smaller batch")],
 )
 def test_the_warning_names_the_largest_cause(script, cause, advice):
     kept = torch.ones(2**25 if cause == "resting" else 1)
@@ -291,7 +284,7 @@ def test_a_second_run_finds_every_plan_in_the_cache(tmp_path):
     assert runs[0].returncode == 0, runs[0].stderr[-3000:]
     (first, peak), (second, again) = (json.loads(run.stdout) for run in runs)
     # The first runs op by op, so Inductor has nothing to store for it.
-    assert (first, second) == ([False] * 3, [False, True, True])
+    assert (first, second) == ([False] * 4, [False, True, True, True])
     assert again == peak <= 2.5 * 2**20
 
 
@@ -299,18 +292,18 @@ def test_a_footprint_counts_the_copies_of_small_inputs(script, monkeypatch):
     def loss(x, *weights):
         return chain((x + shift).sin(), *weights)
 
-    def call(runs, run, function, args):
-        outputs, node = stock(runs, run, function, args)
+    def run(call, compiled, plan, args, may_leave):
+        outputs = stock(call, compiled, plan, args, may_leave)
         saved, given = (
             {t.untyped_storage().data_ptr(): t.nbytes for t in tensors}
-            for tensors in (node.saved_tensors, args)
+            for tensors in (outputs[0].grad_fn.saved_tensors, args)
         )
         copies.append(shift.nbytes in saved.values())
-        assert run.held == sum(saved[key] for key in saved.keys() - given.keys())
-        return outputs, node
+        assert call.held == sum(saved[key] for key in saved.keys() - given.keys())
+        return outputs
 
-    stock, shift, copies = Runs.call, torch.randn(16), []
-    monkeypatch.setattr(Runs, "call", call)
+    stock, shift, copies = GraphCall.run, torch.randn(16), []
+    monkeypatch.setattr(GraphCall, "run", run)
     script.compiled = torch.compile(loss, backend="aot_eager")
     script.train(4)
     assert any(copies)

@@ -43,7 +43,8 @@ class _Outcome(NamedTuple):
 def gradients(compiles: bool, machine: Machine) -> Iterator[Row]:
     """A way passes if it did its work, and is about as near to fp32 as stock is."""
     warnings.filterwarnings("ignore", "torch_overlay")
-    train = functools.partial(_train, _EMULATED_SIZE if machine.is_emulated else _SIZE)
+    size = _EMULATED_SIZE if machine.is_emulated else _SIZE
+    train = functools.partial(_train, size)
     exact = train(torch.float32).gradients
     stock = _errors(train(torch.bfloat16).gradients, exact)
 
@@ -66,7 +67,8 @@ def gradients(compiles: bool, machine: Machine) -> Iterator[Row]:
     yield row("replays", replayed, replayed.status.work.recomputed)
     offloaded = under(_NO_ROOM, True)
     yield row("offloading", offloaded, offloaded.status.work.offloaded)
-    spanned = under(offloaded.peak + offloaded.status.work.offloaded // 2, False)
+    inputs = 2 * _LAYERS * _BATCH * size.tokens * size.width
+    spanned = under(replayed.peak - inputs // 2, False)
     yield row("spans", spanned, spanned.status.work.reruns)
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 import torch_overlay
 from torch import nn, Tensor
-from torch_overlay._offload.tiers import Tiers
 
 
 Batch = dict[str, Tensor]
@@ -99,7 +98,7 @@ class Way(NamedTuple):
     checkpointed: bool = False
     liger: str = ""  # "Liger" for all of its kernels, or "Liger's loss"
     limit: int | str | None = None
-    offloads: bool = False  # a peer by save_on_cpu, and ours before it tries spans
+    offloads: bool = False  # by save_on_cpu
 
     def __str__(self) -> str:
         name = "checkpointed" if self.checkpointed else "default"
@@ -114,8 +113,6 @@ class Way(NamedTuple):
         """Call it before the model is built, where a script would have its one line."""
         if self.limit is not None:
             torch_overlay.apply(memory_limit=self.limit, compile=self.compiled)
-            if self.offloads:
-                _trust_copies()
 
     def prepare(self, model: Any) -> Any:
         """Return what the script calls, or adds adapters to."""
@@ -144,17 +141,6 @@ class Way(NamedTuple):
         for layer in model.base_model.layers:
             layer.compile()
         return model
-
-
-def _trust_copies() -> None:
-    """By default a GPU offloads only where spans cannot meet the limit."""
-    stock = Tiers.__init__
-
-    def trusting(tiers: Tiers, *args: Any) -> None:
-        stock(tiers, *args)
-        tiers.are_trusted = tiers.exist
-
-    Tiers.__init__ = trusting  # type: ignore[method-assign, assignment]
 
 
 def _saving_on_the_host(forward: Any, *args: Any, **kwargs: Any) -> Any:

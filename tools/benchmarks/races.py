@@ -63,12 +63,13 @@ def _compare(bench: Bench, rows: list[Row], peers: list[Row]) -> None:
             bench.report.amend(row["case"], {"ratio": row["seconds"] / min(times)})
 
 
-_OFFLOADING = tuple(way._replace(offloads=True) for way in (LIGER, OURS_COMPILED))
 RACES = {
     "llama": Race(LLAMA, 12, (LIGER, LIGERS_LOSS), defaults=((DEFAULT, 35),)),
     "lora": Race(LLAMA._replace(adapters="LoRA"), 6),
     "qlora": Race(LLAMA._replace(adapters="QLoRA"), 5, ours=(OURS,)),
-    "offloading": Race(LONG_LORA, 12, _OFFLOADING[:1], _OFFLOADING[1:]),
+    "offloading": Race(
+        LONG_LORA, 12, (LIGER._replace(offloads=True),), (OURS_COMPILED,)
+    ),
     "long": Race(LONG_LORA, 14),
     "torch_compile": Race(
         LLAMA, 13, (LIGER, LIGER._replace(compiled=True)), (), ((COMPILED, 26),)

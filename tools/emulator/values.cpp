@@ -9,6 +9,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
@@ -177,6 +178,7 @@ class Valued : public c10::OperatorKernel {
     Stack given, on_cpu, results;
     c10::DeviceIndex device;
     void* stream;
+    std::optional<c10::cuda::CUDAGuard> guard;  // each device's default stream has the same handle
     at::Generator generator;  // as it was before the op
     double bytes = 0;
     bool has_values = true;
@@ -184,6 +186,7 @@ class Valued : public c10::OperatorKernel {
 
   void prepare(Call& call) const {
     call.device = device_among(call.given);
+    if (call.device >= 0) call.guard.emplace(call.device);
     call.stream = c10::cuda::getCurrentCUDAStream(call.device).stream();
     gpu_catch_up(call.stream);
     if (draws_) call.generator = at::cuda::detail::getDefaultCUDAGenerator(call.device);
@@ -212,6 +215,7 @@ class Valued : public c10::OperatorKernel {
     real_.callBoxed(op, keys, stack);
     const Tensor& made = stack->back().toTensor();
     if (gpu_largest_value() >= kUnlimited || !has_values(made) || !made.numel()) return;
+    c10::cuda::CUDAGuard guard(made.device());
     gpu_catch_up(c10::cuda::getCurrentCUDAStream(made.get_device()).stream());
     memset(made.storage().mutable_data(), 0, made.storage().nbytes());
   }

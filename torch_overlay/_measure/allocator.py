@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch._dynamo.utils import counters
 
 
 # An expandable segment is mapped in pages of this size, by its pool.
@@ -27,6 +28,12 @@ def tuning_bytes(device: torch.device) -> int:
     """Inductor times a new kernel beside a buffer that flushes the GPU's cache."""
     is_cuda = device.type == "cuda" and torch.cuda.is_initialized()
     return torch.cuda.get_device_properties(device).L2_cache_size if is_cuda else 0
+
+
+def benchmarks_run() -> int:
+    """Return a count that changes when Inductor times a kernel, which takes memory."""
+    counts = counters.get("inductor", {}).items()
+    return sum(count for name, count in counts if name.startswith("benchmarking."))
 
 
 def workspace_bytes(device: torch.device) -> int:

@@ -8,22 +8,20 @@ from .._report.step import StepRecord
 
 
 # The share of the limit that every pass keeps free.
-_SLACK = 1 / 256
+SLACK = 1 / 256
 # What each out-of-memory error takes off the limit, and the most that all do.
 _RETREAT, _MOST_RETREAT = 1 / 16, 1 / 4
 # Unusable reserved memory is rounded up to the first share of the limit, so that plans
 # repeat between processes. It is capped at the second, since an allocator with room to
 # spare fragments more than a full one.
 _UNUSABLE_GRAIN, _MOST_UNUSABLE = 1 / 128, 1 / 4
-# Plans are redone once that memory takes a step this far over the limit.
-_TOLERATED_UNUSABLE = 1 / 32
 
 
 class Allowance:
     def __init__(self, device: torch.device, limit: int, is_share: bool) -> None:
         """A share of the device must hold paged state and the allocator's waste too."""
         self._device, self._limit, self._is_share = device, limit, is_share
-        self.slack = int(limit * _SLACK)
+        self.slack = int(limit * SLACK)
         self.set_aside = self.unusable = self._retreat = 0
         self.paged = self.for_paging = 0
 
@@ -38,13 +36,11 @@ class Allowance:
         self._retreat = min(before + int(self._limit * _RETREAT), most)
         return self._retreat > before
 
-    def note_waste(self, record: StepRecord, is_free_to_replan: bool) -> None:
+    def note_waste(self, record: StepRecord) -> None:
         self.unusable = max(self.unusable, record.unusable)
         grain = max(int(self._limit * _UNUSABLE_GRAIN), 1)
         wanted = record.unusable + -record.unusable % grain
-        tolerated = self._limit * (1 + _TOLERATED_UNUSABLE)
-        is_pressing = record.peak + record.unusable > tolerated
-        if self._is_share and (is_pressing or is_free_to_replan):
+        if self._is_share:
             most = int(self._limit * _MOST_UNUSABLE)
             self.set_aside = max(self.set_aside, min(wanted, most))
 

@@ -1,6 +1,7 @@
 """Finding what the process holds, from the objects that Python tracks."""
 
 import gc
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import compress
 from typing import Any
@@ -48,6 +49,13 @@ class Census:
         with torch._C.DisableTorchFunction():
             trained = (t for t in self._tensors.values() if _is_trained(t, device))
             self._parameters = list(map(TensorWeakRef, trained))
+            frozen = (t for t in self._tensors.values() if isinstance(t, nn.Parameter))
+            parts = (
+                p for t in frozen if not t.requires_grad for p in _readable(t, device)
+            )
+            self._frozen = Counter[int]()  # bytes, by the size of an element
+            for each in parts:
+                self._frozen[each.itemsize] += each.nbytes
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -74,6 +82,21 @@ class Census:
                     borrowed[address] = max(borrowed.get(address, 0), size)
             buckets = sum(_unseen_buckets(each, tensors) for each in replicas)
         return list(storages.values()), sum(borrowed.values()) + buckets
+
+    def has_gradients(self) -> bool:
+        """Say whether most of the trained weights have one."""
+        found = [each is None for each in _gradients(self.parameters)]
+        return 2 * sum(found) < len(found)
+
+    def weights(self) -> tuple[bool, int]:
+        """Say whether most are frozen, and give the size of an element of most."""
+        trained = Counter[int]()
+        with torch._C.DisableTorchFunction():
+            for each in self.parameters:
+                trained[each.itemsize] += bytes_of([each], self.device)
+        is_frozen = self._frozen.total() > trained.total()
+        sizes = self._frozen if is_frozen else trained
+        return is_frozen, max(sizes, key=sizes.__getitem__, default=4)
 
     def gradient_bytes(self) -> int:
         return bytes_of(_gradients(self.parameters), self.device)

@@ -24,6 +24,7 @@ from .gauges import Counts, CpuGauge, Gauge, GpuGauge
 
 
 _MARK, _FREED = "torch_overlay: mark", "torch_overlay: freed "
+_START = "torch_overlay: start"
 _ERRORS = 2  # as a level of logging
 # Listing the allocator's blocks takes milliseconds, so it waits for this much growth.
 _GROWTH_BETWEEN_LISTINGS = 1.05
@@ -73,7 +74,6 @@ class Meter:
                 note = untraced(_note_freed, storage.nbytes())
                 self._older.append(weakref.ref(storage, note))
                 self._first += storage.nbytes()
-            gauge.calibrate(self._first)
         self._log_level = _set_log_level(_ERRORS if self._older else None)
         settings: Any = (
             _profiler.ProfilerState.CPU,
@@ -86,7 +86,9 @@ class Meter:
         )
         config = _profiler.ProfilerConfig(*settings)
         torch.autograd._enable_profiler_legacy(config)
-        torch.autograd._enable_record_function(False)
+        _emit(_START)
+        if isinstance(gauge, CpuGauge):  # the first event takes room for many
+            gauge.calibrate(self._first)
 
     @property
     def can_stop(self) -> bool:

@@ -1,116 +1,99 @@
-"""Measuring passes of blocks: when to, what each part needed, and what to warn of."""
+"""Measuring passes: when to, what they teach, and what to warn of."""
 
 import threading
-from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 
 from .._report import step as words
-from .._report.step import GraphUse, StepRecord
+from .._report.step import Setting, StepRecord
 from .._runtime.engine import is_in_backward
-from .._schedule.needs import Need, Needs, Sizes
-from .._step.rooms import Moment, Rooms
-from . import allocator, meter
+from .._schedule.demands import Demand, outline_of, Outlines
+from .._schedule.needs import Need, Needs, Part, Sizes
+from .._schedule.terms import Limit
+from . import allocator, marks, meter
 from .allowance import Allowance
 from .census import Census
 from .credit import Credit, MOST_MARKS
-from .gauges import CpuGauge, gauge_for
+from .gauges import CpuGauge, gauge_for, GpuGauge
 from .heap_noise import Heap
+from .marks import Mark
 from .meter import Meter, Reading
-from .recording import benchmarks_run
 
 
 class Process(Protocol):
     is_on: bool  # False after ``revert()``, when nothing would stop a meter
     has_own_pools: bool
+    logits: words.Logits
 
 
-class Part(NamedTuple):
-    """A stretch of a pass, from one chance to drop to the next."""
-
-    phase: str  # "forward", "between", "backward", or "pass" for all of it
-    kind: Any
-    way: Any = None  # None if it is eager
-    variant: bool = False  # as under create_graph
-
-
-class Holding(NamedTuple):
-    kind: Any
-    run: object  # the same for the calls that one call of a block is divided into
-    held: int
-    dropped: int
-    most: int  # that it could hold
-    gone: int  # of its inputs, which a span makes again
-    is_a_gap: bool
-
-
-@dataclass
-class _Mark:
-    part: Part
-    sizes: Sizes
-    holding: list[Holding]
-    running: Holding | None  # in its backward
-    freed: int = 0  # by drops before the next mark
+class Opening(Protocol):
+    @property
+    def key(self) -> Hashable:
+        """The same for passes that begin alike."""
 
     @property
-    def held(self) -> int:
-        return sum(each.held for each in (*self.holding, self.running) if each)
+    def sizes(self) -> Sizes: ...
 
 
 @dataclass
 class _Measured:
     meter: Meter
     census: Census
-    kind: Hashable
-    sizes: Sizes
+    opening: Opening
     gradients: int  # as it began
     benchmarks: int
     awaits_update: bool
-    marks: list[_Mark] = field(default_factory=list)
+    follows_an_update: bool  # so its gradients may yet be cleared
+    is_a_guess: bool  # that a backward will run forwards
+    marks: list[Mark] = field(default_factory=list)
+    made_gradients: int = 0
     has_backward: bool = False
     has_compiled: bool = False
-    follows_an_update: bool = False  # so its gradients may yet be cleared
-    is_a_guess: bool = False  # that a backward will run forwards
 
 
 class Watch:
     def __init__(
-        self,
-        device: torch.device,
-        limit: int,
-        is_share: bool,
-        process: Process,
+        self, device: torch.device, limit: int, is_share: bool, process: Process
     ) -> None:
-        self._process = process
-        self.device, self.needs, self.rooms = device, Needs(), Rooms()
+        self._process, self.device = process, device
+        # What measured passes have taught, how often, and an eager call of each kind.
+        self.needs, self.outlines, self.lessons = Needs(), Outlines(), 0
+        self.eager: dict[Hashable, Demand] = {}
+        self.calls: Callable[[], list[Demand]] = list  # of the pass under way
         self.warnings: list[str] = []  # for the caller to take
-        self.is_due = True  # the next pass that can be measured should be
+        self._fresh: set[Hashable] = (
+            set()
+        )  # the openings that are not due for measuring
         self.awaits_state = False  # an optimizer has yet to make its own
         self._allowance = Allowance(device, limit, is_share)
         self.limit, self.slack = limit, self._allowance.slack
-        self.gauge = gauge_for(device)
-        self.is_blind = self.gauge.is_blind
-        self.live = self.gauge.count
-        is_cpu = isinstance(self.gauge, CpuGauge)
-        self.heap = Heap(self.gauge, self.slack) if is_cpu else None  # type: ignore[arg-type]
+        self.gauge = gauge = gauge_for(device)
+        self.is_blind, self.live = gauge.is_blind, gauge.count
+        self.heap = Heap(gauge, self.slack) if isinstance(gauge, CpuGauge) else None
         self.workspace_to_come = allocator.workspace_to_come(device)
         self._is_metered = not meter.why_unmeasured(device)
         self._measured: _Measured | None = None
+        self._census: Census | None = None  # the latest, which knows the weights
         self._metered_thread: threading.Thread | None = None  # until its meter stops
         self._record: StepRecord | None = None  # the highest
         self._credit = Credit(self.warnings)
         self._updates = self._last_said = self._expected = 0
+        self._benchmarks = allocator.benchmarks_run()
         # The latest part, its sizes, and the live and the highest bytes as it began.
         self._unmeasured: tuple[Part, Sizes, int, int] | None = None
-        self._is_far = self._has_dropped = self._has_updated = False
+        self._has_updated = False
 
     @property
     def usable(self) -> int:
-        reserve = self.heap.reserve if self.heap else self.workspace_to_come
-        return self._allowance.usable - reserve
+        return self._allowance.usable - self._reserve
+
+    @property
+    def doubt(self) -> int:
+        """The bytes by which a step within the limit may seem to pass ``usable``."""
+        return self.slack + (self.heap.reserve + self.heap.noise if self.heap else 0)
 
     @property
     def for_paging(self) -> int:
@@ -121,6 +104,32 @@ class Watch:
     def is_measuring(self) -> bool:
         return self._measured is not None
 
+    @property
+    def lacks_state(self) -> bool:
+        return not self._updates
+
+    def limit_for_schedules(self) -> Limit:
+        """Paging an optimizer's state costs less than going under the floor would."""
+        slack = self.slack + self.for_paging + (self.heap.reserve if self.heap else 0)
+        reached = max(self._record.peak if self._record else 0, self.gauge.highest_read)
+        size = self.usable + slack
+        return Limit(size, slack, 0, reached if reached > size else 0)
+
+    def is_due(self, opening: Opening) -> bool:
+        return opening.key not in self._fresh
+
+    def make_due(self) -> None:
+        """Have the next pass of each opening measured, if it can be."""
+        self._fresh.clear()
+
+    def has_gradients(self) -> bool:
+        return self._census is not None and self._census.has_gradients()
+
+    def has_measured(self, opening: Opening) -> bool:
+        """False if this pass is the first of about its sizes to be measured."""
+        need = self.needs.of(Part("pass", opening.key), opening.sizes)
+        return need.is_close or not self.is_measuring
+
     def report(self) -> StepRecord | None:
         return self._allowance.report(self._record, self.gauge.highest())
 
@@ -128,18 +137,21 @@ class Watch:
         self._allowance.note_paged(size, self._record)
 
     def begin_pass(
-        self, kind: Hashable, sizes: Sizes, is_a_guess: bool = False
+        self, opening: Opening, is_tight: bool, is_a_guess: bool = False
     ) -> None:
-        is_new = not self.needs.of(Part("pass", kind), sizes).is_bound
-        is_wanted = (self.is_due or is_new) and self._is_metered and self._credit
+        """``is_tight`` says that a closer estimate would save some work."""
+        need = self.needs.of(Part("pass", opening.key), opening.sizes)
+        is_new = not need.is_bound or (is_tight and not need.is_close)
+        is_wanted = (
+            (self.is_due(opening) or is_new) and self._is_metered and self._credit
+        )
         if (
             is_wanted
             and self._process.is_on
+            and not self._measured
             and meter.can_start()
-            and self._measured is None
         ):
-            self._start(kind, sizes).is_a_guess = is_a_guess
-            return
+            return self._start(opening, is_a_guess)
         if is_wanted and not is_in_backward():
             self._credit.note_refusal()
         if self.heap is not None and self.heap.has_moved():
@@ -150,32 +162,28 @@ class Watch:
         self.stop()
         if self.heap is not None:
             self.heap.end_pass()
-        elif self._process.has_own_pools:
-            self.gauge.leave_out_what_sleeps()  # type: ignore[union-attr]
-        self.is_due |= self._is_far and self._has_dropped
-        self._is_far = self._has_dropped = False
+        elif self._process.has_own_pools and isinstance(self.gauge, GpuGauge):
+            self.gauge.leave_out_what_sleeps()
         self._credit.note_pass()
         self._check_the_allocator()
 
     def note_use(self, need: Need) -> None:
-        self.is_due |= not (need.is_bound or self._measured)
-        self._is_far |= not (need.is_close or self._measured)
+        if not (need.is_bound or self._measured):
+            self.make_due()
 
     def note_drop(self, size: int) -> None:
-        self._has_dropped = True
-        if self._measured and self._measured.marks:
-            self._measured.marks[-1].freed += size
+        if size > 0 and self._measured and self._measured.marks:
+            latest = self._measured.marks[-1]
+            self.mark(replace(latest, freed=latest.freed + size))
 
     def expect(self, part: Part, sizes: Sizes, live: int, rise: int) -> None:
         """Note that a part begins which is not measured."""
         self._learn_of_an_excess()
-        self._unmeasured, peak = (
-            (part, sizes, live, self.gauge.highest_read),
-            live + rise,
-        )
+        self._unmeasured = part, sizes, live, self.gauge.highest_read
         # A step that may need a warning is measured, so that it can name the cause.
-        if words.is_news(peak, self.limit, max(self._last_said, self._expected)):
-            self.is_due, self._expected = True, peak
+        if words.is_news(live + rise, self.limit, max(self._last_said, self._expected)):
+            self._expected = live + rise
+            self.make_due()
 
     def level(self) -> int | None:
         """Return the live bytes, if the meter's events may soon pass for tensors.
@@ -198,15 +206,13 @@ class Watch:
             self.heap.compiled(live)
         if self._measured is not None:
             self._measured.has_compiled = True
-        self.is_due = True
+        self.make_due()
         self._credit.note_compile()
 
-    def mark(
-        self, part: Part, sizes: Sizes, holding: list[Holding], running: Holding | None
-    ) -> None:
+    def mark(self, mark: Mark) -> None:
         if (measured := self._measured) is not None and measured.meter.mark():
-            measured.marks.append(_Mark(part, sizes, holding, running))
-            measured.has_backward |= part.kind == "backward"
+            measured.marks.append(mark)
+            measured.has_backward |= "backward" in (mark.part.kind, mark.part.phase)
             if len(measured.marks) > MOST_MARKS:
                 self.failed(None)
 
@@ -214,18 +220,20 @@ class Watch:
         self._has_updated = False
         is_main = threading.current_thread() is threading.main_thread()
         if (measured := self._measured) is None:
-            self._check_the_allocator()
-        elif measured.awaits_update and is_main:
-            self.mark(Part("between", "update"), measured.sizes, [], None)
+            return self._check_the_allocator()
+        measured.made_gradients = measured.census.gradient_bytes() - measured.gradients
+        if measured.awaits_update and is_main:
+            self.mark(Mark(Part("between", "update"), measured.opening.sizes))
         else:
             self.stop()
 
     def optimizer_stepped(self) -> None:
-        self._updates, self._has_updated = self._updates + 1, True
         if self._measured and self._measured.has_backward:
             self.stop()
+        self._updates, self._has_updated = self._updates + 1, True
         # The first update adds the optimizer's state to every later peak.
-        self.is_due |= self._updates == 1
+        if self._updates == 1:
+            self.make_due()
         self.awaits_state = False
         if self._measured is None:
             self._check_the_allocator()
@@ -234,11 +242,15 @@ class Watch:
         """Discard the measurement of a pass that was cut short."""
         if allocator.is_out_of_memory(error) and self._allowance.retreat():
             self.warnings.append(words.RAN_OUT)
-            self.needs = Needs()
+            self.forget()
         if (measured := self._take()) is not None:
             measured.meter.stop()
             self._metered_thread = None
         self._stop_an_orphan()
+
+    def forget(self) -> None:
+        """What was measured no longer holds."""
+        self.needs, self.outlines, self.lessons = Needs(), Outlines(), self.lessons + 1
 
     def stop(self, unless_under_way: bool = False) -> None:
         if unless_under_way and self._measured and not self._measured.has_backward:
@@ -250,16 +262,23 @@ class Watch:
         self._metered_thread = None
         if len(readings) != len(measured.marks):  # Ctrl-C came between the two
             return None
-        if measured.is_a_guess and not any(m.running for m in measured.marks):
-            self._credit.add(1)
-            return
-        if not measured.has_backward or measured.benchmarks != benchmarks_run():
-            return
+        if measured.is_a_guess and not any(m.slot >= 0 for m in measured.marks):
+            return self._credit.add(1)
+        parts = list(zip(measured.marks, readings))
+        if not measured.has_backward:
+            return None
+        if measured.benchmarks != allocator.benchmarks_run():
+            return self._note_tuning(max(each.peak for each in readings))
         if not measured.has_compiled:
-            self._learn(measured, readings)
-        before = readings[0].start - measured.gradients
+            self._learn(measured, marks.as_if_nothing_were_freed(parts))
+        before = readings[0].start - measured.gradients - measured.marks[0].held
         after = last.start - measured.census.gradient_bytes()
-        self._note_peak(measured, readings, max(min(before, after), 0))
+        mark, reading = max(parts, key=lambda each: each[1].peak)
+        self._note_peak(measured, mark, reading, max(min(before, after), 0))
+
+    @property
+    def _reserve(self) -> int:
+        return self.heap.reserve if self.heap else self.workspace_to_come
 
     def _learn_of_an_excess(self) -> None:
         """What the script's code needs may depend on data, as a masked loss does."""
@@ -273,24 +292,39 @@ class Watch:
 
     def _check_the_allocator(self) -> None:
         """A GPU's own statistics show what happened while nothing was measured."""
-        self._unmeasured = None
-        if words.is_news(peak := self.gauge.highest(), self.limit, self._last_said):
+        self._unmeasured, peak = None, self.gauge.highest()
+        earlier, self._benchmarks = self._benchmarks, allocator.benchmarks_run()
+        if earlier != self._benchmarks:
+            self._note_tuning(peak)
+        elif words.is_news(peak, self.limit, self._last_said):
             was_within = self._record is not None and self._record.peak <= self.limit
             self.warnings.append(words.unmeasured(peak, self.limit, was_within))
-            self.is_due, self._last_said = True, peak
+            self._last_said = peak
+            self.make_due()
 
-    def _start(self, kind: Hashable, sizes: Sizes) -> _Measured:
-        census = Census(self.device, collects=False)
+    def _note_tuning(self, peak: int) -> None:
+        """Inductor has timed kernels, which takes memory that no step needs."""
+        if words.is_news(peak, self.limit, self._last_said):
+            self.warnings.append(words.while_tuning(peak, self.limit))
+            self._last_said = peak
+
+    def _start(self, opening: Opening, is_a_guess: bool) -> None:
+        self._census = census = Census(self.device, collects=False)
         awaits_update = bool(census.optimizers)
         self.awaits_state = awaits_update and not self._updates
-        facts = kind, sizes, census.gradient_bytes(), benchmarks_run(), awaits_update
+        facts = (
+            opening,
+            census.gradient_bytes(),
+            allocator.benchmarks_run(),
+            awaits_update,
+        )
         self._metered_thread = threading.current_thread()
-        self._measured = _Measured(Meter(census, self.gauge), census, *facts)
-        self._measured.follows_an_update = self._has_updated
+        self._measured = _Measured(
+            Meter(census, self.gauge), census, *facts, self._has_updated, is_a_guess
+        )
         if self.heap is not None:
             self.heap.note_level()
         self._credit.note_measured()
-        return self._measured
 
     def _stop_an_orphan(self) -> None:
         """Ctrl-C may have come as a meter started or stopped."""
@@ -307,107 +341,54 @@ class Watch:
         self._measured = None
         return None if measured.meter.is_lost else measured
 
-    def _learn(self, measured: _Measured, readings: list[Reading]) -> None:
-        marks, start, whole, moments = measured.marks, readings[0].start, 0, []
+    def _learn(self, measured: _Measured, parts: marks.Parts) -> None:
+        (first, reading), opening = parts[0], measured.opening
+        whole_pass = Part("pass", opening.key)
+        # cuBLAS takes a workspace for each thread.
+        is_warm_up = self._record is None and self.device.type == "cuda"
         # A pass that adds to old gradients does not show the need for new ones.
         if measured.follows_an_update or not measured.gradients:
-            self.needs.forget_warm_up()
-        for mark in marks:
-            self.needs.forget_if_loose(mark.part, mark.sizes)
-        for place, (mark, reading) in enumerate(zip(marks, readings)):
-            part, running = mark.part, mark.running
-            if part.kind == "dropping":
-                continue
-            # Drops within a part may have followed its peak, or a trial replay.
-            if mark.freed:
-                self.needs.note_loose(part, mark.sizes)
-            # Plans are made for the room that there would be without spans.
-            gone = sum(each.gone for each in mark.holding)
-            reading = Reading(reading.start + gone, reading.peak + mark.freed + gone)
-            rise = reading.peak - reading.start - (running.dropped if running else 0)
-            # The last backward includes the embedding's, when nothing is left to drop.
-            is_last = running is not None and not mark.holding
-            if not (is_last and self.needs.of(part, mark.sizes).is_bound):
-                self.needs.learn(part, mark.sizes, max(rise, 0))
-            # In a pass that tapes no gaps, a gap's backward is in the part before it.
-            if running is not None and running.is_a_gap and place > 1:
-                earlier, begun, ended = marks[place - 2], *readings[place - 2 : place]
-                left = ended.start - begun.start
-                left -= earlier.running.dropped if earlier.running else 0
-                self.needs.learn(earlier.part, earlier.sizes, max(left + rise, 0))
-            if self.heap is not None and place + 2 < len(marks) and not mark.freed:
-                grown = readings[place + 1].start - readings[place].start
-                left = grown - marks[place + 1].held + mark.held
-                self.heap.left.learn((part, marks[place + 2].part), mark.sizes, left)
-            dropped = sum(each.most - each.held for each in mark.holding)
-            whole = max(whole, reading.peak + dropped - start)
-            if part.phase == "forward":
-                later = marks[place + 1].holding if place + 1 < len(marks) else []
-                running = next((h for h in later[::-1] if h.kind is part.kind), None)
-            if mark.holding or running:
-                moments.append(_moment(mark, running, reading, start))
-        self.needs.learn(Part("pass", measured.kind), measured.sizes, whole)
-        self.rooms.learn(measured.kind, measured.sizes, moments)
-        if self._record is None and self.device.type == "cuda":
-            self.needs.note_warm_up()  # cuBLAS takes a workspace for each thread
-        self.is_due = False
+            self.needs.forget_warm_up({whole_pass, *(mark.part for mark, _ in parts)})
+        marks.learn_needs(self.needs, parts)
+        whole = marks.highest_if_kept(parts) - reading.start
+        self.needs.learn(whole_pass, opening.sizes, whole)
+        if not self._updates:  # the first update makes the state, which then rests
+            parts = [each for each in parts if each[0].part.kind != "update"]
+        if calls := self.calls():
+            moments = marks.moments_in(parts, reading.start - first.held)
+            outline = outline_of(calls, moments, reading.start, measured.made_gradients)
+            outline = outline._replace(sizes=opening.sizes)
+            self.outlines.learn(opening.key, outline, is_warm_up)
+            self.eager |= {
+                each.kind: each for each in calls if each.costs and each.costs.saved
+            }
+        if is_warm_up:
+            self.needs.note_warm_up()
+        self._fresh.add(opening.key)
+        self.lessons += 1
 
     def _note_peak(
-        self, measured: _Measured, readings: list[Reading], resting: int
+        self, measured: _Measured, mark: Mark, reading: Reading, resting: int
     ) -> None:
-        mark, reading = max(
-            zip(measured.marks, readings), key=lambda each: each[1].peak
-        )
-        runs, used = Counter[str](), Counter[str]()
-        for each in (*mark.holding, *filter(None, [mark.running])):
-            runs[each.kind.label] += 1
-            used[each.kind.label] += each.held
-        if mark.part.phase != "between":
-            runs[mark.part.kind.label] += mark.running is None
-            used[mark.part.kind.label] += reading.peak - reading.start
-        uses = tuple(
-            GraphUse(n, runs[n], size, False) for n, size in used.items() if size
-        )
-        resting = min(resting, max(reading.peak - used.total(), 0))
-        rest = max(reading.peak - resting - used.total(), 0)
-        record = StepRecord(
-            str(self.device), self.limit, reading.peak, resting, uses, rest
-        )
-        self._allowance.note_waste(
-            replace(record, unusable=measured.meter.unusable), True
-        )
-        earlier = self._record.peak if self._record else 0
-        if record.peak > earlier:
+        record = marks.record_of(str(self.device), self.limit, mark, reading, resting)
+        self._allowance.note_waste(replace(record, unusable=measured.meter.unusable))
+        if record.peak > (self._record.peak if self._record else 0):
             self._record = record
         if words.is_news(record.peak, self.limit, self._last_said):
             self._last_said = record.peak
-            is_update = mark.part.kind == "update"
-            kinds = dict.fromkeys(each.kind for each in mark.holding)
             remarks = [
-                f"{kind.label} is not recomputed, since {kind.why_not_replayed}."
-                for kind in kinds
-                if kind.why_not_replayed and not kind.most_dropped
+                f"{getattr(kind, 'label', '')} is not recomputed, since {why}."
+                for kind, _, _ in mark.uses
+                if (why := getattr(kind, "why_not_replayed", ""))
+                and not getattr(kind, "most_dropped", 0)
             ]
-            self.warnings.append(
-                words.blocks_over_the_limit(record, is_update, remarks)
+            batch = (
+                measured.opening.sizes[1:2] if len(measured.opening.sizes) > 3 else ()
             )
-
-
-def _moment(
-    mark: _Mark, running: Holding | None, reading: Reading, start: int
-) -> Moment:
-    """A compiled plan would stand for all the calls of the running one's run."""
-    own = [each for each in mark.holding if running and each.run is running.run]
-    others = [each for each in mark.holding if each not in own]
-    base, earlier = start + sum(h.held for h in others), sum(h.held for h in own)
-    saved = earlier + (running.held + running.dropped if running else 0)
-    return Moment(
-        mark.part.phase,
-        running.kind if running else None,
-        Counter({each.run: each.kind for each in others}.values()),
-        sum(each.most for each in (*own, running) if each),
-        mark.part.way is None,
-        saved - earlier,
-        reading.start - base - earlier - (mark.running.held if mark.running else 0),
-        reading.peak - base - saved,
-    )
+            setting = Setting(
+                *measured.census.weights(),
+                is_one_example=batch == (1,),
+                is_update=mark.part.kind == "update",
+                logits=self._process.logits,
+            )
+            self.warnings.append(words.over_the_limit(record, setting, remarks))

@@ -53,6 +53,7 @@ class Regions:
         self.forwards: dict[int, Forward | None] = {}
         self._watches: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._kinds: dict[Hashable, tuple[Kind, CompiledKind | None]] = {}
+        self._graphs: dict[Hashable, Kind] = {}
         self.checkpoints = Checkpoints(training, self.forwards)
         self._found: dict[int, _Found] = {}
         self._last: _Found | None = None
@@ -60,8 +61,11 @@ class Regions:
 
     @property
     def manages_checkpoints(self) -> bool:
-        """The graphs that a script compiles are planned around its checkpoints."""
-        return bool(self._kinds) and not self.training.has_graphs
+        return bool(self._kinds or self._graphs)
+
+    def kind_of_graphs(self, family: Hashable, name: str, count: int) -> Kind:
+        """A family is what one function was traced to, for like modules."""
+        return self._graphs.setdefault(family, Kind(name, count, is_a_graph=True))
 
     @property
     def kinds(self) -> list[Kind]:
@@ -101,7 +105,7 @@ class Regions:
             self._take(module, finding.whole(module), is_whole=True)
 
     def before_an_update(self, optimizer: torch.optim.Optimizer) -> None:
-        if any(each.holdings for each in self.training.all_schedulers):
+        if any(each.holdings.minds_changes for each in self.training.all_schedulers):
             # Others may write through pointers.
             is_plain = type(optimizer).__module__.startswith("torch.optim.")
             with torch._C.DisableTorchFunction():
@@ -128,8 +132,10 @@ class Regions:
         for each in model.modules():
             self._assign(each, None)
             self._found.pop(id(each), None)
-        is_compiled = any(map(finding.is_compiled_by_the_script, model.modules()))
-        if is_compiled and self._backend is None:
+        compiled = filter(
+            finding.is_compiled_by_the_script, model.modules() if is_whole else outside
+        )
+        if next(compiled, None) is not None and self._backend is None:
             return
         heads = self._take_heads(list(model.modules()) if is_whole else outside, names)
         if not (heads or is_whole):

@@ -1,11 +1,14 @@
 """Offloading to pinned host memory, on one side stream."""
 
+import bisect
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._measure.allocator import backend
 from .._runtime.checksums import checksum
 from .store import CopyFailed, Space
 
@@ -24,6 +27,9 @@ class HostStore:
         self._device, self._side = device, torch.cuda.Stream(device)
         self._slabs: list[Tensor] = []
         self._unchecked = {True: _CHECKED, False: _CHECKED}  # by whether they write
+        # The address and the stream of each of the allocator's, as of so many changes.
+        self._segments: list[tuple[int, float]] = []
+        self._changes = -1, -1
 
     def write(self, source: Tensor, start: int) -> "_Transfer":
         return self._begin(source, start, True)
@@ -43,9 +49,28 @@ class HostStore:
                 target.copy_(source, non_blocking=True)
         is_checked = self._unchecked[writes] > 0
         self._unchecked[writes] -= is_checked
-        reader = None if writes else current
-        event = self._side.record_event()
-        return _Transfer(tensor, event, reader, pairs if is_checked else [])
+        maker = current if not writes or self._has_made(current, tensor) else None
+        event, hosts = self._side.record_event(), [host for _, host in pairs]
+        return _Transfer(tensor, event, maker, writes, hosts if is_checked else [])
+
+    def _has_made(self, stream: torch.cuda.Stream, tensor: Tensor) -> bool:
+        """A block that is freed goes back to the stream whose segment it lies in."""
+        if backend() != "native":
+            return False
+        counts = torch.cuda.memory_stats_as_nested_dict(self._device)
+        changes = counts["num_device_alloc"], counts["num_device_free"]
+        if changes != self._changes:
+            listed = (
+                s
+                for s in torch.cuda.memory_snapshot()
+                if s["device"] == self._device.index
+            )
+            self._segments = sorted((s["address"], s["stream"]) for s in listed)
+            self._changes = changes
+        place = bisect.bisect(
+            self._segments, (tensor.untyped_storage().data_ptr(), math.inf)
+        )
+        return place > 0 and self._segments[place - 1][1] == stream.cuda_stream
 
     def _pairs(self, tensor: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each piece of the tensor, with its place in a slab."""
@@ -58,23 +83,28 @@ class HostStore:
 
 
 class _Transfer:
-    def __init__(self, tensor: Tensor, event: Any, reader: Any, checked: Any) -> None:
-        """``reader`` is the stream that allocated a target."""
-        self._tensor, self._event = tensor, event
-        self._reader, self._checked = reader, checked
+    def __init__(
+        self, tensor: Tensor, event: Any, maker: Any, writes: bool, checked: Any
+    ) -> None:
+        """``maker`` is the stream that allocated the tensor, if that is known."""
+        self._tensor, self._event, self._maker = tensor, event, maker
+        self._writes, self._checked = writes, checked
 
     def finish(self) -> Tensor:
-        if self._reader is None or self._checked:
-            # A freed source goes back to the stream that made it, which is not known.
+        """Streams wait for the copy, so that the host can run ahead of them."""
+        if self._maker is None or self._checked:
             self._event.synchronize()
-        if (maker := self._reader) is not None:
+        if (maker := self._maker) is not None:
+            maker.wait_event(self._event)
             current = torch.cuda.current_stream(self._tensor.device)
-            current.wait_event(self._event)
-            if current != maker:
+            if current != maker and not self._writes:
                 self._tensor.record_stream(current)
-                maker.wait_event(self._event)
+                current.wait_event(self._event)
         self._event, checked, self._checked = None, self._checked, []
-        if not all(checksum(own).cpu().equal(checksum(host)) for own, host in checked):
+        pieces = self._tensor.split(list(map(len, checked))) if checked else ()
+        if not all(
+            checksum(a).cpu().equal(checksum(b)) for a, b in zip(pieces, checked)
+        ):
             raise CopyFailed("a copy differed from its source")
         return vars(self).pop("_tensor")
 

@@ -2,13 +2,13 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from torch import UntypedStorage
 
 from .store import CopyFailed
-from .stored import Stored
+from .stored import Holder, Origin, Stored
 from .tiers import Tiers
 
 
@@ -16,26 +16,45 @@ from .tiers import Tiers
 _LEAST_BYTES, _LEAST_SHARE = 2**20, 1 / 1024
 
 
+class Owner(Protocol):
+    """A call."""
+
+    stored: list[Stored] | None
+
+    def holders(self) -> Iterator[tuple[Holder, bool, Origin | None]]: ...
+
+
 class Stash:
     """It learns of a call's tensors only once memory is short."""
 
     def __init__(self, tiers: Tiers, limit: int) -> None:
         self.tiers = tiers
-        self.running: Any = None  # a weak reference to the call in its backward
-        self._least = max(min(_LEAST_BYTES, int(limit * _LEAST_SHARE)), 1)
+        self.running: weakref.ref[Owner] | None = None  # the call in its backward
+        self.least = max(min(_LEAST_BYTES, int(limit * _LEAST_SHARE)), 1)
         self._present: weakref.WeakValueDictionary[int, Stored]
         self._present = weakref.WeakValueDictionary()  # by the id of their storage
         self._fetched_ahead = weakref.WeakSet[Stored]()
+        self._away = weakref.WeakSet[Stored]()
         self._order = itertools.count()
 
-    def learn_of(self, calls: Iterable[Any]) -> None:
+    @property
+    def has_away(self) -> bool:
+        return bool(self._away)
+
+    def offset(self) -> int:
+        """Return what is being fetched, less what is away and no block counts so."""
+        away = list(self._away)
+        fetched = sum(e.bytes for e in away if e.copy and e.copy.is_fetching)
+        return fetched - sum(each.bytes for each in away if each.is_an_absent_input)
+
+    def learn_of(self, calls: Iterable[Owner]) -> None:
         for call in calls:
             if call.stored is not None:
                 continue
             found: dict[Stored, None] = {}
             for holder, is_input, origin in call.holders():
                 storage = holder.tensor.untyped_storage()
-                if storage.nbytes() >= self._least:
+                if storage.nbytes() >= self.least:
                     stored = self._stored_for(storage)
                     stored.add(call, holder, is_input)
                     stored.origin, found[stored] = stored.origin or origin, None
@@ -47,32 +66,34 @@ class Stash:
         found = (each for each in self._present.values() if each not in in_use)
         return sorted((e for e in found if e.storage() is not None), key=_order_of)
 
-    def offload(
-        self, wanted: int, is_cheapest: Callable[[Stored], bool], looks_ahead: bool
-    ) -> int:
+    def offload(self, wanted: int, looks_ahead: bool) -> int:
         """Return the bytes that left. Copies of as many again are begun, to overlap."""
-        pending = filter(self._begin_a_copy, filter(is_cheapest, self.candidates()))
-        freed = 0
-        for stored in _enough(pending, wanted):
-            assert stored.copy is not None
-            try:
-                stored.copy.finish_writing()
-            except CopyFailed as cause:
-                self.tiers.note_failure(stored.copy.store, cause)
-                stored.copy = None
-            else:
-                self.take_off(stored)
-                freed += stored.bytes
+        pending = filter(self.begin_a_copy, self.candidates())
+        freed = sum(map(self.finish, _enough(pending, wanted)))
         if looks_ahead:
             _enough(pending, freed)
         return freed
 
+    def finish(self, stored: Stored) -> int:
+        """Free the source of a copy that was begun, and return its bytes."""
+        assert stored.copy is not None
+        try:
+            stored.copy.finish_writing()
+        except CopyFailed as cause:
+            self.tiers.note_failure(stored.copy.store, cause)
+            stored.copy = None
+            return 0
+        self.take_off(stored)
+        return stored.bytes
+
     def take_off(self, stored: Stored) -> None:
         self._present.pop(id(stored.storage()), None)  # its calls may just have gone
         stored.leave()
+        self._away.add(stored)
 
     def put_back(self, stored: Stored, storage: UntypedStorage) -> None:
         stored.come_back(storage)
+        self._away.discard(stored)
         self._present[id(storage)] = stored
 
     def fetch(self, wanted: Iterable[Stored]) -> None:
@@ -83,18 +104,18 @@ class Stash:
             self._fetched_ahead.discard(each)
             self.put_back(each, each.copy.fetch().untyped_storage())  # type: ignore[union-attr]
 
-    def fetch_ahead(self, calls: Iterable[Any], spare: int) -> int:
+    def fetch_ahead(self, calls: Iterable[Owner], spare: int) -> int:
         """Begin to fetch what fits, and return its bytes."""
         taken = 0
         for each in (each for call in calls for each in call.stored or ()):
-            is_waiting = each.is_away and each.copy and not each.copy.is_fetching
-            if is_waiting and taken + each.bytes <= spare:
-                each.copy.begin_fetching()
+            copy = each.copy if each.is_away else None
+            if copy and not copy.is_fetching and taken + each.bytes <= spare:
+                copy.begin_fetching()
                 self._fetched_ahead.add(each)
                 taken += each.bytes
         return taken
 
-    def undo_fetches(self, wanted: int) -> int:
+    def undo_fetches(self, wanted: float) -> int:
         """Free what was fetched ahead, if an earlier part needs its room after all."""
         ahead = self._fetched_ahead - self._in_use()
         waiting = (each for each in ahead if each.copy and each.copy.is_fetching)
@@ -113,7 +134,7 @@ class Stash:
             stored = self._present[id(storage)] = Stored(storage, next(self._order))
         return stored
 
-    def _begin_a_copy(self, stored: Stored) -> bool:
+    def begin_a_copy(self, stored: Stored) -> bool:
         if (source := stored.bytes_if_ours()) is None:
             stored.discard_the_copy()
         elif stored.copy is None:
@@ -121,7 +142,7 @@ class Stash:
         return stored.copy is not None
 
 
-def bytes_to_bring_back(call: Any) -> int:
+def bytes_to_bring_back(call: Owner) -> int:
     away = (each for each in call.stored or () if each.is_away)
     return sum(e.bytes for e in away if not (e.copy and e.copy.is_fetching))
 
@@ -130,7 +151,7 @@ def _order_of(stored: Stored) -> int:
     return stored.order
 
 
-def _enough(pending: Iterable[Stored], wanted: int) -> list[Stored]:
+def _enough(pending: Iterable[Stored], wanted: float) -> list[Stored]:
     taken: list[Stored] = []
     for each in pending if wanted > 0 else ():
         taken.append(each)

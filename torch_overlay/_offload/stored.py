@@ -57,6 +57,7 @@ class Stored:
         # While it is away: the holders with their views, and the calls that count it.
         self._views: list[tuple[Any, Any]] = []
         self._owners: list[Any] = []
+        self._was_needed = False
 
     @property
     def is_away(self) -> bool:
@@ -66,6 +67,12 @@ class Stored:
     def is_gone(self) -> bool:
         """True if it must be made again."""
         return self.is_away and self.copy is None
+
+    @property
+    def is_an_absent_input(self) -> bool:
+        """A pass with no spans would hold it, and no block counts it as its own."""
+        is_owned = any((c := e()) and not c.is_between_blocks for e in self._owners)
+        return self._was_needed and not is_owned
 
     @property
     def maker(self) -> Any:
@@ -87,6 +94,9 @@ class Stored:
 
     def is_input_of(self, call: Any) -> bool:
         return any(e.is_input and e.call() is call for e in self._entries.values())
+
+    def is_only_saved_by(self, call: Any) -> bool:
+        return all(e.call() is call and not e.is_input for e in self._entries.values())
 
     def bytes_if_ours(self) -> Tensor | None:
         """Return a flat view, unless the script holds it too or has written to it."""
@@ -126,7 +136,7 @@ class Stored:
                 copy.finish_writing()
 
     def leave(self) -> None:
-        present = self._present()
+        present, self._was_needed = self._present(), self.is_needed
         for entry, holder in present:
             own = holder.tensor
             view = own.dtype, own.storage_offset(), own.shape, own.stride()

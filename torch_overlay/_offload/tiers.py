@@ -32,15 +32,29 @@ class Tiers:
         self._stores: list[Store] = []
         self._process = os.getpid()
         self._told: set[Store] = set()  # whose failure has been warned of
-        if offload is not False and has_own_memory(device):
+        self.has_the_host = offload is not False and has_own_memory(device)
+        if self.has_the_host:
             self._makers.append(self._on_the_host)
         if isinstance(offload, str):
             is_staged = device.type != "cpu"
             self._makers.append(functools.partial(FileStore, offload, is_staged))
         self.exist = bool(self._makers)
-        # Copies from a GPU have never run on one, so they are only a last resort.
-        self.are_trusted = self.exist and device.type == "cpu"
+        # Those from a GPU to a file pass through the host, a piece at a time.
+        self.hide_copies = self.has_the_host or (self.exist and device.type == "cpu")
         self._time_per_byte: float | None = None
+
+    @functools.cached_property
+    def _host_room(self) -> int:
+        return int(HOST_SHARE * host_bytes())
+
+    @property
+    def room(self) -> float:
+        """The bytes that a schedule may offload. Beyond a host, only the guard does."""
+        if any(not each.space.capacity for each in self._stores[:1]):
+            return 0
+        if self.has_the_host:
+            return self._host_room
+        return math.inf if self._makers else 0
 
     def copy(self, source: Tensor) -> Copy | None:
         """Begin a copy, or return None if no store can take it."""
@@ -75,8 +89,6 @@ class Tiers:
 
     def time_per_byte(self, spare: int) -> float:
         """Return that of a copy out and back. Measuring it takes ``spare`` bytes."""
-        if not self.are_trusted:
-            return math.inf
         if self._time_per_byte is None:
             size = min(max(spare, 2**12), _MOST_TIMED_BYTES)
             try:
@@ -95,7 +107,7 @@ class Tiers:
         copy.fetch()
 
     def _on_the_host(self) -> Store:
-        return HostStore(self._device, int(HOST_SHARE * host_bytes()))
+        return HostStore(self._device, self._host_room)
 
 
 def has_own_memory(device: torch.device) -> bool:

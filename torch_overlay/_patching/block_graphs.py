@@ -15,7 +15,7 @@ from .._graphs.graph.ops import subgraphs_of
 from .._graphs.policy.requests import Request
 from .._model.blocks.plan_choice import CannotCompile, TracedBlock
 from .._state import Compiling, state
-from .._step.graphs import Plan
+from .._step.traced import Plan, Traced
 from .._ways.late_uses import Outputs, outputs_of
 from .._ways.op_facts import KERNEL_LIBRARIES
 from .._ways.verdicts import EXCHANGES, WRITES
@@ -59,9 +59,9 @@ def compile_block(
         with _as_eager_does():
             return further_plan(trace, first, len(traced.requests), request)
 
-    facts = trace.module, outputs, trace.size_reader(), compile, [plan], [first.request]
-    traced = TracedBlock(*facts)
-    return lambda *args: state.block.get().run(traced, args)
+    traced = Traced([plan], compile, run.trained_bytes, True, run.fuses)
+    block = TracedBlock(traced, trace.module, outputs, trace.size_reader())
+    return lambda *args: state.block.get().run(block, args)
 
 
 def checked_outputs(module: fx.GraphModule, trusts_functions: bool = False) -> Outputs:

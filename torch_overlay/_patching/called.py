@@ -28,7 +28,7 @@ torch._C: DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.Autocast
     _get_dispatch_stack_at _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
     _is_any_autocast_enabled _nn.linear _is_fwd_grad_enabled _set_grad_enabled
     _RestorePythonTLSSnapshot _autograd.SavedTensor _has_storage _storage_Use_Count
-    _is_cow_tensor _dispatch_get_all_op_names
+    _is_cow_tensor _dispatch_get_all_op_names _autograd._saved_tensors_hooks_is_enabled
     _ForceDispatchKeyGuard _FunctionBase _InferenceMode _PreserveDispatchKeyGuard
     _dispatch_key_parse _dispatch_tls_local_exclude_set
     _dispatch_tls_local_include_set _dispatch_tls_set_dispatch_key_included

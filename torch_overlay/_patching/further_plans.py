@@ -8,7 +8,7 @@ import torch
 from .._graphs.policy.requests import Frugal, Request
 from .._model.blocks.compiled import cause_of
 from .._state import Compiling, state
-from .._step.graphs import CannotAdd, Plan
+from .._step.traced import CannotAdd, Plan
 from . import traced_frame
 from .trace import Trace
 

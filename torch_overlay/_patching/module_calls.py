@@ -30,6 +30,7 @@ from .._ways.linear_layers import operands_of
 from .._ways.tape import tape_on_top
 from .._ways.write_watch import register_kernels, stop_watching
 from .plans import current_training
+from .switch import before_a_first_compile
 
 
 _NOBODY = Observer()
@@ -125,6 +126,8 @@ def reentrant_checkpoint(
 def before_compiled_code(stock: Callable[..., Any], callback: Any) -> Any:
     """Under a dispatch mode, Dynamo would leave the script's code uncompiled."""
     if callback is not None:
+        if not state.has_compiled:
+            before_a_first_compile()
         _stop_the_tape()
     return stock(callback)
 

@@ -18,7 +18,7 @@ from .._graphs.policy.peak import peak_of, PeakChoice
 from .._graphs.policy.requests import Frugal, Share
 from .._graphs.prediction.footprint import Footprint, footprint_of, unknown_footprint
 from .._graphs.prediction.profile import profile_of
-from .._graphs.prediction.reader import CannotModel, ReaderBug
+from .._graphs.prediction.reader import CannotModel, GraphReader, ReaderBug
 from .._graphs.rewrites.own_costs import own_costs
 from .._graphs.rewrites.seeds import heads_in
 from .._graphs.rules.draws import is_random
@@ -62,7 +62,7 @@ def choose_for_peak(
     budget = current.budget if options.planner == "peak" else None
     is_measured = options.memory_limit is not None
     policy = Policy(limiter, current.request, limit, budget, is_measured, may_tile())
-    if isinstance(current.request, Frugal):
+    if isinstance(current.request, (Frugal, Share)):
         default = stock(joint.graph, joint.node_info, 1)
         current.default = constraints.added_to(default, joint)
     try:
@@ -118,9 +118,14 @@ def footprint(current: Partitioning, saved: list[fx.Node]) -> Footprint | None:
     found = footprint_of(choice.joint, saved, default, untiled, drops_outputs, inputs)
     growth_to = functools.partial(found.growth, ())
     costs, nodes = current.limiter.costs, choice.joint.graph.nodes
+    profile = profile_of(choice, costs, request, found.planned, growth_to)
+    if current.traced:  # a loop over tiles hides the time of its ops
+        traced = dataclasses.replace(current.traced, sizes=choice.joint.sizes)
+        whole = GraphReader(traced, current.limiter.constraints, costs).graph
+        profile = profile._replace(forward_time=whole.forward_time)
     return dataclasses.replace(
         found,
-        profile=profile_of(choice, costs, request, found.planned, growth_to),
+        profile=profile,
         retains_graph=isinstance(request, Share) and request.retains_graph,
         runs_alike_uncompiled=not any(is_random(n) or subgraphs_of(n) for n in nodes),
     )

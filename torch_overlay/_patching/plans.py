@@ -12,12 +12,12 @@ from torch import fx
 from torch._guards import TracingContext
 
 from .._graphs.policy import setting
-from .._graphs.policy.requests import Request
+from .._graphs.policy.requests import Evaluation, Repeated, Request
 from .._graphs.prediction.footprint import Footprint
+from .._model.script_graphs import ScriptGraph
 from .._report import step as words
 from .._state import Compiling, state
-from .._step.controller import Controller
-from .._step.graphs import Graph, Plan
+from .._step.traced import Plan, Traced
 from .._step.training import Training
 from . import traced_frame
 from .block_graphs import compile_block
@@ -58,33 +58,39 @@ def compile_graph(
     training, frame = current_training(), state.frame.get()
     if training is None or frame is None:
         return stock(backend, module, inputs, **kwargs)
+    own = functools.partial(stock, backend, **kwargs)
     if state.block.get() is not None:
-        own = functools.partial(stock, backend, **kwargs)
         return compile_block(own, module, inputs, frame[0])
     devices, (name, code) = traced_frame.devices_of(module), frame
-    runner = training.runner(devices[0])
-    compile = functools.partial(stock, backend, module, inputs, **kwargs)
+    compile, has_a_limit = functools.partial(own, module, inputs), training.is_on
     if not traced_frame.has_backward(module.graph):
-        return _evaluation(training, runner, name, compile)
-    owner, runs = traced_frame.like_modules()
-    trace = Trace(functools.partial(stock, backend, **kwargs), module, inputs)
+        request = _evaluation(training, devices[0]) if has_a_limit else None
+        return plan_from(Compiling(name, request, {}), compile).function
+    (owner, runs), trace = traced_frame.like_modules(), Trace(own, module, inputs)
     weights = (each for each in inputs if isinstance(each, torch.nn.Parameter))
     trained = sum(w.numel() * w.itemsize for w in weights if w.requires_grad)
-    first = Compiling(name, runner.first_request(runs, trained), traced_inputs())
-    first.may_skip_inductor = _may_skip_inductor(training, trace, devices)
+    first, graph = Compiling(name, Repeated(runs), traced_inputs()), None
+    if has_a_limit:
+        kind = state.regions.kind_of_graphs((code, owner), name, runs)
+        graph = ScriptGraph(training, kind, devices[0], inputs)
+        first.request = graph.first_request(trained)
+        first.may_skip_inductor = _may_skip_inductor(training, first, trace, devices)
     plan = plan_from(first, compile)
     if first.footprint is None:
         return plan.function
-    graph = Graph(devices[0], (code, owner), runs, [plan], requests=[first.request])
-    graph.compile = lambda request: further_plan(
-        trace, first, len(graph.requests), request
+
+    def compile_again(request: Request) -> Plan:
+        return further_plan(trace, first, len(traced.requests), request)
+
+    traced = Traced(
+        [plan], compile_again, trained, own_limit=training.options.peak_limit
     )
     because = traced_frame.why_pinned(devices, first.is_replayed)
-    graph.is_pinned = bool(because)
-    if because and isinstance(runner, Controller):
-        runner.monitor.warnings.append(words.pinned(because))
-    training.compiled(graph)
-    return _dispatcher(training, graph, trace)
+    traced.is_pinned, training.has_graphs = bool(because), True
+    if graph is not None:
+        graph.note_compile(because)
+    run = training.counter.run if graph is None else graph.run
+    return _dispatcher(training, traced, trace, run)
 
 
 def skip_inductor(
@@ -109,14 +115,14 @@ def note_recompile_limit(stock: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 
 def _may_skip_inductor(
-    training: Training, trace: Trace, devices: list[torch.device]
+    training: Training, first: Compiling, trace: Trace, devices: list[torch.device]
 ) -> bool:
     """Say whether the first plan is short-lived and needs nothing of Inductor's.
 
     With dynamic sizes it stays in use, and Dynamo needs Inductor's guards.
     """
     return not (
-        training.options.memory_limit is None
+        first.request is None
         or training.options.peak_limit
         or trace.is_dynamic
         or TracingContext.get().fakify_first_call  # DDP needs the pieces' true strides
@@ -125,56 +131,43 @@ def _may_skip_inductor(
     )
 
 
-def _dispatcher(training: Training, graph: Graph, trace: Trace) -> Callable[..., Any]:
-    runner, sizes_of = training.runner(graph.device), trace.size_reader()
+def _dispatcher(
+    training: Training, traced: Traced, trace: Trace, run: Callable[..., Any]
+) -> Callable[..., Any]:
+    sizes_of = trace.size_reader()
 
-    @functools.wraps(graph.plans[0].function)
+    @functools.wraps(traced.plans[0].function)
     def call(*args: Any) -> Any:
         # DDP runs each piece on fake tensors, to compile the next.
         if TracingContext.try_get():
-            return graph.plans[0].function(*args)
+            return traced.plans[0].function(*args)
         if not _is_current(training):
-            return _kept_plan(graph, trace, sizes_of(args), args).function(*args)
-        if run := state.run.get():
-            run.leave_to_the_script("the script compiles it")
-        outputs = runner.run(graph, sizes_of(args), args)
+            return _kept_plan(traced, trace, sizes_of(args), args).function(*args)
+        outputs = run(traced, sizes_of(args), args)
         training.send_warnings()
         return outputs
 
     return call
 
 
-def _kept_plan(graph: Graph, trace: Trace, sizes: Any, args: Sequence[Any]) -> Plan:
+def _kept_plan(traced: Traced, trace: Trace, sizes: Any, args: Sequence[Any]) -> Plan:
     """After ``revert()``, compiled code keeps its plans, but must not stay op by op."""
-    plan = graph.latest.get(sizes, graph.plans[0])
+    plan = traced.latest.get(sizes, traced.plans[0])
     if plan.accepts and not plan.accepts(args):
-        plan = graph.plans[0]
+        plan = traced.plans[0]
     if plan.skips_inductor and torch._C._current_graph_task_id() == -1:
         plan.function, plan.skips_inductor = trace.compile(), False
     return plan
 
 
-def _evaluation(
-    training: Training, runner: Any, name: str, compile: Callable[[], Any]
-) -> Any:
-    if not isinstance(runner, Controller):
-        return compile()
-    compiled = plan_from(
-        Compiling(name, runner.evaluation_request(), {}), compile
-    ).function
-    is_new = True
-
-    @functools.wraps(compiled, updated=())
-    def call(*args: Any) -> Any:
-        nonlocal is_new
-        if TracingContext.try_get() or not _is_current(training):
-            return compiled(*args)
-        was_new, is_new = is_new, False
-        outputs = runner.run_without_backward(compiled, args, was_new)
-        training.send_warnings()
-        return outputs
-
-    return call
+def _evaluation(training: Training, device: torch.device) -> Evaluation:
+    """Return a small room, since a graph with no backward is compiled only once."""
+    scheduler = training.scheduler(device)
+    scheduler.watch.gauge.distrust()
+    room = max(
+        min(scheduler.watch.limit // 4, scheduler.free() // 2), scheduler.watch.slack, 1
+    )
+    return Evaluation(2 ** room.bit_length() // 2)
 
 
 def _is_current(training: Training) -> bool:

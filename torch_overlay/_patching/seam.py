@@ -32,6 +32,10 @@ class Need(enum.Flag):
     OBSERVED = enum.auto()
 
 
+# Under memory_limit these wait until something compiles.
+FOR_THE_COMPILER = Need.APPLIED | Need.REPLACE_DP | Need.PEAK | Need.STEP | Need.COMPILE
+
+
 class Seam(NamedTuple):
     """With neither a wrapper nor a replacement, the overlay only calls the target."""
 

@@ -51,20 +51,6 @@ def run_backward(*args: Any, **kwargs: Any) -> Any:
     return gradients
 
 
-def note_checkpoint(
-    stock: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
-) -> None:
-    stock(checkpoint, *args, **kwargs)
-    if not torch.compiler.is_compiling():
-        _note_checkpoint(checkpoint)
-
-
-def note_reentrant_checkpoint(stock: Callable[..., None], inputs: Any) -> None:
-    stock(inputs)
-    if not torch.compiler.is_compiling():
-        _note_checkpoint(None)
-
-
 def note_sharing(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Warn if a tensor is shared while our expandable segments are on."""
     if state.segments is not None and state.segments.is_in_effect:
@@ -105,11 +91,6 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
 def _note_step(optimizer: torch.optim.Optimizer) -> None:
     if training := current_training():
         training.optimizer_stepped(optimizer)
-
-
-def _note_checkpoint(checkpoint: Any) -> None:
-    for monitor in getattr(current_training(), "monitors", ()):
-        monitor.checkpoint_began(checkpoint)
 
 
 def _is_the_steps_own() -> bool:

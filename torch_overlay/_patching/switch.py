@@ -10,7 +10,7 @@ import torch
 from .._errors import UnsupportedTorchError
 from .._options import Options
 from .._state import Observer, state
-from .seam import Need, Seam
+from .seam import FOR_THE_COMPILER, Need, Seam
 
 
 SUPPORTED_RELEASES = "2.6 to 2.16"
@@ -21,6 +21,7 @@ def install(options: Options) -> None:
     if doubt := options.doubt():
         state.warn_once(doubt)
     with state.lock, _leaving_cuda_forkable():
+        state.has_compiled |= options.memory_limit is None
         _switch_to(_need_of(options))
         if is_new := options != state.options:
             state.stop_measuring()
@@ -28,6 +29,16 @@ def install(options: Options) -> None:
         if is_new:
             _find_regions(options)
         _listen(options.memory_limit is not None)
+
+
+def before_a_first_compile() -> None:
+    """A script that compiles nothing needs none of the compiler's seams."""
+    with state.lock:
+        state.has_compiled = True
+        try:
+            _switch_to(_need_of(state.options))
+        except UnsupportedTorchError as error:
+            state.warn_once(f"memory_limit has no hold on compiled graphs. {error}")
 
 
 def uninstall() -> None:
@@ -101,6 +112,8 @@ def _need_of(options: Options | None) -> Need:
         need |= Need.BLOCKS
     if options.compile:
         need |= Need.COMPILE
+    if options.memory_limit is not None and not (options.compile or state.has_compiled):
+        need &= ~FOR_THE_COMPILER
     return need
 
 

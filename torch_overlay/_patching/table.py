@@ -218,7 +218,7 @@ SEAMS = [
         ]
     ),
     *(
-        Seam(f"torch.autograd.{target}", None, step_events.give_way, need=Need.STEP)
+        Seam(f"torch.autograd.{target}", None, step_events.give_way, need=Need.BLOCKS)
         for target in (
             "profiler:_enable_profiler",
             "profiler_legacy:_enable_profiler_legacy",
@@ -228,20 +228,20 @@ SEAMS = [
         "torch.profiler.profiler:ExecutionTraceObserver.start",
         "self",
         step_events.give_way,
-        need=Need.STEP,
+        need=Need.BLOCKS,
     ),
     Seam(
         "torch.autograd:_engine_run_backward",
         "t_outputs, ...",
         replacement=step_events.run_backward,
-        need=Need.STEP,
+        need=Need.BLOCKS,
     ),
     *(
         Seam(
             f"torch._C:{name}",
             None,
             step_events.before_a_reset,
-            need=Need.STEP,
+            need=Need.BLOCKS,
             is_optional=True,
         )
         for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
@@ -250,19 +250,7 @@ SEAMS = [
         "torch.storage:UntypedStorage._share_cuda_",
         None,
         step_events.note_sharing,
-        need=Need.STEP,
-    ),
-    Seam(
-        "torch.utils.checkpoint:_CheckpointFrame.__init__",
-        "self, recompute_fn, ...",
-        step_events.note_checkpoint,
-        need=Need.STEP,
-    ),
-    Seam(
-        "torch.utils.checkpoint:check_backward_validity",
-        "inputs",
-        step_events.note_reentrant_checkpoint,
-        need=Need.STEP,
+        need=Need.BLOCKS,
     ),
     Seam(
         "torch.nn.modules.module:Module._compiled_call_impl",

@@ -1,19 +1,16 @@
 """What is said of a whole training step."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .._schedule.terms import Schedule
 from .text import format_bytes
 
 
-_COMPILE = "pass compile=True to apply(), or --compile to run"
+_COMPILE = "leave compiling the model to apply(compile=True)"
 _SMALLER_BATCH = "Try a smaller batch with gradient accumulation."
-_RESTING = (
-    "what rests between steps: weights, optimizer state and kept tensors",
-    "Try a lighter optimizer, lower precision, LoRA or sharding.",
-)
 # Logits are blamed from this share of what a step adds. Their loss holds more copies.
 _WEIGHTY_LOGITS = 0.1
 # A peak is warned of again once it has grown this many times.
@@ -69,6 +66,7 @@ class StepRecord:
     set_aside: int = 0  # for that and for paged state, out of the limit
     paged: int = 0  # an optimizer's state, outside the allocator
     unmeasured: int = 0  # of ``rest``; only a GPU's own statistics showed it
+    moment: str = ""  # of the highest step that was measured
 
     def raised_to(self, peak: int) -> "StepRecord":
         more = max(peak - self.peak, 0)
@@ -89,9 +87,10 @@ class StepRecord:
             parts = ["its parts were not measured"]
         elif self.unmeasured:
             parts.append(f"{format_bytes(self.unmeasured)} beyond any measured step")
+        moment = f", in {self.moment}" if self.moment and not self.unmeasured else ""
         text = (
             f"measured peak on {self.device}: {format_bytes(self.peak)} of "
-            f"{format_bytes(self.limit)}; {', '.join(parts)}"
+            f"{format_bytes(self.limit)}{moment}; {', '.join(parts)}"
         )
         if self.paged:
             text += f"; {format_bytes(self.paged)} more is the optimizer's paged state"
@@ -109,6 +108,8 @@ class Work:
     recomputed: float  # an estimate, as a share of the forward
     reruns: int  # of whole blocks, for the inputs of later ones
     offloaded: int  # bytes
+    bound_by: str = ""  # "device", "host" or "link", by the pass's schedule
+    checkpoints: int = 0  # of the script's, that ran where ``recomputed`` misses them
 
     def __str__(self) -> str:
         facts = [f"about {self.recomputed:.0%} of the forward is recomputed"]
@@ -118,6 +119,12 @@ class Work:
             )
         if self.offloaded:
             facts.append(f"{format_bytes(self.offloaded)} is offloaded")
+        if self.checkpoints:
+            facts.append(
+                f"{self.checkpoints} of the script's checkpoints also run again"
+            )
+        if self.bound_by:
+            facts.append(f"the {self.bound_by}'s time bounds the step")
         return "; ".join(facts)
 
 
@@ -128,65 +135,43 @@ class Logits(NamedTuple):
     come_with_a_loss: bool = False
 
 
-class Circumstances(NamedTuple):
-    """What may explain a step's peak."""
+class Setting(NamedTuple):
+    """What decides which advice applies."""
 
-    gradients: int  # the bytes of finished ones, at the peak
-    held_twice: int
-    logits: Logits
-    has_checkpoints: bool
-    is_on_first_plans: bool
-    compiles_regions: bool  # the compile option is set, so it is no use to advise it
+    is_frozen: bool  # most of the weights, as under LoRA
+    itemsize: int  # of most of the weights
+    is_one_example: bool
+    is_update: bool  # the peak is in the optimizer's step
+    logits: Logits = Logits()
 
 
-def over_the_limit(step: StepRecord, facts: Circumstances) -> str:
-    size, cause, advice = max(_parts(step, facts))
-    is_hopeless = step.resting >= step.limit
-    added = step.peak - step.resting
-    if facts.logits.bytes >= _WEIGHTY_LOGITS * added > 0 and not is_hopeless:
-        advice = _about_logits(facts)
-    elif facts.is_on_first_plans and step.graphs and not is_hopeless:
-        advice = (
-            "This step ran on first plans, which are made before any is measured. "
-            f"Later ones are made for the limit. {advice}"
-        )
-    if facts.has_checkpoints and not facts.compiles_regions:
-        advice += (
-            " Turning off the model's own checkpointing may allow a lower plan; "
-            "compile=True takes it over."
-        )
-    if facts.held_twice:
-        advice += (
-            f" {format_bytes(facts.held_twice)} of gradients could not be added in "
-            "place, as with hooks on their parameters, or autograd.grad()."
-        )
-    return (
-        f"{_excess(step.peak, step.limit)} The largest part, {format_bytes(size)}, is "
-        f"{cause}. {advice}"
+def over_the_limit(
+    step: StepRecord, setting: Setting, remarks: Sequence[str] = ()
+) -> str:
+    lighter = _for_lighter_weights(setting)
+    smaller = (
+        "Try shorter sequences or smaller images."
+        if setting.is_one_example
+        else _SMALLER_BATCH
     )
-
-
-def blocks_over_the_limit(step: StepRecord, is_update: bool, remarks: list[str]) -> str:
-    rest = "the blocks' inputs, gradients and what runs outside them", _SMALLER_BATCH
-    if is_update:
-        rest = "gradients and the optimizer's update", _RESTING[1]
+    rest = "gradients, the blocks' inputs and what runs outside them", smaller
+    if setting.is_update:
+        rest = "gradients and the optimizer's update", lighter
     size, cause, advice = max(
-        (step.resting, *_RESTING),
+        (
+            step.resting,
+            "what rests between steps: weights, optimizer state and kept tensors",
+            lighter,
+        ),
         (step.rest, *rest),
-        *((each.bytes, str(each), _SMALLER_BATCH) for each in step.graphs),
+        *((each.bytes, str(each), smaller) for each in step.graphs),
     )
+    if step.resting >= step.limit:
+        advice = f"What rests between steps passes the limit alone. {lighter}"
+    elif setting.logits.bytes >= _WEIGHTY_LOGITS * (step.peak - step.resting) > 0:
+        advice = _about_logits(setting.logits)
     largest = f"The largest part, {format_bytes(size)}, is {cause}."
     return " ".join([_excess(step.peak, step.limit), largest, *remarks, advice])
-
-
-def own_checkpoints(compiles_regions: bool) -> str:
-    takeover = "" if compiles_regions else f" Or {_COMPILE}, which takes it over."
-    return (
-        "the model's own checkpointing recomputes its regions however much room "
-        "memory_limit leaves, and keeps a better plan out of reach. Turn it off: "
-        "remove gradient_checkpointing_enable() or torch.utils.checkpoint, or give a "
-        f"trainer gradient_checkpointing=False.{takeover}"
-    )
 
 
 def nowhere_to_offload(device: object) -> str:
@@ -208,10 +193,12 @@ def pinned(because: str) -> str:
     )
 
 
-def scheduled(sizes: Iterable[Any], plans: list[str], peak: int) -> str:
-    values = [size for each in sizes for _, size in each]
-    uses = ", ".join(f"{name} ({_runs(n)})" for name, n in Counter(plans).items())
-    return f"sizes {values}: plans {uses}, for a peak of {format_bytes(peak)}"
+def scheduled(schedule: Schedule) -> str:
+    options = [each.option for each in schedule.choices]
+    ways = Counter(getattr(o.plan, "name", o.way.name.lower()) for o in options)
+    uses = ", ".join(f"{name} ({_runs(count)})" for name, count in ways.items())
+    away = format_bytes(sum(each.link_bytes for each in options))
+    return f"{uses}, with {away} offloaded, for a peak of {format_bytes(schedule.peak)}"
 
 
 def while_tuning(peak: int, limit: int) -> str:
@@ -233,36 +220,25 @@ def unmeasured(peak: int, limit: int, has_measured: bool) -> str:
     )
 
 
-def _parts(step: StepRecord, facts: Circumstances) -> list[tuple[int, str, str]]:
-    """Return each part of the peak: its bytes, what it is, and what to try."""
-    outside = f"Try compiling more of the step, the loss above all, or {_COMPILE}."
-    gradients = min(facts.gradients, step.rest)
-    return [
-        (step.resting, *_RESTING),
-        (gradients, "gradients", "Try lower precision, LoRA or sharding."),
-        (
-            step.rest - gradients,
-            "what runs outside the compiled graphs",
-            _SMALLER_BATCH if facts.compiles_regions else outside,
-        ),
-        *((each.bytes, str(each), _SMALLER_BATCH) for each in step.graphs),
-    ]
+def _for_lighter_weights(setting: Setting) -> str:
+    ways = [] if setting.is_frozen else ["a lighter optimizer", "LoRA"]
+    ways += ["half precision"] * (setting.itemsize > 2)
+    ways += ["4-bit weights"] * (setting.is_frozen and setting.itemsize > 1)
+    return f"Try {', '.join(ways)}{' or ' * bool(ways)}sharding."
 
 
-def _about_logits(facts: Circumstances) -> str:
-    size = format_bytes(facts.logits.bytes)
-    if facts.logits.come_with_a_loss:
-        text = (
+def _about_logits(logits: Logits) -> str:
+    size = format_bytes(logits.bytes)
+    if logits.come_with_a_loss:
+        return (
             f"A compiled graph returns its logits, so all {size} of them are made. "
-            "Compile a function that returns only the loss"
+            f"Compile a function that returns only the loss, or {_COMPILE}."
         )
-    else:
-        text = (
-            f"A compiled graph ends at {size} of logits, as at a graph break before "
-            "the loss, so the two cannot run in tiles. Compile them as one graph "
-            "(TORCH_LOGS=graph_breaks shows any break)"
-        )
-    return f"{text}." if facts.compiles_regions else f"{text}, or {_COMPILE}."
+    return (
+        f"A compiled graph ends at {size} of logits, as at a graph break before the "
+        "loss, so the two cannot run in tiles. Compile them as one graph "
+        f"(TORCH_LOGS=graph_breaks shows any break), or {_COMPILE}."
+    )
 
 
 def _excess(peak: int, limit: int) -> str:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 
-# A dispatch key that PyTorch leaves unused, at which writes are watched.
-WATCH_KEY = "TESTING_ONLY_GenericMode"
+# Dispatch keys that PyTorch leaves unused. At these, writes are watched, and ops that
+# run out of memory are run again.
+WATCH_KEY, RETRY_KEY = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
 
 
 def excluding(*names: str) -> Callable[[], Any]:
@@ -20,7 +21,7 @@ def excluding(*names: str) -> Callable[[], Any]:
 
 
 _ASIDE = excluding(
-    *("Python", "PythonTLSSnapshot", "PreDispatch", WATCH_KEY),
+    *("Python", "PythonTLSSnapshot", "PreDispatch", WATCH_KEY, RETRY_KEY),
     *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"),
 )
 

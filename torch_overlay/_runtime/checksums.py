@@ -11,6 +11,7 @@ from .engine import is_in_backward
 
 # Words are added up by their place modulo this prime, so that moving them shows too.
 _LANES = 127
+MOST_BYTES = 2 * 8 * _LANES  # of one
 _INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 

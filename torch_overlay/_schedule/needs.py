@@ -1,7 +1,7 @@
 """How far memory rose in each part of the measured passes, by the batch's sizes."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 
@@ -14,6 +14,19 @@ _NEARLY = 1.05
 _MOST_CACHED = 4096
 
 
+# The variant of a forward that keeps nothing as it goes, as under a checkpoint.
+LEAN = "lean"
+
+
+class Part(NamedTuple):
+    """A stretch of a pass, from one chance to free memory to the next."""
+
+    phase: str  # "forward", "between" or "backward"; "pass" for all of it
+    kind: Hashable
+    plan: Hashable = None  # if it is compiled; its need is then beyond the prediction
+    variant: Hashable = False  # as under create_graph
+
+
 class Need(NamedTuple):
     bytes: int = 0
     is_bound: bool = False  # and no mere estimate
@@ -24,32 +37,23 @@ class Needs:
     def __init__(self) -> None:
         self._seen: dict[Hashable, dict[Sizes, int]] = {}
         self._cache: dict[tuple[Hashable, Sizes], Need] = {}
-        self._loose: set[tuple[Hashable, Sizes]] = set()
+        self.replayed: set[Hashable] = set()  # the kinds whose backwards had to
         self._warm_up: set[tuple[Hashable, Sizes]] = set()
-
-    def note_loose(self, part: Hashable, sizes: Sizes) -> None:
-        """What it has learned is too high, and serves until it is measured again."""
-        self._loose.add((part, sizes))
-
-    def forget_if_loose(self, part: Hashable, sizes: Sizes) -> None:
-        if (part, sizes) in self._loose:
-            self._loose.remove((part, sizes))
-            self._seen.get(part, {}).pop(sizes, None)
-            self._cache.clear()
 
     def note_warm_up(self) -> None:
         """All that it has learned may include what a process allocates only once."""
         self._warm_up = {(p, sizes) for p, seen in self._seen.items() for sizes in seen}
 
-    def forget_warm_up(self) -> None:
-        while self._warm_up:
-            part, sizes = self._warm_up.pop()
+    def forget_warm_up(self, parts: Collection[Hashable]) -> None:
+        """These are about to be learned again."""
+        for part, sizes in [each for each in self._warm_up if each[0] in parts]:
+            self._warm_up.remove((part, sizes))
             self._seen[part].pop(sizes, None)
         self._cache.clear()
 
     def learn(self, part: Hashable, sizes: Sizes, rise: int) -> None:
         seen = self._seen.setdefault(part, {})
-        if rise >= seen.get(sizes, 0):
+        if rise >= seen.get(sizes, rise):
             self._warm_up.discard((part, sizes))
         seen[sizes] = max(seen.get(sizes, rise), rise)
         self._cache.clear()
@@ -60,6 +64,11 @@ class Needs:
                 self._cache.clear()
             need = self._cache[part, sizes] = self._need(part, sizes)
         return need
+
+    def excess(self, part: Hashable, sizes: Sizes) -> int:
+        """Return what a plan takes beyond its prediction; less only where measured."""
+        exact = self._seen.get(part, {}).get(sizes)
+        return max(self.of(part, sizes).bytes, 0) if exact is None else exact
 
     def bound(self, part: Hashable, sizes: Sizes) -> float:
         """Return a bound that holds however much the batch has grown."""

@@ -9,8 +9,9 @@ import functools
 import math
 
 
-# The most times that spans may run a block's forward, its first run included.
-MOST_SWEEPS = 4
+# The most times that spans may run a block's forward, its first run included. It is the
+# second where there is a place to offload to, or the limit is out of reach anyway.
+MOST_SWEEPS, FEW_SWEEPS = 4, 2
 
 
 def sweeps(blocks: int, snapshots: int) -> int:

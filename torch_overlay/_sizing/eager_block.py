@@ -11,11 +11,12 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .._graphs.costs.model import CostModel
 from .._model.blocks.layer_cache import as_it_is_now, is_cache
-from .._step.mix import EagerCosts
 from .hollow import hollow_like, hollowed, storage_of, Tape, tensors_in
 
 
 _CAST = "a trained weight's cast, which autocast keeps"
+# Half of what a layer saves is from element-wise ops, with this share of its time.
+_CHEAP_HALF = 0.1
 
 
 class BlockCost(NamedTuple):
@@ -103,9 +104,7 @@ class Call:
         if not self.has_backward:
             return [high]
         half = (low.held + high.held) // 2
-        time = EagerCosts.usual(high.held, self.forward_time).replay_time(
-            high.held, half
-        )
+        time = _CHEAP_HALF * self.forward_time
         # A call keeps all that it saves until it ends.
         low = low._replace(forward=high.forward)
         return [low, high._replace(held=half, time=high.time + time), high]

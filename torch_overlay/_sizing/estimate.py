@@ -2,17 +2,20 @@
 
 import bisect
 import enum
+import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 from .._graphs.costs.model import CostModel
 from .._graphs.costs.timing import overhead_time
 from .._model.blocks.first_pass import guessed_need, stream_among
+from .._schedule import terms
+from .._schedule.decision import schedule
 from .._schedule.spans import fewest_snapshots, forwards, MOST_SWEEPS
-from .._step.eviction import Offer, take_cheapest
+from .._schedule.terms import Limit, Machine, Option, Slot
 from .eager_block import BlockCost
 from .hollow import tensors_in
 from .op_times import is_gpu
@@ -55,6 +58,8 @@ _MOST_EXTRAPOLATED = 0.03
 _MOST_GAIN_UNTRACED = 0.05
 # Measured on the CPU, a pass takes up to this share more than its moments add up to.
 _MARGIN = 0.025
+# Its times have the host's in them, and it reckons with copies apart.
+_MACHINE = Machine(launch_time=0)
 
 
 @dataclass
@@ -124,12 +129,6 @@ class Estimator:
         outline = self.outliner.outline(*sizes)
         options = self._options(way, outline)
         tiles, most = dict[int, Tiles](), self._most_absent(way, outline)
-        offers = sorted(_offers(options))
-
-        def after(dropped: int) -> list[BlockCost]:
-            """Training's own choice of what to drop."""
-            taken = Counter(each.owner for each in take_cheapest([*offers], dropped))
-            return [each[-1 - taken[run]] for run, each in enumerate(options)]
 
         def fits(costs: list[BlockCost], absent: int) -> bool:
             return (
@@ -139,10 +138,9 @@ class Estimator:
         lowest = [each[0] for each in options]
         fits(lowest, most)  # tiles are sized while the plans are frugal
         absent = bisect.bisect(range(most), False, key=lambda n: fits(lowest, n))
-        amounts = list(accumulate((each.bytes for each in offers), initial=0))
-        enough = bisect.bisect(amounts, False, key=lambda n: fits(after(n), absent))
-        chosen = after(amounts[enough]) if enough < len(amounts) else lowest
-        time = sum(each.time for each in chosen) + outline.times.total()
+        slots = self._slots(way, outline, options, self.limit, tiles, absent)[0]
+        time = schedule(slots, _MACHINE, Limit(self.limit)).time if slots else 0
+        time += outline.times.total()
         # Copies to the host are taken to overlap.
         if absent and way is not Way.OFFLOADING:
             blocks = len(links := _links(outline))
@@ -215,48 +213,69 @@ class Estimator:
         tiles: dict[int, Tiles],
         inputs_away: int = 0,
     ) -> int:
-        """Return the peak. A head that is not in ``tiles`` gets those that fit.
+        """Return the peak, if each run has these costs."""
+        options = [[each] for each in costs]
+        slots, rest = self._slots(way, outline, options, limit, tiles, inputs_away)
+        return schedule(slots, _MACHINE, Limit(sys.maxsize, rest=rest)).peak
 
+    def _slots(
+        self,
+        way: Way,
+        outline: Outline,
+        options: Sequence[Sequence[BlockCost]],
+        limit: int,
+        tiles: dict[int, Tiles],
+        inputs_away: int,
+    ) -> tuple[list[Slot], int]:
+        """Return what the scheduler would be given, and the peak while no block holds.
+
+        A head that is not in ``tiles`` gets those that fit beside the lowest options.
         ``inputs_away`` blocks lack their input as the forward ends.
         """
         logits, absent = outline.logits, [TABLE] if way.is_ours else []
         has_tiles = (way.is_ours or way is Way.TILED_LOSS) and not logits.read_by
         if has_tiles:
             absent += [LOGITS, PRODUCT]
-        links, pending = _links(outline), 0
+        links, pending, latest = _links(outline), 0, -1
         # The oldest go. As the backward goes on, as many as before stay on the device.
         away = list(accumulate((run.input_bytes for run in links), initial=0))
         kept = len(links) - inputs_away
-        held, early, casts = self._rest + self._gathered(outline), 0, 0
-        highest = 0
+        fixed, early, casts, lowest = self._rest + self._gathered(outline), 0, 0, 0
+        levels = Counter[tuple[str, int]]()
         for live, event, index in outline.moments:
             outside, running = live.total() - sum(live[label] for label in absent), 0
             pending += event == "forward" and outline.runs[index].input_bytes > 0
             outside -= away[max(pending - kept, 0)]
             pending -= event == "backward" and outline.runs[index].input_bytes > 0
-            if event == "forward":
-                cost = costs[index]
-                highest = max(highest, outside + held + early + casts + cost.forward)
-                held, casts = held + cost.held + cost.cached, casts + cost.casts
+            casts *= event != "middle"
+            early *= event != "head's backward"
+            now = outside + fixed + early + casts
+            if event in ("forward", "backward"):
+                cost, levels[event, index] = options[index][0], now
+                if event == "forward":
+                    fixed, casts = fixed + cost.cached, casts + cost.casts
+                    latest, lowest = index, lowest + cost.held
+                    continue
+                latest, lowest = index - 1, lowest - cost.held
+                if self.accumulate == 1:
+                    fixed += outline.runs[index].gradient_bytes // self.ranks
                 continue
-            if event == "backward":
-                held -= costs[index].held
-                running = costs[index].backward
-            elif event == "middle":
-                casts = 0
-            elif event == "head's backward":
-                early = 0
-            now = outside + held + early + casts
             if event == "head" and has_tiles:
                 if index not in tiles:
                     how = is_gpu(self.costs), self.costs.inductor, logits
                     time = outline.times[LOGITS] / len(logits.heads)
-                    tiles[index] = logits.heads[index].in_tiles(limit - now, *how, time)
+                    room = limit - now - lowest
+                    tiles[index] = logits.heads[index].in_tiles(room, *how, time)
                 running, early = tiles[index].peak, early + tiles[index].held
-            elif event == "backward" and self.accumulate == 1:
-                held += outline.runs[index].gradient_bytes // self.ranks
-            highest = max(highest, now + running)
-        return max(highest, self._after_sharded_backward(outline, held))
+            levels["after", latest] = max(levels["after", latest], now + running)
+        menus = {id(own): [_option_of(each) for each in own] for own in options}
+        slots = [
+            Slot(menus[id(own)], *(levels[each, n] for each in Slot._fields[1:]))
+            for n, own in enumerate(options)
+        ]
+        return slots, max(
+            levels["after", -1], self._after_sharded_backward(outline, fixed)
+        )
 
     def _most_absent(self, way: Way, outline: Outline) -> int:
         """Return how many blocks can do without their input."""
@@ -288,15 +307,11 @@ class Estimator:
         return held - self._gathered(outline) + 2 * outer + outer // self.ranks
 
 
+def _option_of(cost: BlockCost) -> Option:
+    return Option(
+        terms.Way.REPLAY, cost.held, cost.forward, cost.backward, cost.time, 0
+    )
+
+
 def _links(outline: Outline) -> list[Run]:
     return [run for run in outline.runs if run.input_bytes]
-
-
-def _offers(options: Sequence[Sequence[BlockCost]]) -> Iterator[Offer]:
-    """Yield each step down from a run's quickest plan, none cheaper than the last."""
-    for run, plans in enumerate(options):
-        rate = 0.0
-        for place, (high, low) in enumerate(pairwise(reversed(plans))):
-            size = max(high.held - low.held, 1)
-            rate = max(rate, (low.time - high.time) / size)
-            yield Offer(rate, (run << 8) + place, size, run, None)

@@ -16,7 +16,7 @@ from .._graphs.rewrites.arithmetic import padding
 from .._graphs.rewrites.layouts import names, POINTWISE_LOSSES
 from .._graphs.rewrites.seeds import HEAD_ROWS
 from .._graphs.rewrites.tile_kernels import product_dtype
-from .._model.head import linear
+from .._model.head import cross_entropy, linear
 from .._model.head.tile_size import rows_in_a_tile
 
 
@@ -33,6 +33,9 @@ _DEFERRED = POINTWISE_LOSSES | names(
 _BY_ROWS = names("gather logsumexp sum mean amax amin max min argmax argmin topk")
 # A compiled tile reads its logits twice, and writes their gradient.
 _COMPILED_PASSES = 3
+# Plain cross-entropy has eager tiles of its own, which move so many bytes.
+_CROSS_ENTROPY = names("_to_copy clone _log_softmax nll_loss_forward")
+_MOVED_FOR_A_LOGIT = 22
 
 
 class Tiles(NamedTuple):
@@ -60,6 +63,10 @@ class Head(NamedTuple):
         wider = 4 * count * (self.is_trained and self.weight.itemsize < 4)
         is_compiled = inductor and self.rows * classes >= linear.FEWEST_TO_COMPILE
         per_row = found.most_bytes // self.rows
+        if found.is_cross_entropy and not is_compiled:
+            own = cross_entropy.bytes_for_a_logit(size)
+            per_row = math.ceil(own if on_gpu else 2 * own + 4) * classes
+            time = overhead_time(0, _MOVED_FOR_A_LOGIT * self.rows * classes, on_gpu)
         if is_compiled:
             per_row = 2 * size * classes if on_gpu else per_row
             moved = _COMPILED_PASSES * self.rows * classes * size
@@ -91,6 +98,7 @@ class Logits:
         self.heads: list[Head] = []
         self.is_open = False  # from a head's forward to its backward
         self.read_by, self.is_by_rows, self.most_bytes = "", False, 0
+        self.is_cross_entropy = True  # so far
 
     def label(self, node: fx.Node, is_logits: Callable[[Tensor], bool]) -> str:
         name, result = op_name(node), tensors_of(node)[0]
@@ -132,6 +140,9 @@ class Logits:
     def _note_reader(self, node: fx.Node) -> None:
         target: Any = node.target
         name = op_name(node).removesuffix("_")
+        self.is_cross_entropy &= (
+            name in _CROSS_ENTROPY and tensors_of(node)[0].itemsize == 4
+        )
         if name in _BY_ROWS or argument(node, "reduction") == 0:
             self.is_by_rows |= tensors_of(node)[0].dim() > 0
         elif name not in _DEFERRED and torch.Tag.pointwise not in target.tags:

@@ -32,15 +32,13 @@ class Chain:
                 freed += len(source)
         return freed
 
-    def snapshots(self, calls: Sequence[Any], spare: int) -> tuple[int, int]:
-        """Return how many inputs there is room for, and the bytes of those held."""
+    def snapshots(self, calls: Sequence[Any], spare: int) -> int:
+        """Return how many inputs there is room for."""
         links = [group for call in calls if (group := _inputs_of(call))]
-        sizes = [sum(each.bytes for each in group) for group in links]
-        held = [
-            n for n, group in zip(sizes, links) if not any(s.is_away for s in group)
-        ]
+        size = max((sum(each.bytes for each in group) for group in links), default=1)
+        held = sum(not any(each.is_away for each in group) for group in links)
         # The first block's input has no maker, and stays.
-        return 1 + len(held) + spare // max(sizes, default=1), sum(held)
+        return 1 + held + spare // size
 
     def drop(
         self, calls: Sequence[Any], to_come: int, snapshots: int, most: int, wanted: int
@@ -82,6 +80,10 @@ class Chain:
         size = max(
             (sum(e.bytes for e in group) for group in results.values()), default=1
         )
+        # The input that a span starts from may have to be fetched.
+        spare -= sum(
+            s.bytes for s in readers if s.is_away and s.copy and s not in wanted
+        )
         snapshots = max(
             1 + spare // size, fewest_snapshots(len(blocks) + 1, MOST_SWEEPS)
         )
@@ -112,7 +114,7 @@ class Chain:
         self._note_rerun(maker)
         for stored, tensor in zip(group, tensors):
             self._stash.put_back(stored, tensor.untyped_storage())
-            maker.dependents.discard(stored)
+            maker.note_dependent(stored, False)
             if stored.checksum is not None:
                 error = functools.partial(changed_span, maker.kind.label)
                 comparisons.add(stored.checksum, stored.sums_of(tensor), error)

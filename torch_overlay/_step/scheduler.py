@@ -1,140 +1,246 @@
-"""Keeping one device under the limit, by freeing saved tensors as late as is safe.
+"""Following one device's passes: giving each call its way, and keeping the limit.
 
-A call keeps all that it saves. Before each part of a pass, the scheduler reads the
-device's live bytes, adds what that part is known to need, and frees any excess.
+A pass that is like a measured one gets a schedule before its first call. ``guard``
+serves all others, and checks this one at each part.
 """
 
 import itertools
-import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from .._graphs.rewrites import arithmetic
-from .._measure.watch import Holding, Part, Watch
-from .._offload.stash import bytes_to_bring_back
-from .._offload.stored import Origin, Stored
+from .._measure.marks import FREEING, Mark
+from .._measure.rates import Rates
+from .._measure.watch import Watch
+from .._offload.stash import Stash
+from .._offload.stored import Origin
 from .._offload.tiers import Tiers
+from .._runtime.callbacks import aside
 from .._runtime.checksums import Comparisons
+from .._runtime.collector import Collector
 from .._runtime.engine import is_in_backward
-from .._schedule.needs import Sizes
-from .holdings import Call, Holdings, Lack, Tally
-from .rooms import Fit
+from .._schedule.demands import Demand
+from .._schedule.needs import LEAN, Part, Sizes
+from .._schedule.options import NOTHING
+from .._schedule.terms import Choice, Machine, Way
+from .agenda import Agenda, Agendas, Opening
+from .calls import Call, Hold, Kind
+from .guard import Guard
+from .holdings import Holdings
+from .passes import Pass, Stage, Turn
+from .traced import Compiled
 
 
-# Before a part that was never measured, this many bytes stay free for each that could
-# be dropped. A script that checkpoints may need all of its room, as for a loss that we
-# cannot see, so unless the second number is free it holds nothing.
-_CAUTION, _CAUTION_WITH_CHECKPOINTS = 1, 15
 # Memory is ample if this many passes would fit at once, with nothing dropped.
 _AMPLE = 2
-# If this many would, only the calls in the upper half of the room are taped.
-_ENOUGH = 1.125
-# Sizes that depend on data, such as an expert's, vary from pass to pass.
-_VARIATION = 1 / 32
-_DOUBT = 1.1  # of an estimate
-# A pass that has had to drop blocks' inputs aims this much lower, until it is measured.
-_DOUBT_UNDER_THE_FLOOR = 1 / 4
-# The share of a need that is surely real, by whether it was measured.
-_LEAST_NEED = {True: 15 / 16, False: 1 / 2}
-# For this many passes after one that did, the code between blocks is taped too.
-_PASSES_OF_TAPED_GAPS = 64
+# Until a backward is measured, it is taken to need this many of its largest tensor.
+GRADIENT_COPIES = 4
+# Gradients are accumulated for at most this many passes, before the state is made.
+_MOST_PASSES_WITHOUT_AN_UPDATE = 256
 _MAKERS_KEPT = 4
-# After a pass that recomputed this share, a like one drops all without choosing. One in
-# the second number of passes chooses anyway.
-_NEARLY_ALL, _PASSES_FOR_A_CHOICE = 0.97, 16
-
-
-@dataclass
-class _Pass:
-    """Some forwards, and the backwards that follow them."""
-
-    first: tuple[Hashable, Sizes]  # its first call's kind and sizes
-    sizes: Sizes  # of its latest call
-    start: int  # the live bytes
-    # Up to these live bytes, a call may keep what it saves with no way to drop it.
-    untaped_until: float = 0
-    is_ample: bool = False  # so its parts are not looked at either
-    caution: int = _CAUTION
-    is_known: bool = True  # all its parts so far were measured
-    is_over: bool = False  # so the next forward begins another
-    is_near_the_floor: bool = False  # so the code between blocks is taped
-    is_under_the_floor: bool = False  # it has had to drop blocks' inputs
-    repeats_the_last: bool = False  # which had to drop all, and no more
-    calls: int = 0  # so far
-    expected_calls: int = 0
-    forward_need: int = 0  # of its latest block
-    sure_free: int = 0  # a lower bound, from the latest reading
-    loss: str = ""  # how the head ran
-    decided: dict[Any, Any] = field(default_factory=dict)  # for the ways' own use
 
 
 class Scheduler:
     def __init__(self, watch: Watch, offload: bool | str | None) -> None:
         self.watch, self.device = watch, watch.device
         self.on_gpu = arithmetic.of(watch.device).is_gpu
-        self.passes = 0
+        self.passes, self.numbers = 0, itertools.count()  # of calls
         self.asks_for_activations = False  # the latest backward, for their gradients
-        self.current: _Pass | None = None
-        self.copies: Any = weakref.WeakValueDictionary()  # of inputs
-        self.numbers = itertools.count()  # of calls
-        tiers = Tiers(self.device, offload, watch.warnings)
-        self.holdings = Holdings(tiers, watch.limit, watch.slack)
-        self.holdings.on_empty = self._note_no_backward
-        self.tally: Tally | None = None  # of the latest pass that had a backward
-        self.lock = threading.RLock()
-        # The latest calls, by weak references.
-        self._makers: deque[Any] = deque(maxlen=_MAKERS_KEPT)
+        self.finished: Pass | None = None  # the latest that had a backward
+        # Of inputs, which calls share.
+        self.copies = weakref.WeakValueDictionary[Hashable, Tensor]()
+        self.holdings = Holdings(self._note_no_backward)
+        self.stash = Stash(Tiers(self.device, offload, watch.warnings), watch.limit)
+        self.guard = Guard(watch, self.holdings, self.stash)
+        self.agendas = Agendas(watch, self._machine)
+        self.collector, self._rates = Collector(), Rates(self.device)
+        self.free, self.lock = self.guard.free, self.guard.lock
+        self._makers = deque[weakref.ref[Call]](maxlen=_MAKERS_KEPT)
         self._gap: Call | None = None  # nothing else holds it until the next block
-        self._tapes_gaps_until = 0
         self._has_forwards_in_backwards = False
+        self._is_shaken = (
+            False  # a loss took more than was measured, so the next may too
+        )
 
     @property
-    def calls(self) -> list[Call]:
-        return self.holdings.calls
+    def current(self) -> Pass | None:
+        return self.guard.current
 
     @property
-    def comparisons(self) -> Comparisons:
-        return self.holdings.comparisons
+    def is_wary(self) -> bool:
+        """True during a forward that is like no measured one."""
+        current = self.guard.current
+        return (
+            current is not None
+            and current.stage is Stage.UNKNOWN
+            and not current.is_over
+        )
 
     @property
-    def drops_all(self) -> bool:
-        """Say whether a call should drop all that it can, as soon as it ends."""
-        current = self.current
-        if current is None or not current.repeats_the_last:
+    def awaits_state(self) -> bool:
+        return self.watch.awaits_state and self.passes < _MOST_PASSES_WITHOUT_AN_UPDATE
+
+    @property
+    def is_in_the_way(self) -> bool:
+        """True after the last block, while we hold what the script would have freed."""
+        current = self.guard.current
+        if current is None or current.is_over or current.calls_to_come:
             return False
-        return current.calls <= current.expected_calls and current.is_known
+        return self.on_gpu and current.has_checkpoints and self.holdings.held > 0
 
-    def begin(self, kind: Any, sizes: Sizes) -> _Pass:
+    def get_out_of_the_way(self) -> int:
+        """Free all that can be, since the device has run out. Return the bytes."""
+        self.watch.make_due()
+        self._is_shaken = True
+        return self.guard.drop_all()
+
+    def room(self) -> int:
+        """Return the bytes that would be free if each block kept only its inputs."""
+        return max(self.free() + self.holdings.held, 0)
+
+    def begin(self, kind: Kind, sizes: Sizes) -> Pass:
         """Note that a call comes, and return its pass."""
-        if self.current is None or self.current.is_over:
-            self._begin_pass(kind, sizes)
-        current = self.current
-        assert current is not None
+        if (current := self.guard.current) is None or current.is_over:
+            current = self._begin_pass(kind, sizes)
         current.sizes = sizes
         current.expected_calls = max(current.expected_calls, kind.count)
-        if current.untaped_until:
-            need = self.watch.needs.bound(Part("forward", kind), sizes)
-            if self.watch.live() + need > current.untaped_until:
-                current.untaped_until, current.is_ample = 0, False
         return current
 
-    def note_checkpoint(self) -> None:
-        if self.current is not None:
-            self.current.caution = _CAUTION_WITH_CHECKPOINTS
+    def choose(self, kind: Kind, call: Compiled | None = None) -> Choice | None:
+        """Return the way of the call that comes next, if the pass has a schedule."""
+        assert (current := self.guard.current) is not None
+        slot, opening, agenda = len(current.turns), current.opening, current.agenda
+        if agenda is None and not (current.stage is Stage.AMPLE and call is None):
+            with aside():
+                agenda = current.agenda = self.agendas.first(
+                    opening, None if slot else call
+                )
+        choice = None
+        if agenda is not None and agenda.kind_at(slot) is kind:
+            agenda = current.agenda = self.agendas.revised(agenda, opening, slot, call)
+            current.tapes_gaps |= agenda.sweeps > 0
+            choice = agenda.schedule.choices[slot]
+        elif current.stage is not Stage.AMPLE:
+            current.move_to(Stage.DEPARTED)
+        if call is not None:
+            self.agendas.note(opening, slot, call)
+        return choice
 
-    def fit(self, kind: Hashable) -> Fit | None:
-        """Return the room that this pass has for the kind's compiled calls."""
-        current = self.current
-        assert current is not None
-        free = self.watch.usable - current.start
-        free -= free % max(self.watch.slack, 1)
-        return self.watch.rooms.fit(kind, *current.first, free)
+    def knows(self, kind: Kind) -> bool:
+        """Say whether a measured pass that began as this one did had such a call."""
+        assert (current := self.guard.current) is not None
+        near = current.opening.outlines_in(self.watch.outlines)
+        return any(d.kind is kind for each in near if each for d in each.demands)
+
+    def eager_agenda(self, kind: Kind) -> Agenda | None:
+        """Return this pass's schedule, were the kind that comes next to be eager."""
+        assert (current := self.guard.current) is not None
+        if not self.knows(kind):
+            return None
+        with aside():
+            agenda = current.agenda or self.agendas.first(current.opening, None)
+        if agenda is None or agenda.kind_at(slot := len(current.turns)) is not kind:
+            return agenda
+        return self.agendas.revised(agenda, current.opening, slot, None)
+
+    def runs_any_compiled(self, kind: Kind) -> bool:
+        agenda = self.current and self.current.agenda
+        ways = (
+            enumerate(c.option.way for c in agenda.schedule.choices) if agenda else ()
+        )
+        return any(w is Way.COMPILED and agenda.kind_at(n) is kind for n, w in ways)  # type: ignore[union-attr]
+
+    def before_forward(
+        self, kind: Kind, sizes: Sizes, estimate: int, plan: Hashable = None
+    ) -> Turn:
+        """A compiled call's choice is made already, and ``estimate`` is its plan's."""
+        assert (current := self.guard.current) is not None
+        slot, agenda = len(current.turns), current.agenda
+        if plan is None:
+            choice = self.choose(kind)
+        elif agenda is not None and agenda.kind_at(slot) is kind:
+            choice = agenda.schedule.choices[slot]
+        else:
+            choice = None
+        current.turns.append(turn := Turn(kind, sizes, slot, choice))
+        current.forwards.run[kind] += sizes[0]
+        part = Part(
+            "forward", kind, plan, plan is not None and current.opening.has_gradients
+        )
+        needs = self.watch.needs
+        if current.stage is Stage.AMPLE:
+            need = needs.bound(part, sizes) if plan is None else estimate
+            if not self._is_in_the_lower_half(current, need):
+                current.move_to(Stage.DEPARTED)
+        if plan is None and kind.has_checkpoints and current.stage is not Stage.AMPLE:
+            estimate = max(estimate, needs.of(part, sizes).bytes)
+            turn.is_lean = (
+                choice.option.dropped == 1
+                if choice
+                else self.guard.is_too_tight(estimate)
+            )
+        if turn.is_lean:
+            part = part._replace(variant=LEAN)
+            # Until it is measured, inputs leave only for what it surely needs.
+            if not needs.of(part, sizes).is_bound:
+                self._enter(
+                    part, sizes, estimate, slot, firm=kind.lean_estimate, is_known=True
+                )
+                return turn
+        self._enter(part, sizes, estimate, slot)
+        return turn
+
+    def hold_for(self, turn: Turn, has_checkpoint: bool) -> Hold:
+        """Return how an eager call must run, for its choice and for the guard."""
+        assert (current := self.guard.current) is not None
+        hooked = Hold.HOOKED if has_checkpoint else Hold.BARE
+        if current.stage is Stage.AMPLE:
+            return hooked
+        agenda, option = current.agenda, turn.choice and turn.choice.option
+        is_planned = current.stage is not Stage.UNKNOWN and not self.watch.is_measuring
+        if is_planned and agenda and option and not agenda.sweeps:
+            if option.way is Way.CHECKPOINT and has_checkpoint:
+                return Hold.HOOKED
+            if option.way is Way.KEEP and (option.link_bytes or has_checkpoint):
+                return Hold.HOOKED
+            # A pass may yet depart, so half of the room holds only what can be freed.
+            if agenda.keeps_all and self._is_in_the_lower_half(current, option.forward):
+                return Hold.BARE
+            if option.way is Way.KEEP and self.stash.tiers.has_the_host:
+                return Hold.HOOKED
+        self.collector.hold_off()
+        return Hold.TAPED
+
+    def after_forward(self, turn: Turn, call: Call | None) -> None:
+        if (current := self.guard.current) is None:
+            return
+        if call is not None:
+            call.slot = turn.slot
+            self.add(call)
+            current.calls += 1
+        if current.stage is Stage.AMPLE:
+            return
+        if self.watch.is_measuring:
+            self._mark(FREEING, turn.sizes)
+            turn.costs = NOTHING if call is None else call.costs()
+        self.guard.finish_copies()
+        if call is not None and turn.choice is not None:
+            self._follow(current, call, turn.choice)
+        if current.stage > Stage.PLANNED and not current.tapes_gaps:
+            current.tapes_gaps = self._foresees_spans(current)
+        # The next block's forward reads the live bytes anyway.
+        is_brief = current.stage is Stage.PLANNED and current.calls_to_come > 0
+        if self.watch.is_measuring or not is_brief:
+            self._enter(Part("between", turn.kind), turn.sizes, begins_copies=False)
+
+    def add(self, call: Call) -> None:
+        self.holdings.add(call)
+        self._makers.appendleft(weakref.ref(call))
+        self._gap = call if call.is_between_blocks else None
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
         for known in self._makers:
@@ -142,63 +248,23 @@ class Scheduler:
                 return Origin(known, token)
         return None
 
-    def before_forward(self, kind: Any, way: Any, sizes: Sizes, estimate: int) -> None:
-        self._enter(Part("forward", kind, way), sizes, estimate)
-
-    def after_forward(self, kind: Any, sizes: Sizes, call: Call | None) -> None:
-        if call is not None:
-            self.add(call)
-        if call is not None and (current := self.current) and not current.is_ample:
-            current.calls += 1
-            tally = self.holdings.tally
-            tally.forward += call.most_held
-            tally.recomputed += call.most_held if call.dropped and not call.held else 0
-            if current.calls == 1 or not current.is_known:
-                current.is_near_the_floor |= self._foresees_spans(current)
-        self._enter(Part("between", kind), sizes)
-
-    def add(self, call: Call) -> None:
-        self.holdings.add(call)
-        self._makers.appendleft(weakref.ref(call))
-        self._gap = call if call.is_between_blocks else None
-
-    def before_backward(self, call: Call) -> None:
-        way, estimate = call.way, call.backward_estimate()
-        with self.lock:
-            self.holdings.remove(call)
-            self.holdings.stash.running = weakref.ref(call)
-            if self.current is None:
-                self.current = _Pass(
-                    (call.kind, call.sizes), call.sizes, self.watch.live()
-                )
-            self.current.is_over, self.tally = True, self.holdings.tally
-            # A replay may hold as much as the forward did.
-            forward = self.watch.needs.of(Part("forward", call.kind, way), call.sizes)
-            least = forward.bytes - call.held - call.away if call.dropped else 0
-            part = Part("backward", call.kind, way, torch.is_grad_enabled())
-            self._enter(part, call.sizes, estimate, call, least)
-            self.watch.workspace_to_come = 0
-            for each in call.stored or ():
-                if not each.is_away:  # its backward may write to it
-                    each.discard_the_copy()
-                    each.checksum = None
-
-    def bring_back(self, stored: Iterable[Stored]) -> None:
-        """Do it now, whatever the limit."""
-        if away := [each for each in stored if each.is_away]:
-            with self.lock:
-                self.holdings.bring_back(away, 0)
-
     def before_head(self, how: str, estimate: int, is_trained: bool) -> None:
-        if self.current is None or (self.current.is_over and not is_in_backward()):
+        if (current := self.current) is None or (
+            current.is_over and not is_in_backward()
+        ):
             if not is_trained:
-                self.make_room(estimate)
+                self.guard.make_room(estimate)
                 return
-            self._begin_pass(how, (estimate,))
-        assert self.current is not None
-        self.current.loss = how
-        part = Part("between", how, None, is_in_backward())
-        self._enter(part, self.current.sizes, least=estimate)
+            current = self._begin_pass(how, (estimate,))
+        current.loss, part = how, Part("between", how, None, is_in_backward())
+        # Tiles may have grown since they were measured, and whole logits have not.
+        is_sure = how != "tiles" and self.watch.needs.of(part, current.sizes).is_close
+        self._enter(part, current.sizes, least=0 if is_sure else estimate)
+
+    def be_cautious(self, need: int) -> None:
+        """Make room for it, if the pass is like no measured one."""
+        if self.current is not None and self.current.stage is Stage.UNKNOWN:
+            self.guard.make_room(need)
 
     def backward_begins(self, creates_graph: bool) -> None:
         self._gap = None
@@ -206,241 +272,267 @@ class Scheduler:
             return
         # A meter cannot start within a backward, so it takes in all of it.
         if self._has_forwards_in_backwards and current.is_over and not self.holdings:
-            self.watch.begin_pass(*current.first, is_a_guess=True)
+            self.watch.begin_pass(current.opening, False, is_a_guess=True)
+        surplus = 0 if current.is_over else self._surplus_before_backward(current)
         current.is_over = True
-        part = Part("between", "backward", current.loss, creates_graph)
-        self._enter(part, current.sizes)
+        self.guard.courier.cancel()
+        self.guard.finish_copies()
+        part = Part("between", "backward", None, (current.loss, creates_graph))
+        if surplus:  # the loss has a new term, whose backward no pass has shown
+            current.move_to(Stage.DEPARTED)
+            surplus = (
+                GRADIENT_COPIES * surplus
+                + self.watch.needs.of(part, current.sizes).bytes
+            )
+        self._enter(part, current.sizes, least=surplus)
+        if surplus and not self.watch.is_measuring:
+            self.watch.make_due()
+            self._is_shaken = True
+
+    def before_backward(self, call: Call) -> None:
+        with self.lock:
+            self.holdings.remove(call)
+            self.stash.running = weakref.ref(call)
+            if (current := self.current) is None:
+                opening = Opening(call.kind, False, call.sizes, self.watch.live(), 0)
+                current = self.guard.current = Pass(
+                    opening, Stage.UNKNOWN, call.sizes, 0
+                )
+            current.is_over, self.finished = True, current
+            variant = (
+                current.opening.has_gradients if call.plan else torch.is_grad_enabled()
+            )
+            part, least = Part("backward", call.kind, call.plan, variant), 0
+            # A second run holds what the forward did. So may a replay, until measured.
+            is_known = (
+                call.kind in self.watch.needs.replayed and not call.is_handed_over
+            )
+            if call.dropped and not (call.plan or is_known):
+                least = self.watch.needs.of(
+                    Part("forward", call.kind), call.sizes
+                ).bytes
+                least -= call.held + call.away
+            is_own = call.number >= current.first_number and not call.is_between_blocks
+            slot = call.slot if is_own else -1
+            self._enter(part, call.sizes, call.backward_estimate(), slot, call, least)
+            self.watch.workspace_to_come = 0
+            if self.watch.heap is not None:
+                self.watch.heap.note_freed_objects(call.noise)
+            if not call.is_between_blocks:
+                current.forwards.again[call.kind] += call.recomputed * call.sizes[0]  # type: ignore[assignment]
+            for each in call.stored or ():
+                if not each.is_away:  # its backward may write to it
+                    each.discard_the_copy()
+                    each.checksum = None
+
+    def after_backward(self, call: Call) -> None:
+        """A compiled call's backward has an end that can be seen."""
+        if self.watch.is_measuring or self.holdings.has_offers:
+            self._enter(Part("between", call.kind, None, "after"), call.sizes)
 
     def backward_ended(self, error: BaseException | None) -> None:
         if error is not None:
-            self.failed(error)
-        elif not self.holdings:
+            return self.failed(error)
+        self.collector.resume()
+        if not self.holdings or (
+            self.current and not self._has_own_calls(self.current)
+        ):
             self.watch.backward_ended()
 
     def failed(self, error: BaseException | None) -> None:
         """Note that the pass was cut short."""
         if self.current is not None:
             self.current.is_over = True
-        self.holdings.comparisons, self._gap = Comparisons(), None
+        self.guard.comparisons, self._gap = Comparisons(), None
+        self.guard.courier.cancel()
+        self.collector.resume()
         self.watch.failed(error)
 
-    def make_room(self, need: int, caution: int = 0, firm: int | None = None) -> int:
-        """Free ``need`` bytes, and ``caution`` times what is held. Return the room.
-
-        Blocks give up their inputs only for the ``firm`` part of the need.
-        """
-        firm = need if firm is None else firm
-        with self.lock:
-            is_forward = self.current is not None and not self.current.is_over
-            while True:
-                free = self.free()
-                wanted = need - free
-                if caution:
-                    held = self.holdings.held
-                    excess = -((free - caution * held) // (1 + caution))
-                    is_all = excess > 0 and caution == _CAUTION_WITH_CHECKPOINTS
-                    wanted = max(wanted, held if is_all else excess)
-                freed = (
-                    self.holdings.free(wanted, free, is_forward) if wanted > 0 else 0
-                )
-                if not (freed := freed or self._free_inputs(firm, free, is_forward)):
-                    return free
-                self.watch.note_drop(freed)
-                # It is read again if it can help: the script may hold what was dropped.
-                if not self.holdings.has_offers and self._is_enough(firm, free + freed):
-                    return free + freed
-
-    @property
-    def is_wary(self) -> bool:
-        current = self.current
-        return not (current is None or current.is_known or current.is_over)
-
-    def be_cautious(self, need: int) -> None:
-        """Call it wherever an unknown pass may have grown."""
-        if self.current is not None and not self.current.is_known:
-            self.make_room(need, self.current.caution)
-
-    def free(self) -> int:
-        unseen = self.holdings.held if self.watch.is_blind else 0
-        return self.watch.usable - self.watch.live() - unseen
-
-    def room(self) -> int:
-        """Return the bytes that would be free if each block kept only its inputs."""
-        return max(self.free() + self.holdings.held, 0)
-
-    def _begin_pass(self, kind: Hashable, sizes: Sizes) -> None:
+    def _begin_pass(self, kind: Hashable, sizes: Sizes) -> Pass:
         self.passes += 1
         self._has_forwards_in_backwards |= is_in_backward()
-        watch, earlier, tally = self.watch, self.current, self.holdings.tally
+        watch, earlier = self.watch, self.current
         self.holdings.begin_pass()
         watch.end_pass()
-        whole = watch.needs.bound(Part("pass", kind), sizes)
+        has_worked = earlier is not None and earlier.has_worked
+        if (
+            earlier is not None
+            and has_worked
+            and self._was_unlike_its_schedule(earlier)
+        ):
+            watch.make_due()
+        overlaps = any(each.had_a_backward for each in self.holdings.newest(1))
+        opening = Opening(
+            kind, watch.has_gradients(), sizes, 0, self.holdings.held, overlaps
+        )
+        # The step of an optimizer that the script compiles shows only by this.
+        if watch.awaits_state and self.finished and not opening.has_gradients:
+            watch.optimizer_stepped()
+        whole = _AMPLE * watch.needs.bound(Part("pass", opening.key), sizes)
+        is_settled = not (watch.is_due(opening) or watch.is_measuring)
+        if not (is_ample := is_settled and watch.live() + whole <= watch.usable):
+            watch.begin_pass(opening, has_worked)
+        stage = Stage.AMPLE if is_ample else Stage.PLANNED
+        if self._is_shaken:
+            stage, self._is_shaken = Stage.UNKNOWN, False
+        opening = opening._replace(start=watch.live())
+        current = Pass(opening, stage, sizes, earlier.calls if earlier else 0)
+        current.first_number = next(self.numbers)
+        self.guard.current = current
+        watch.calls = lambda: [Demand(t.kind, t.sizes, t.costs) for t in current.turns]
+        return current
 
-        def fit(passes: float) -> bool:
-            is_settled = not (watch.is_due or watch.is_measuring)
-            return is_settled and watch.live() + passes * whole <= watch.usable
+    def _was_unlike_its_schedule(self, earlier: Pass) -> bool:
+        if (agenda := earlier.agenda) is None or earlier is not self.finished:
+            return False
+        outline = agenda.menus.outline
+        has_shrunk = earlier.opening.start + self.watch.doubt < outline.start
+        has_shrunk &= earlier.opening.sizes == outline.sizes
+        is_shorter = len(earlier.turns) < len(outline.demands)
+        return earlier.stage is Stage.DEPARTED or is_shorter or has_shrunk
 
-        if not (is_ample := fit(_AMPLE)):
-            watch.begin_pass(kind, sizes)
-        start = watch.live()
-        half = (start + watch.usable) / 2 if is_ample or fit(_ENOUGH) else 0
-        self.current = _Pass((kind, sizes), sizes, start, half, is_ample)
-        if earlier is not None:
-            self.current.expected_calls = earlier.calls
-            self.current.repeats_the_last = (
-                tally.recomputed > _NEARLY_ALL * tally.forward
-                and not (tally.offloaded or earlier.is_under_the_floor)
-                and earlier.first == (kind, sizes)
-                and abs(start - earlier.start) <= 4 * watch.slack
-                and not watch.is_measuring
-                and self.passes % _PASSES_FOR_A_CHOICE > 0
-            )
+    def _follow(self, current: Pass, call: Call, choice: Choice) -> None:
+        option = choice.option
+        if option.way is Way.CHECKPOINT and current.tapes_gaps:
+            option = option._replace(way=Way.REPLAY)  # a span needs its tape
+        if option.dropped:
+            with self.lock, aside():
+                call.follow(option)
+            if option.way is Way.REPLAY and call.kind.why_not_replayed:
+                self.agendas.forget()
+        if option.link_bytes:
+            self.guard.courier.order(call, option.link_bytes, choice.is_hidden)
 
     def _enter(
         self,
         part: Part,
         sizes: Sizes,
         estimate: int = 0,
+        slot: int = -1,
         running: Call | None = None,
         least: int = 0,
+        begins_copies: bool = True,
+        firm: int | None = None,
+        is_known: bool = False,
     ) -> None:
-        if (current := self.current) is None or current.is_ample:
+        """Make room for a part: ``least``, and ``estimate`` until it is measured."""
+        if (current := self.current) is None or current.stage is Stage.AMPLE:
             return
-        watch, holdings = self.watch, self.holdings
-        heap = watch.heap if watch.heap is not None and watch.heap.is_noisy else None
-        if heap is not None:
-            heap.end_part(part, holdings.held + (running.held if running else 0))
+        watch, guard = self.watch, self.guard
         need = watch.needs.of(part, sizes)
-        # A compiled plan's estimate is a simulation of its kernels.
-        is_known = need.is_bound or (part.phase != "between" and part.way is not None)
-        current.is_known &= is_known
         watch.note_use(need)
-        rise = need.bytes if need.is_bound else max(need.bytes, int(estimate * _DOUBT))
+        if part.plan is not None:
+            rise = estimate + watch.needs.excess(part, sizes)
+        else:
+            rise = need.bytes if need.is_bound else max(need.bytes, estimate)
+            current.move_to(
+                Stage.PLANNED if need.is_bound or is_known else Stage.UNKNOWN
+            )
         rise = max(rise + (running.dropped if running else 0), least)
         if part.phase == "forward":
             current.forward_need = rise
-        is_proven = holdings.is_proven
-        # Reading the live bytes is slow, and may have nothing to tell.
-        if current.is_known and is_proven and not (heap or watch.is_measuring):
-            is_spent = need.is_close and not current.is_under_the_floor
-            is_spent &= not holdings.has_offers and bool(running or self.drops_all)
-            # The next block's forward reads them anyway.
-            is_brief = (
-                part.phase == "between" and current.calls < current.expected_calls
-            )
-            if is_spent or (is_brief and not least and rise <= current.sure_free):
-                current.sure_free = 0
-                return
         if watch.is_measuring:
-            watch.mark(Part("between", "dropping"), sizes, *self._holdings(running))
+            self._mark(FREEING, sizes)
+        if begins_copies:
+            guard.begin_copies()
+        if slot >= 0 and watch.heap is not None:
+            self._correct_the_heap(current, part.phase, slot, running)
         # A trial replay needs room itself, so it comes before memory is short.
-        if not is_proven and (
-            self.free() < 2 * max(rise, estimate) or holdings.newest_rounds_by_thread
-        ):
-            holdings.list_all()
-        caution = 0 if current.is_known and is_proven else current.caution
-        wanted = rise + int(rise * _VARIATION)
-        if running is not None and running.stored is not None:
-            free = self._make_room_for(running, wanted, caution)
-        elif running is None and need.is_close and least > need.bytes:
-            # A head's estimate is generous, so it is no reason to go under the floor.
-            free = self.make_room(wanted, caution, firm=need.bytes)
+        call = self.holdings.unproven
+        if call and (call.rounds_by_thread or self.free() < 2 * max(rise, estimate)):
+            self.holdings.drop(0)
+        if running is not None:
+            free = guard.make_room_for(running, rise)
         else:
-            free = self.make_room(wanted, caution)
-        current.sure_free = max(free - rise, 0)
-        if heap is not None:
-            heap.begin_part(
-                part, sizes, holdings.held + (running.held if running else 0)
+            # A head's estimate is generous, so it is no reason to go under the floor.
+            free = guard.make_room(
+                rise, need.bytes if least and need.is_close else firm
             )
         if watch.is_measuring:
-            watch.mark(part, sizes, *self._holdings(running))
+            self._mark(part, sizes, slot, running, estimate)
         else:
             watch.expect(part, sizes, watch.usable - free, rise)
 
-    def _make_room_for(self, running: Call, need: int, caution: int) -> int:
-        """A backward gets back what was away, and the next one's is fetched ahead."""
-        assert self.current is not None and running.stored is not None
-        if any(each.is_gone for each in running.stored):
-            need = max(need, self.current.forward_need)
-        away = bytes_to_bring_back(running)
-        free = self.make_room(need + away, caution)
-        if any(each.is_away for each in running.stored):
-            self.holdings.bring_back(running.stored, free - away - self._wary(need))
-            free = self.free()
-        return free - self.holdings.fetch_ahead(free - self._wary(need))
-
-    def _free_inputs(self, need: int, free: int, is_forward: bool) -> int:
-        # Paging an optimizer's state costs less than going under the floor would.
-        free += self.watch.for_paging
-        if (current := self.current) is None or self._is_enough(need, free):
-            return 0
-        # A limit that the weights alone pass cannot be helped by a slower step.
-        may_span = current.start < self.watch.usable + self.watch.for_paging
-        may_span &= self._lack(need, free).least <= 2 * self._input_bytes(
-            len(self.holdings)
+    def _mark(
+        self,
+        part: Part,
+        sizes: Sizes,
+        slot: int = -1,
+        running: Call | None = None,
+        estimate: int = 0,
+    ) -> None:
+        assert (current := self.current) is not None
+        holdings, newest = self.holdings, self.holdings.newest(1)[-1:]
+        own = [
+            c
+            for c in newest
+            if c.number >= current.first_number and not c.is_between_blocks
+        ]
+        is_a_block = running is not None and not running.is_between_blocks
+        self.watch.mark(
+            Mark(
+                part,
+                sizes,
+                slot,
+                latest=own[0].slot if own else -1,
+                held=holdings.held + self.stash.offset(),
+                missing=holdings.most - holdings.held,
+                own=running.held if running and is_a_block else 0,
+                own_missing=running.dropped if running else 0,
+                predicted=estimate if part.plan else 0,
+                uses=holdings.uses,
+            )
         )
-        if not (may_span or self.holdings.stash.tiers.exist):
+
+    def _correct_the_heap(
+        self, current: Pass, phase: str, slot: int, running: Call | None
+    ) -> None:
+        """A schedule knows the CPU's tensors better than its heap shows them."""
+        agenda, heap = current.agenda, self.watch.heap
+        if heap and agenda and current.stage is Stage.PLANNED:
+            demand = agenda.menus.outline.demands[slot]
+            level = current.opening.start - current.opening.held + self.holdings.held
+            level += demand.forward if phase == "forward" else demand.backward
+            level += self.stash.offset() + (running.held if running else 0)
+            if not heap.expect(level):
+                current.move_to(Stage.DEPARTED)
+
+    def _surplus_before_backward(self, current: Pass) -> int:
+        """Return how many more bytes the code after the blocks has left than it did."""
+        if not (self.on_gpu and current.has_checkpoints and self.holdings.held):
             return 0
-        current.is_under_the_floor = True
-        if may_span and current.is_known:
-            self._tapes_gaps_until = self.passes + _PASSES_OF_TAPED_GAPS
-        current.is_near_the_floor |= may_span
-        to_come = max(current.expected_calls - current.calls, 0) if is_forward else 0
-        lack = self._lack(need, free)
-        freed = self.holdings.free_inputs(lack, to_come, may_span, is_forward)
-        if freed and self.watch.heap is not None:
-            self.watch.heap.note_freed_inputs(freed)
-        return freed
+        opening, needs = current.opening, self.watch.needs
+        level = self.watch.live() - self.holdings.held - self.stash.offset()
+        left, part = level - opening.start + opening.held, Part("left", opening.key)
+        surplus = left - needs.bound(part, opening.sizes) - self.watch.slack
+        if self.watch.is_measuring:
+            needs.learn(part, opening.sizes, left)
+        return int(max(surplus, 0))
 
-    def _lack(self, need: int, free: int) -> Lack:
-        most, is_measured = need, False
-        for call in self.calls[-1:]:
-            seen = self.watch.needs.of(
-                Part("backward", call.kind, call.way), call.sizes
-            )
-            most = max(need, (seen.bytes or call.backward_estimate()) + call.dropped)
-            is_measured = seen.is_close
-        doubt = self._wary(most) - int(most * _LEAST_NEED[is_measured])
-        return Lack(self._wary(need) - free, free - self._wary(most), doubt)
+    def _is_in_the_lower_half(self, current: Pass, need: float) -> bool:
+        return (
+            2 * (self.watch.live() + need) <= current.opening.start + self.watch.usable
+        )
 
-    def _is_enough(self, need: int, free: int) -> bool:
-        """The margins alone are no reason to go under the floor."""
-        if self.current is not None and self.current.is_under_the_floor:
-            return self._wary(need) <= free
-        noise = 0 if self.watch.heap is None else self.watch.heap.overcount
-        return need / (1 + _VARIATION) <= free + self.watch.slack + noise
-
-    def _wary(self, need: int) -> int:
-        current = self.current
-        is_doubted = current and current.is_under_the_floor and not current.is_known
-        return need + int(need * _DOUBT_UNDER_THE_FLOOR) if is_doubted else need
-
-    def _foresees_spans(self, current: _Pass) -> bool:
-        if current.start >= self.watch.usable:
+    def _foresees_spans(self, current: Pass) -> bool:
+        if current.opening.start >= self.watch.usable or self.stash.tiers.has_the_host:
             return False
-        to_come = max(current.expected_calls - current.calls, 0)
-        inputs = self._input_bytes(to_come)
-        need = current.forward_need * (1 if current.is_known else 2)
-        return self.passes < self._tapes_gaps_until or self.room() < inputs + need
+        # A rough bound, for inputs in fp32 and a backward of twice the forward's need.
+        inputs = (
+            4 * current.calls_to_come * max(current.sizes[0], current.opening.sizes[0])
+        )
+        return self.room() < inputs + 2 * current.forward_need
 
-    def _input_bytes(self, calls: int) -> int:
-        """Return a rough bound, for inputs in fp32."""
-        assert self.current is not None
-        return calls * max(self.current.sizes[0], self.current.first[1][0]) * 4
+    def _has_own_calls(self, current: Pass) -> bool:
+        return any(c.number >= current.first_number for c in self.holdings.newest(1))
 
-    def _holdings(self, running: Call | None) -> tuple[list[Holding], Holding | None]:
-        def holding(call: Call) -> Holding:
-            gone = sum(each.bytes for each in call.stored or () if each.is_gone)
-            facts = (
-                call.held,
-                call.dropped,
-                call.most_held,
-                gone,
-                call.is_between_blocks,
-            )
-            return Holding(call.kind, call.run, *facts)
-
-        return list(map(holding, self.calls)), holding(running) if running else None
+    def _machine(self, work: float) -> Machine:
+        tiers, room = self.stash.tiers, self.free()
+        launch_time, link_time = self._rates.times(room, work, tiers.has_the_host)
+        if tiers.exist and not tiers.has_the_host:
+            link_time = tiers.time_per_byte(room) / 2
+        facts = self.on_gpu, tiers.hide_copies, tiers.room, self.stash.least
+        return Machine(launch_time, link_time, *facts)
 
     def _note_no_backward(self) -> None:
         """The graph was freed, as in an evaluation without ``no_grad()``."""

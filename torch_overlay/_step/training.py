@@ -2,22 +2,18 @@
 
 import operator
 import threading
-import weakref
 from collections.abc import Callable
 
 import torch
 
 from .._measure.capacity import limit_in_bytes
 from .._measure.gauges import GpuGauge
-from .._measure.monitor import Monitor
 from .._measure.paging import PagedState
 from .._measure.watch import Watch
 from .._options import Options
 from .._report import step as words
 from .._report.step import StepRecord, Work
 from .._runtime.engine import is_in_backward
-from .controller import Controller
-from .graphs import Graph
 from .repeats import RepeatCounter
 from .scheduler import Scheduler
 
@@ -35,28 +31,17 @@ class Training:
     def __init__(self, options: Options, warn: Callable[[str], None]) -> None:
         """Without ``memory_limit``, runs are only counted."""
         self.options, self._warn = options, warn
-        self.monitors: list[Monitor] = []
-        self._controllers: dict[torch.device, Controller] = {}
         # Each thread that trains has its own, so none frees what another is using.
         self._by_thread: dict[int, Schedulers] = {}
         self._in_backward: Schedulers = {}  # whose backward began last
         self.all_schedulers: list[Scheduler] = []
         self.is_on = False  # its options are in force, with a limit
         self.has_own_pools = False  # of a GPU's memory, which may be put to sleep
-        self._counter, self._paged = RepeatCounter(), PagedState()
-        self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
-        self._earlier: list[StepRecord] = []
+        self.counter, self._paged = RepeatCounter(), PagedState()
+        # In the forwards so far, and in those before the latest backward.
+        self._stock_checkpoints = self._unseen_checkpoints = 0
+        self.logits = words.Logits()
         self.has_graphs, self._updates = False, 0  # that the script compiled
-
-    def controller(self, device: torch.device) -> Controller:
-        if device not in self._controllers:
-            limit, has_regions = self.options.memory_limit, bool(self.options.compile)
-            assert limit is not None
-            size = limit_in_bytes(limit, device)
-            monitor = Monitor(device, size, isinstance(limit, str), has_regions)
-            self._controllers[device] = Controller(monitor, self.options.peak_limit)
-            self.monitors.append(monitor)
-        return self._controllers[device]
 
     @property
     def schedulers(self) -> Schedulers:
@@ -76,7 +61,7 @@ class Training:
             watch = Watch(device, size, isinstance(limit, str), self)
             self.all_schedulers.append(scheduler := Scheduler(watch, offload))
             own[device] = scheduler
-            if offload is True and not scheduler.holdings.stash.tiers.exist:
+            if offload is True and not scheduler.stash.tiers.exist:
                 watch.warnings.append(words.nowhere_to_offload(device))
         return scheduler
 
@@ -88,57 +73,46 @@ class Training:
     def backward_begins(self, creates_graph: bool, asks_for_activations: bool) -> None:
         if not is_in_backward():
             self._in_backward = self._served() or self._join()
+            self._unseen_checkpoints, self._stock_checkpoints = (
+                self._stock_checkpoints,
+                0,
+            )
         for scheduler in self._served().values():
             scheduler.asks_for_activations = asks_for_activations
             if not is_in_backward():
                 scheduler.backward_begins(creates_graph)
 
     def backward_ended(self, error: BaseException | None) -> None:
-        for monitor in self.monitors:
-            if error is None:
-                monitor.backward_ended()
-            else:
-                monitor.failed(error)
         if self.all_schedulers and not is_in_backward():
             for scheduler in self._served().values():
                 scheduler.backward_ended(error)
             if error is None:
                 self.send_warnings()
 
-    def runner(self, device: torch.device) -> Controller | RepeatCounter:
-        return self.controller(device) if self.options.memory_limit else self._counter
-
-    def compiled(self, graph: Graph) -> None:
-        self.has_graphs = True
-        self._graphs.add(graph)
+    def note_stock_checkpoint(self) -> None:
+        """One of the script's runs where no scheduler sees it."""
+        self._stock_checkpoints += 1
 
     def work(self) -> Work | None:
         """Return what the latest pass did to fit."""
-        tallies = [each.tally for each in self.all_schedulers if each.tally]
-        pairs = [(each.recomputed, each.forward) for each in tallies]
-        if not tallies:
-            latest = ((g, *each) for g in self._graphs for each in g.latest.items())
-            pairs = [
-                (
-                    g.expected_runs * p.footprint.time(v),
-                    g.expected_runs * p.footprint.forward_time(v),
-                )
-                for g, v, p in latest
-            ]
-        if not pairs:
+        passes = [each.finished for each in self.all_schedulers if each.finished]
+        if not passes:
             return None
-        again, forward = map(sum, zip(*pairs))
-        reruns = sum(each.reruns for each in tallies)
-        return Work(again / (forward or 1), reruns, sum(t.offloaded for t in tallies))
+        agendas = (each.agenda for each in passes if each.agenda and each.has_worked)
+        return Work(
+            sum(each.forwards.recomputed for each in passes) / len(passes),
+            sum(each.reruns for each in passes),
+            sum(each.offloaded for each in passes),
+            next((each.schedule.bound_by for each in agendas), ""),
+            self._unseen_checkpoints,
+        )
 
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         self._updates += 1
-        for monitor in self.monitors:
-            monitor.optimizer_stepped(optimizer)
         for scheduler in self._served().values():
             scheduler.watch.optimizer_stepped()
         self._paged.note_update(optimizer)
-        for each in self._measurers():
+        for each in self._watches():
             each.note_paged(self._paged.bytes_on(each.gauge.device))
         if self._updates == _UPDATES_BEFORE_A_WARNING:
             self.warn_if_unused()
@@ -146,23 +120,26 @@ class Training:
 
     def before_a_reset(self, index: int) -> None:
         """The script is about to reset the peak of this GPU."""
-        for gauge in (each.gauge for each in self._measurers()):
+        for gauge in (each.gauge for each in self._watches()):
             if isinstance(gauge, GpuGauge) and gauge.device.index == index:
                 gauge.before_a_reset()
 
     def stop_measuring(self, unless_under_way: bool = False) -> None:
-        for monitor in self._measurers():
-            monitor.stop(unless_under_way)
+        for scheduler in list(self.all_schedulers):
+            scheduler.watch.stop(unless_under_way)
+            if not unless_under_way:
+                scheduler.collector.resume()
 
     def forget_graphs(self) -> None:
         self.stop_measuring()
         self.send_warnings()
-        self._earlier = self._records() or self._earlier
-        self.monitors, self._controllers, self._counter = [], {}, RepeatCounter()
+        self.counter = RepeatCounter()
+        for scheduler in self.all_schedulers:
+            scheduler.agendas.forget(traces_too=True)
 
     def record(self) -> StepRecord | None:
         """Return the highest step, on the device that is nearest to its limit."""
-        records = self._records() or self._earlier
+        records = filter(None, (each.report() for each in self._watches()))
         return max(records, key=lambda each: each.peak / each.limit, default=None)
 
     def warn_if_unused(self) -> None:
@@ -172,16 +149,12 @@ class Training:
 
     def send_warnings(self) -> None:
         """Issue the queued warnings, where it is safe for a filter to raise."""
-        for monitor in self._measurers():
-            while monitor.warnings:
-                self._warn(monitor.warnings.pop(0))
+        for watch in self._watches():
+            while watch.warnings:
+                self._warn(watch.warnings.pop(0))
 
-    def _records(self) -> list[StepRecord]:
-        reports = (each.report() for each in self._measurers())
-        return list(filter(None, reports))
-
-    def _measurers(self) -> list[Monitor | Watch]:
-        return [*self.monitors, *(each.watch for each in self.all_schedulers)]
+    def _watches(self) -> list[Watch]:
+        return [each.watch for each in self.all_schedulers]
 
     def _join(self) -> Schedulers:
         """A new thread takes over what an ended one has learnt."""

@@ -22,6 +22,7 @@ from torch import nn, Tensor, UntypedStorage
 from .._runtime.callbacks import aside
 from .._state import state
 from .call_inputs import Change, is_matrix
+from .retries import start_retrying, stop_retrying
 from .tape import is_plain, tape_on_top
 from .verdicts import VOLATILE
 from .write_watch import start_watching, stop_watching
@@ -29,14 +30,18 @@ from .write_watch import start_watching, stop_watching
 
 def watch_if_needed() -> None:
     """Call it after anything that may have added a call, or stopped the watch."""
-    if any(each.holdings for each in _schedulers()):
+    schedulers = _schedulers()
+    if any(each.holdings.minds_changes for each in schedulers):
         start_watching()
     else:
         stop_watching()
+    if state.run.get() is None and any(each.is_in_the_way for each in schedulers):
+        start_retrying(_get_out_of_the_way)
 
 
 def before_a_backward() -> None:
     """Its many copies would each be reported, so it is watched only for good reason."""
+    stop_retrying()
     if not state.aliases:
         stop_watching()
 
@@ -49,7 +54,7 @@ def note_alias(alias: Tensor, is_a_weights: bool) -> None:
 
 
 def before_a_write(tensors: Iterable[Tensor], moves_versions: bool) -> None:
-    if not any(each.holdings for each in _schedulers()):
+    if not any(each.holdings.minds_changes for each in _schedulers()):
         return stop_watching()
     tape, found = tape_on_top(), collections.defaultdict(list)
     for each in filter(has_storage, tensors):
@@ -146,8 +151,13 @@ def _announce(storages: list[UntypedStorage], change: Change) -> None:
 
 def _readers_of(storages: set[int]) -> Iterator[tuple[Any, list[Any]]]:
     for scheduler in _schedulers():
-        if calls := [each for each in scheduler.calls if each.may_read(storages)]:
+        if calls := scheduler.holdings.readers_of(storages):
             yield scheduler, calls
+
+
+def _get_out_of_the_way() -> bool:
+    own = state.regions.training.schedulers.values() if state.regions else ()
+    return sum(each.get_out_of_the_way() for each in own) > 0
 
 
 def _schedulers() -> list[Any]:

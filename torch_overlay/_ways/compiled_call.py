@@ -1,6 +1,5 @@
 """A call that runs a compiled plan. If its saved tensors are dropped, it runs again."""
 
-import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
@@ -9,17 +8,16 @@ from typing import Any
 import torch
 from torch import fx, Tensor, UntypedStorage
 
-from .._gradients.accumulator import Accumulator
-from .._graphs.prediction.footprint import Values
-from .._measure import allocator
 from .._measure.census import bytes_of
 from .._runtime.engine import node_behind, retains_graph
 from .._state import state
-from .._step.graphs import Plan
+from .._step.calls import Offer
+from .._step.passes import Stage
+from .._step.traced import Compiled, Plan
 from .call_inputs import Change, Input, is_weight, version_of
 from .generators import default_draw
 from .global_settings import current_settings, under
-from .kept_call import KeptCall
+from .graph_call import GraphCall
 from .late_uses import Gates, Outputs
 from .op_facts import rounds_by_thread, UNORDERED_SUMS
 from .rereads import changed_error, Rereads
@@ -33,33 +31,25 @@ _MOST_LATE_SHARE = 1 / 4
 _OP_NAMES = "torch_overlay: names of ops"
 
 
-class CompiledCall(KeptCall):
+class CompiledCall(GraphCall):
+    minds_changes = True
     _level: int | None = None  # as its backward began
     _has_changed = False  # an input has, so its backward runs eagerly
 
     def call(
         self,
+        compiled: Compiled,
         plan: Plan,
-        values: Values,
         traced: Callable[..., Any],
         places: Outputs,
         args: Sequence[Any],
     ) -> Sequence[Any]:
         """``traced`` is the graph that the plan was compiled from."""
         scheduler, kind, footprint = self.scheduler, self.kind, plan.footprint
-        self.way, self._values, self._traced = plan, values, traced
-        self._held = footprint.held(values)
-        if not kind.saved_per_element:
-            kind.saved_per_element = footprint.held_by_default(values) / max(
-                self.sizes[0], 1
-            )
-        is_new = plan.passes <= kind.count
-        self._tuning = allocator.tuning_bytes(scheduler.device) if is_new else 0
-        estimate = footprint.peak("forward", values) + self._tuning
+        self._traced = traced
         copies_inputs = kind.reads_unsaved is not False and not self.trusts_inputs
-        if copies_inputs:
-            estimate += bytes_of(filter(_may_be_written, args))
-        scheduler.before_forward(kind, plan, self.sizes, estimate)
+        copies = bytes_of(filter(_may_be_written, args)) if copies_inputs else 0
+        turn = self._announce(compiled, plan, copies)
         self._copies: list[Tensor] = []  # that later calls share, while they live
         given = args
         if copies_inputs:
@@ -81,7 +71,7 @@ class CompiledCall(KeptCall):
         self._inputs = {
             n: Input(a) for n, a in enumerate(args) if isinstance(a, Tensor)
         }
-        if scheduler.current is not None and not scheduler.current.is_ample:
+        if scheduler.current is not None and scheduler.current.stage > Stage.AMPLE:
             self._link(given)
         self._others = [None if isinstance(a, Tensor) else a for a in args]
         earliest = torch.autograd._get_sequence_nr()
@@ -114,40 +104,28 @@ class CompiledCall(KeptCall):
             traced, scheduler.device
         )
         self._remade: list[weakref.ref[Saved]] | None = None
-        if footprint.accumulates_in_place:
-            Accumulator(node)
-        node.register_hook(self._after_backward)
+        node.register_prehook(self._note_tangents)
+        self._attach(node)
         self._rereads = None
         may_reread = footprint.rereads_inputs or not footprint.is_default
         if may_reread and not self.trusts_inputs:
             self._rereads = Rereads(self, list(self._inputs.values()))
         kind.compiled_calls += 1
-        scheduler.after_forward(kind, self.sizes, self)
-        if not footprint.is_default:
-            share = footprint.time(values) / (self.forward_time or math.inf)
-            scheduler.holdings.tally.recomputed += share * self.most_held
+        scheduler.after_forward(turn, self)
         return outputs
 
-    @property
-    def most_held(self) -> int:
-        usual = int(self.kind.saved_per_element * self.sizes[0])
-        return max(usual, super().most_held)
+    def offer(self) -> Offer | None:
+        inputs = self._inputs.values()
+        if self.held <= 0 or not inputs or any(each.was_written for each in inputs):
+            return None
+        return Offer(self.held, self.plan.footprint.forward_time(self._compiled.values))
 
-    @property
-    def forward_time(self) -> float:
-        return self.way.footprint.forward_time(self._values)
-
-    def offers(self) -> Iterator[tuple[int, float, Any]]:
-        if self.held > 0 and self._inputs:
-            yield self.held, self.forward_time, None
-
-    def drop(self, tokens: Sequence[Any]) -> bool:
-        if self.held > 0 and not any(e.was_written for e in self._inputs.values()):
+    def drop(self) -> None:
+        if self.offer() is not None:
             for known in self._made_by_it():
                 if (saved := known()) is not None:
                     saved.tensor = None
             self._note_dropped(self.held)
-        return True
 
     def holders(self) -> Iterator[tuple[Any, bool, Any]]:
         self._made_by_it()
@@ -222,7 +200,7 @@ class CompiledCall(KeptCall):
         for saved, tensor in zip(own, made, strict=True):
             if saved is not None:
                 saved.tensor, saved.version = tensor, tensor._version
-        self._held, self.dropped = self.held + self.dropped, 0
+        self._note_dropped(-self.dropped)
 
     def tensor_for(self, saved: Saved) -> Tensor:
         self.restore()
@@ -230,15 +208,11 @@ class CompiledCall(KeptCall):
             raise changed_error(self.kind, self.block, saved.tensor, saved.tensor.shape)
         return saved.tensor
 
-    def backward_estimate(self) -> int:
-        saved = self.held + self.dropped + self.away
-        return self.way.footprint.peak("backward", self._values) - saved + self._tuning
-
     def _run(self, args: Sequence[Any]) -> Sequence[Any]:
         level = self.scheduler.watch.level()
-        outputs = self.way.function(*args)
+        outputs = self.plan.function(*args)
         if level is not None:
-            made = self.way.footprint.held(self._values) + bytes_of(outputs)
+            made = self.plan.footprint.held(self._compiled.values) + bytes_of(outputs)
             self.scheduler.watch.note_growth(level, made)
         return outputs
 
@@ -282,6 +256,7 @@ class CompiledCall(KeptCall):
             self.scheduler.watch.note_growth(self._level, gradients)
         if not retains_graph():
             self._inputs, self._copies, self._rereads = {}, [], None
+        super()._after_backward()
 
     def _own(self) -> list[Any]:
         return [known() for known in self._saved[: self._own_count]]

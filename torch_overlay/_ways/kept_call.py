@@ -1,7 +1,8 @@
 """A call whose saved tensors we keep, or leave to the script's checkpoint."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,8 +15,11 @@ from .._offload.stored import Stored
 from .._runtime.callbacks import untraced
 from .._runtime.engine import retains_graph
 from .._schedule.needs import Sizes
+from .._schedule.options import Costs, NOTHING, Timing
+from .._schedule.terms import Option
 from .._state import state
-from .._step.scheduler import Scheduler
+from .._step.calls import Offer
+from .._step.scheduler import GRADIENT_COPIES, Scheduler
 from .call_inputs import Change, Input, is_volatile, is_weight
 from .checkpoint_inputs import CheckpointInput, inputs_of
 from .hook_stack import Hooks
@@ -25,30 +29,32 @@ from .tape import is_plain
 from .verdicts import VOLATILE
 
 
-# Until a backward is measured, it is taken to need this many of its largest tensor.
-GRADIENT_COPIES = 4
 # The bytes that an unseen forward is taken to move, for each that it saves.
 _MOVED_PER_SAVED = 8
-# A checkpoint runs the script's Python again, so replays of other calls come first.
-_RELUCTANCE = 1000
 
 
 class KeptCall:
     """The base of all ways. By itself, it can only hand over to a checkpoint."""
 
-    way: Any = None
-    is_proven = True
+    plan: Any = None
+    is_proven = minds_changes = True
+    slot = -1
     block: Any = None  # a weak reference to the module
     is_trial = False  # of whether its kind can be compiled
     # The script checkpoints it, so it already must not change what the call reads.
     trusts_inputs = False
-    is_between_blocks = is_nested = rounds_by_thread = False
+    is_lean = False  # it keeps nothing as it goes, since its checkpoint stands by
+    _passed: dict[int, Any] | None = None  # then, the storages that it has saved, by id
+    _passed_sizes: tuple[int, ...] = ()
+    had_a_backward = is_between_blocks = is_nested = rounds_by_thread = False
     # Whether a span may run it again, and whether that reads what it saved.
     may_be_run_again = rereads_its_own = False
     stored: list[Stored] | None = None
     _readable: dict[int, Any] | None = None  # the storages that it holds or has read
     dependents: Any = ()  # its results that have been dropped
-    away = 0
+    away = noise = 0
+    # In a measured pass: the bytes of those among its arguments, by storage's id.
+    activations: Mapping[int, int] = MappingProxyType({})
     _kept_alive: tuple[Any, ...] = ()
     _checkpoints_inputs: list[CheckpointInput] | None = None
 
@@ -61,7 +67,7 @@ class KeptCall:
     ) -> None:
         self.scheduler, self.kind, self.sizes = scheduler, kind, sizes
         self.checkpoint, self.is_handed_over = checkpoint, False
-        self.dropped, self.run, self.number = 0, object(), next(scheduler.numbers)
+        self.dropped, self.number = 0, next(scheduler.numbers)
         self._saved: list[weakref.ref[Saved]] = []
         self._given: dict[int, Any] = {}  # the storages that it did not make, by id
         self._weights: set[int] = set()  # ids of their storages
@@ -78,6 +84,8 @@ class KeptCall:
         if self.checkpoint is not None and any(map(_is_volatile_constant, given)):
             self.kind.leave_alone(VOLATILE)
             self.hand_over()
+        elif self.is_lean:
+            self._become_lean()
         torch._C._autograd._push_saved_tensors_default_hooks(self.pack, unpack)
         self.has_hooks = True
 
@@ -97,6 +105,8 @@ class KeptCall:
         """Return whether autograd still holds anything of it."""
         self.remove_hooks()
         self._is_closed, is_held = True, False
+        if self._passed is not None:
+            self._note_dropped(0)
         with torch._C.DisableTorchFunction():
             self._note_originals()
             for saved in self._living():
@@ -109,6 +119,10 @@ class KeptCall:
                         self._weights.update(map(id, _storages(tensor)))
         return is_held
 
+    def note_arguments(self, given: Sequence[Tensor]) -> None:
+        made = (t for t in given if type(t) is Tensor and t.grad_fn is not None)
+        self.activations = {id(s): s.nbytes() for t in made for s in _storages(t)}
+
     def pack(self, tensor: Tensor) -> Saved:
         saved = Saved()
         saved.call = self
@@ -116,24 +130,16 @@ class KeptCall:
         saved.tensor, saved.version = tensor, tensor._version
         self._saved.append(weakref.ref(saved))
         if self.is_handed_over:
+            if self._passed is not None:
+                self._count(tensor, self._passed)
             self._pass_on(saved)
         return saved
 
     @property
     def held(self) -> int:
         if self._held is None:
-            made = (s.tensor for s in self._living() if s.tensor is not None)
-            sizes = {
-                id(storage): storage.nbytes()
-                for tensor in made
-                if not is_weight(tensor)
-                for storage in _storages(tensor)
-                if id(storage) not in self._given and id(storage) not in self._weights
-            }
-            self._held, self._largest = (
-                sum(sizes.values()),
-                max(sizes.values(), default=0),
-            )
+            sizes = self._own_sizes().values()
+            self._held, self._largest = sum(sizes), max(sizes, default=0)
         return self._held
 
     @property
@@ -141,14 +147,51 @@ class KeptCall:
         return self.held + self.dropped + self.away
 
     @property
-    def forward_time(self) -> float:
-        usual = overhead_time(0, _MOVED_PER_SAVED, self.scheduler.on_gpu)
-        return self.most_held * (self.kind.time_per_byte or usual)
+    def recomputed(self) -> float:
+        return self.is_handed_over
 
-    def offers(self) -> Iterator[tuple[int, float, Any]]:
-        if self.checkpoint is not None and not self.is_handed_over and self.held:
-            weight = 1 if self.kind.why_not_replayed or self.is_nested else _RELUCTANCE
-            yield self.held, weight * self.forward_time, None
+    def timing(self) -> Timing:
+        """Without a tape, it is taken to be like its kind's latest that had one."""
+        if self.kind.timing is not None:
+            timing, elements = self.kind.timing
+            return timing.scaled(self.sizes[0] / max(elements, 1))
+        time = overhead_time(
+            0, _MOVED_PER_SAVED * self.most_held, self.scheduler.on_gpu
+        )
+        return Timing(time, 0, time, len(self._saved))
+
+    def costs(self) -> Costs | None:
+        """A call that its checkpoint already has cannot choose."""
+        if self.is_handed_over and self._passed is None:
+            return NOTHING
+        saved = {
+            id(s)
+            for e in self._living()
+            if e.tensor is not None
+            for s in _storages(e.tensor)
+        }
+        keeps_all = self.checkpoint is not None and not self.is_nested
+        inputs = tuple(
+            n for key, n in self.activations.items() if keeps_all or key in saved
+        )
+        sizes = (*self._own_sizes().values(), *(self._passed_sizes))
+        return Costs(
+            self.most_held, sizes, inputs, self.timing(), (), bool(self.checkpoint)
+        )
+
+    def prove(self) -> None:
+        """It needs no trial."""
+
+    def follow(self, option: Option) -> None:
+        self.hand_over()
+
+    def offer(self) -> Offer | None:
+        if self.checkpoint is None or self.is_handed_over or not self.held:
+            return None
+        return Offer(self.held, self.timing().rerun)
+
+    def drop(self) -> None:
+        self.hand_over()
 
     def holders(self) -> Iterator[tuple[Any, bool, Any]]:
         """Yield each holder whose tensor may leave, if it is an input, and whose."""
@@ -174,17 +217,18 @@ class KeptCall:
 
     def note_away(self, size: int) -> None:
         self._held, self.away = self.held - size, self.away + size
+        self.scheduler.holdings.note_change(self)
 
     def bring_back(self) -> None:
-        self.scheduler.bring_back(self.stored or ())
+        self.scheduler.guard.bring_back(self.stored or ())
 
     def token_for(self, tensor: Tensor) -> Any:
         """Return what stands for the tensor if the call made it, as it is, or None."""
         return None
 
-    def note_dependent(self, stored: Stored) -> None:
+    def note_dependent(self, stored: Stored, is_dependent: bool = True) -> None:
         self.dependents = self.dependents or weakref.WeakSet()
-        self.dependents.add(stored)
+        (self.dependents.add if is_dependent else self.dependents.discard)(stored)
 
     def keep_alive(self, maker: "KeptCall") -> None:
         if maker is not self and maker not in self._kept_alive:
@@ -192,17 +236,18 @@ class KeptCall:
 
     def stop_remaking(self) -> None:
         """Make now what a span has dropped of its results."""
-        self.scheduler.bring_back(self.dependents)
+        self.scheduler.guard.bring_back(self.dependents)
         self.may_be_run_again = False
-
-    def drop(self, tokens: Sequence[Any]) -> bool:
-        self.hand_over()
-        return True
 
     def hand_over(self) -> None:
         """Give the checkpoint all that was saved, in the order that it expects."""
         if self.checkpoint is None or self.is_handed_over:
             return
+        # The checkpoint makes again what was offloaded, so that is never fetched.
+        for each in [e for e in self.stored or () if e.is_away]:
+            if self.stored and each.is_only_saved_by(self):
+                self.stored = [other for other in self.stored if other is not each]
+                self.note_away(-each.bytes)
         self._note_dropped(self.held)
         self.is_handed_over = True
         for known in self._saved:
@@ -214,16 +259,16 @@ class KeptCall:
     @property
     def gives_originals(self) -> bool:
         """The script's checkpoint would not give a custom Function its own objects."""
-        return self.way is None and not self.trusts_inputs
+        return self.plan is None and not self.trusts_inputs
+
+    def readable(self) -> Collection[int]:
+        weights = self.kind.storages_of(self.block) if self.trusts_inputs else ()
+        return {*self._storages_by_id(), *weights}
 
     def may_read(self, storages: set[int]) -> bool:
-        if self._readable is None:
-            with torch._C.DisableTorchFunction():
-                self._readable = {id(s): weakref.ref(s) for s in self._storages_read()}
+        known = self._storages_by_id()
         # The id of a storage that is gone may be another's by now.
-        is_held = any(
-            self._readable[n]() is not None for n in storages & self._readable.keys()
-        )
+        is_held = any(known[n]() is not None for n in storages & known.keys())
         return is_held or self._has_weights_in(storages)
 
     def before_a_change(self, storages: set[int], change: Change) -> None:
@@ -250,16 +295,16 @@ class KeptCall:
                 saved.tensor = tensor.detach()
 
     def begin_backward(self) -> None:
-        self.kind.eager_backwards += self.way is None
-        if torch.is_grad_enabled() and self.way is None:
+        self.kind.eager_backwards += self.plan is None
+        if torch.is_grad_enabled() and self.plan is None:
             self.kind.bar_compiling("the script differentiates its backward")
         self.scheduler.before_backward(self)
         self.restore()
         # The pass often peaks after its last block, and then holds no checksums.
         if not self.scheduler.holdings:
-            self.scheduler.comparisons.compare()
+            self.scheduler.guard.comparisons.compare()
         if retains_graph() and not self.is_handed_over:
-            self.stored = None
+            self.stored, self.had_a_backward = None, True
             self.scheduler.holdings.add(self)
         else:
             self._forget_the_forward()
@@ -286,6 +331,32 @@ class KeptCall:
 
     def backward_estimate(self) -> int:
         return GRADIENT_COPIES * self._largest
+
+    def _become_lean(self) -> None:
+        self._passed = dict(self._given)
+        self.hand_over()
+
+    def _count(self, tensor: Tensor, passed: dict[int, Any]) -> None:
+        """Note what the checkpoint's second run will hold."""
+        for storage in () if is_weight(tensor) else _storages(tensor):
+            if (known := passed.get(id(storage))) is None or known() is not storage:
+                passed[id(storage)] = weakref.ref(storage)
+                self._passed_sizes += (size := storage.nbytes(),)
+                self.dropped, self._largest = (
+                    self.dropped + size,
+                    max(self._largest, size),
+                )
+
+    def _own_sizes(self) -> dict[int, int]:
+        """Return the bytes of each storage that it made and holds."""
+        made = (s.tensor for s in self._living() if s.tensor is not None)
+        return {
+            id(storage): storage.nbytes()
+            for tensor in made
+            if not is_weight(tensor)
+            for storage in _storages(tensor)
+            if id(storage) not in self._given and id(storage) not in self._weights
+        }
 
     def _forget_the_forward(self) -> None:
         """No later backward can ask for it."""
@@ -317,6 +388,12 @@ class KeptCall:
         """A second run would read its module's weights, which no tape may have seen."""
         is_known = self.trusts_inputs and self.block is not None
         return is_known and self.kind.has_weights_in(storages, self.block)
+
+    def _storages_by_id(self) -> dict[int, Any]:
+        if self._readable is None:
+            with torch._C.DisableTorchFunction():
+                self._readable = {id(s): weakref.ref(s) for s in self._storages_read()}
+        return self._readable
 
     def _storages_read(self) -> list[UntypedStorage]:
         tensors = (saved.tensor for saved in self._living())
@@ -350,6 +427,7 @@ class KeptCall:
         self._held, self.dropped = held - size, self.dropped + size
         kind.most_saved = max(kind.most_saved, self._held + self.dropped)
         kind.most_dropped = max(kind.most_dropped, self.dropped)
+        self.scheduler.holdings.note_change(self)
 
     def _living(self) -> list[Saved]:
         return [saved for known in self._saved if (saved := known()) is not None]

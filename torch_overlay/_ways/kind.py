@@ -1,14 +1,16 @@
 """What is known of the calls that run one code on the same shapes of weights."""
 
 import weakref
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from .._measure.census import parts_of
-from .._step.mix import EagerCosts
+from .._schedule.options import Timing
 from .generators import other_threads_may_draw
+from .ladders import Ladder
 from .op_facts import OpFacts
 
 
@@ -16,6 +18,8 @@ from .op_facts import OpFacts
 class Kind:
     label: str
     count: int = 1  # of its blocks in a model
+    has_checkpoints: bool = False  # around its latest call
+    is_a_graph: bool = False  # that the script compiles
     # The script's checkpoint stays as it is, since ranks must agree or a hook needs it.
     why_left_alone: str = ""
     why_unlimited: str = ""  # of calls that the scheduler never heard of
@@ -24,14 +28,14 @@ class Kind:
     facts: dict[int, OpFacts] = field(default_factory=dict)  # of its ops, by their ids
     proven: set[OpFacts] = field(default_factory=set)  # by a trial replay
     remakes_alike: bool | None = None  # a replay of its results, in a trial
-    times: dict[Any, list[float]] = field(default_factory=dict)
-    time_per_byte: float = 0  # of a whole call; 0 until one is taped
-    eager_costs: EagerCosts | None = None
+    ladders: dict[tuple[int, ...], Ladder] = field(default_factory=dict)
+    timing: tuple[Timing, int] | None = None  # of a taped call, given so many elements
+    time_per_element: float = 0
     eager_backwards: int = 0
     compiled_calls: int = 0
     late_uses: int = 0  # backwards of compiled calls that ran eagerly
     forward_estimate: int = 0  # from its latest call
-    saved_per_element: float = 0  # of its inputs, by a call that recomputes nothing
+    lean_estimate: int = 0
     least_need: int = 0  # of its latest eager call, if nothing else were held
     # As it was found, before compiles started threads of their own.
     met_other_threads: bool = field(default_factory=other_threads_may_draw)
@@ -64,6 +68,11 @@ class Kind:
             if any(known[each]() is not None for each in storages & known.keys()):
                 return True
         return False
+
+    def storages_of(self, block: Any) -> Collection[int]:
+        """Return the ids of that checkpointed module's."""
+        module = block and block()
+        return self._weights[module][0] if module in self._weights else ()
 
     def forget_the_owners_of(self, weight: Tensor) -> None:
         for module, (_, tensors) in list(self._weights.items()):

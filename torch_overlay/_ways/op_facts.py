@@ -88,6 +88,7 @@ class OpFacts:
     draws: bool = False
     dropout: Formal | None = None  # with a probability of 0, it draws nothing
     generator: Formal | None = None
+    causal: Formal | None = None  # of attention, which then takes half the time
     call_with_generator: Any = None
     is_foreign: bool = False  # so its kernel may call ops that autocast acts on
     is_plain: bool = False  # pure, and none of the rest
@@ -140,6 +141,7 @@ def facts_of(op: Any) -> OpFacts:
         draws=draws,
         dropout=formals.get("dropout_p") or formals.get("dropout"),
         generator=generator,
+        causal=formals.get("is_causal") or formals.get("causal"),
         call_with_generator=seeded._op,
         makes_one=library == "aten"
         and [str(r.type) for r in schema.returns] == ["Tensor"],

@@ -46,7 +46,7 @@ class Rereads:
                 tensor = each.tensor
                 facts = kind, block, TensorWeakRef(tensor), tensor.shape
                 error = functools.partial(_error_for, *facts)
-                self._scheduler.comparisons.add(before, checksum(tensor), error)
+                self._scheduler.guard.comparisons.add(before, checksum(tensor), error)
 
     def _at_risk(self) -> list[tuple[Input, Tensor]]:
         pairs = self._sums.items()

@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 from .._graphs.rewrites import arithmetic
 from .._runtime.callbacks import aside
+from .._runtime.checksums import MOST_BYTES
 from .._state import state
 from .call_inputs import Change, Input
 from .generators import draw_of
 from .global_settings import current_settings
-from .marks import has_a_mark, mark, unmark, unmarked_by_others
 from .op_facts import (
     argument,
     call_unprofiled,
@@ -24,6 +24,7 @@ from .op_facts import (
     OpFacts,
     with_the_callers_autocast,
 )
+from .pointer_marks import has_a_mark, mark, unmark, unmarked_by_others
 from .values import Step, Value, View
 
 
@@ -265,6 +266,16 @@ class Tape(TorchDispatchMode):
                 given.keep_a_copy()
         else:
             given.is_lost = True
+
+    def most_bytes(self) -> int:
+        """Return a bound on what was made and is alive, with copies and checksums."""
+        alive = (
+            each.bytes for each in self.values.values() if each.storage() is not None
+        )
+        copies = (
+            e.tensor.nbytes for e in self.inputs if e.is_copy and e.tensor is not None
+        )
+        return sum(alive) + sum(copies) + MOST_BYTES * len(self.inputs)
 
     def value_in(self, tensor: Tensor) -> Value | None:
         storage = tensor.untyped_storage()

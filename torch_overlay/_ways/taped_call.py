@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._runtime.checksums import span_of
+from .._schedule.options import Costs, NOTHING, Timing
+from .._schedule.terms import Option, Way
 from .._state import state
+from .._step.calls import Offer
 from .._step.chain import changed_span
-from .._step.mix import EagerCosts
+from .._step.scheduler import GRADIENT_COPIES
 from .call_inputs import Change, Input, is_weight, version_of
-from .kept_call import GRADIENT_COPIES, KeptCall
+from .kept_call import KeptCall
+from .ladders import Ladder, ladder_of
 from .op_facts import rounds_by_thread
-from .replay_times import replay_times
 from .replaying import rebuildable, Replay
 from .rereads import changed_error, Rereads
 from .saved import Saved
@@ -27,7 +30,7 @@ from .verdicts import checksums_of, fault_of, GATHERED, judge, remakes
 _NEGLIGIBLE = 1 / 256
 # In an unknown pass, the limit is checked each time that a call saves this share of it.
 _CHECKED_SHARE = 1 / 32
-_MOST_TIMES_CACHED = 256
+_MOST_LADDERS = 256
 # A trial replay may hold this many of the largest saved tensor, as beside LoRA.
 _TRIAL_COPIES = 4
 
@@ -46,8 +49,12 @@ class TapedCall(KeptCall):
         self._pinned: list[Saved] | None = None
         self._rereads: Rereads | None = None
         self._held = self._checked = 0
+        self._rung, self._replay_time = 0, 0.0  # how many are dropped, and at what cost
+        self._own_ladder: Ladder | None = None
         self._interval = int(self.scheduler.watch.limit * _CHECKED_SHARE)
         super().open()
+        watch = self.scheduler.watch
+        self._level = None if watch.heap is None else watch.live()
         self.tape.start()
 
     def pack(self, tensor: Tensor) -> Saved:
@@ -67,7 +74,11 @@ class TapedCall(KeptCall):
             self._held += source.bytes
             if self._held > self._checked + self._interval:
                 self._checked = self._held
-                self.scheduler.be_cautious(GRADIENT_COPIES * source.bytes)
+                self.scheduler.be_cautious(
+                    0 if self.is_lean else GRADIENT_COPIES * source.bytes
+                )
+        if self.is_lean and type(source) is Value and source.step is not None:
+            self._let_go_of([source])
         return saved
 
     @property
@@ -103,41 +114,73 @@ class TapedCall(KeptCall):
             if self.checkpoint and any(each.was_written for each in self._holders):
                 kind.leave_alone("it writes to a tensor that it has saved")
             judge(kind, tape, self.is_trial, self.checkpoint is not None)
-            self._sort_out()
-        if heap := self.scheduler.watch.heap:
-            heap.note_tape(len(tape.steps))
+            if kind.timing is None and not self.is_between_blocks:
+                self._ladder()
+            if self._gone:
+                self._settle_early_drops()
+            else:
+                self._sort_out()
+        if (heap := self.scheduler.watch.heap) and self._level is not None:
+            self.noise = heap.holds_at_most(self._level + tape.most_bytes())
         self._largest = max((each.bytes for each in self._holders), default=0)
-        kind.forward_estimate = self.held + GRADIENT_COPIES * self._largest
-        kind.saved_per_element = self.most_held / max(self.sizes[0], 1)
+        kind.lean_estimate = GRADIENT_COPIES * self._largest
+        kind.forward_estimate = self.most_held + kind.lean_estimate
         kind.least_need = kind.forward_estimate - self._largest
         if self._droppable:
             self.is_proven = kind.proven.issuperset(s.facts for s in tape.steps)
             # A checkpoint would read the changed inputs too.
             if self.is_trial or not self.trusts_inputs:
                 self._rereads = Rereads(self, tape.inputs)
-            # Before the base class detaches them, which would be wasted.
-            if self.is_proven and self.scheduler.drops_all and self._prepare():
-                self._let_go_of(self._droppable)
         return super().close()
 
-    def offers(self) -> Iterator[tuple[int, float, Any]]:
+    @property
+    def recomputed(self) -> float:
+        if self.is_handed_over or not self._gone:
+            return self.is_handed_over
+        return self._replay_time / (self._ladder().timing.rerun or 1)
+
+    def timing(self) -> Timing:
+        return self._ladder().timing if self.tape.steps else super().timing()
+
+    def costs(self) -> Costs | None:
+        if not (costs := super().costs()) or costs is NOTHING or not self._droppable:
+            return costs
+        sizes = tuple(v.bytes for v in self._holders if v not in self._droppable)
+        rungs = self._ladder().rungs
+        return costs._replace(
+            sizes=sizes, inputs=tuple(self.activations.values()), rungs=rungs
+        )
+
+    def prove(self) -> None:
         if self._droppable and not self.is_proven:
             self._prove()
-        if not self._droppable:
-            yield from super().offers()
-        if len(self._gone) == len(self._droppable):
-            return
-        for value, time in zip(self._holders, self._times()):
-            if value in self._droppable and value.bytes and value not in self._gone:
-                yield value.bytes, time, weakref.ref(value)
 
-    def drop(self, tokens: Sequence[Any]) -> bool:
+    def follow(self, option: Option) -> None:
+        """Drop the rungs that come nearest to the option's share."""
+        if option.way is Way.CHECKPOINT and self.checkpoint is not None:
+            return self.hand_over()
+        self.prove()
+        while self._droppable and self._pinned is None:
+            self._prepare()
         if not self._droppable:
-            return super().drop(tokens)
-        if self._pinned is None and not self._prepare():
-            return False
-        self._let_go_of(self._droppable.intersection([each() for each in tokens]))
-        return True
+            return self.hand_over()
+        left, count = option.dropped * self.most_held, 0
+        for rung in self._ladder().rungs:
+            count += option.dropped == 1 or 2 * left >= sum(rung.sizes)
+            left -= sum(rung.sizes)
+        self._step_down(count - self._rung)
+
+    def offer(self) -> Offer | None:
+        if not self._droppable:
+            return super().offer()
+        rungs = self._ladder().rungs[self._rung :]
+        return Offer(sum(rungs[0].sizes), rungs[0].time) if rungs else None
+
+    def drop(self) -> None:
+        if not self._droppable:
+            self.hand_over()
+        elif self._pinned is not None or self._prepare():
+            self._step_down(1)
 
     def hand_over(self) -> None:
         super().hand_over()
@@ -158,6 +201,8 @@ class TapedCall(KeptCall):
         for value in filter(None, map(self.tape.values.get, storages)):
             if value in self._holders and value.storage() is not None:
                 self._keep_for_good(value)
+                if change.is_a_write:  # a plan might make it again, without the change
+                    self.kind.bar_compiling("the script changes a tensor that it saved")
         if self._rereads is not None and not change.is_a_write:
             self._rereads.add(each for each in read if each not in minding)
         if self._can_afford(minding):
@@ -192,8 +237,7 @@ class TapedCall(KeptCall):
 
     def holders(self) -> Iterator[tuple[Any, bool, Any]]:
         """A trial replay and the copies of inputs need all to be on the device."""
-        if self._droppable and not self.is_proven:
-            self._prove()
+        self.prove()
         while self.tape.steps and self._pinned is None:
             self._prepare()
         return super().holders()
@@ -226,6 +270,8 @@ class TapedCall(KeptCall):
         return [made[each] for each in values]
 
     def restore(self) -> None:
+        if self._gone and not self._is_closed:  # a backward within its forward
+            return self.hand_over()
         if self.stored:
             self.bring_back()
         if not self._gone:
@@ -241,7 +287,8 @@ class TapedCall(KeptCall):
             if self._rereads is not None and not self.trusts_inputs:
                 self._rereads.check(replay.inputs, self.kind, self.block)
         replay.run(self._put_back)
-        self._held, self.dropped, self._gone = self.held + self.dropped, 0, set()
+        self._note_dropped(-self.dropped)
+        self._gone, self._rung, self._replay_time = set(), 0, 0
 
     def _can_afford(self, inputs: list[Input]) -> bool:
         """Say whether to hold these as they are. Otherwise, restore what needs them."""
@@ -264,6 +311,7 @@ class TapedCall(KeptCall):
             self.stop_remaking()
             self.bring_back()
             self._let_go_of(self._droppable)
+            self._replay_time = self.timing().rerun
             self._follows_changes = True
 
     def _keep_for_good(self, value: Value) -> None:
@@ -312,10 +360,10 @@ class TapedCall(KeptCall):
         held = [
             each for each in self._holders if each.is_last and self._holder_of(each)
         ]
-        if tape.opaque or lost:
-            self._droppable = rebuildable(held, tape.steps, lost)
-        else:
-            self._droppable = set(held)
+        is_whole = not (tape.opaque or lost)
+        found = set(held) if is_whole else rebuildable(held, tape.steps, lost)
+        if found != self._droppable:
+            self._droppable, self._own_ladder, self._rung = found, None, 0
         if self.checkpoint is not None:
             unseen = (
                 s.tensor
@@ -330,7 +378,7 @@ class TapedCall(KeptCall):
                 for e in self._holders
                 if e not in self._droppable and self._holder_of(e)
             )
-            if must_keep > _NEGLIGIBLE * self.held:
+            if must_keep > _NEGLIGIBLE * self.most_held:
                 kind.bar_replays(
                     f"it runs {tape.opaque or 'an op that writes in place'}"
                 )
@@ -353,20 +401,52 @@ class TapedCall(KeptCall):
                     gone.add(value)
         self._note_dropped(size)
 
-    def _times(self) -> list[float]:
+    def _become_lean(self) -> None:
+        """Its kind's first call keeps what it saves, for a trial replay."""
+        self.is_lean = bool(self.kind.proven)
+
+    def _settle_early_drops(self) -> None:
+        """The checkpoint takes over, unless a proven replay makes all that is gone."""
+        gone = {each for each in self._gone if self._holder_of(each)}
+        is_proven = self.kind.proven.issuperset(s.facts for s in self.tape.steps)
+        if is_proven and not self.is_handed_over:
+            while not self._prepare():
+                pass
+        if is_proven and gone <= self._droppable and not self.is_handed_over:
+            return self._step_down(len(self._ladder().rungs))
+        if not is_proven:
+            self.kind.proven.clear()  # so the next call keeps its values, for a trial
+        self.hand_over()
+        self._forget_the_forward()
+
+    def _step_down(self, count: int) -> None:
+        values = list(self._holders)
+        for rung in self._ladder().rungs[self._rung : self._rung + max(count, 0)]:
+            self._rung, self._replay_time = (
+                self._rung + 1,
+                self._replay_time + rung.time,
+            )
+            self._let_go_of(
+                self._droppable.intersection(values[n] for n in rung.places)
+            )
+
+    def _ladder(self) -> Ladder:
         """Calls with equal counts and bytes are taken to be alike."""
-        kind, saved = self.kind, self.most_held
-        key = len(self.tape.steps), len(self._holders), saved
-        if (times := kind.times.get(key)) is None:
-            if len(kind.times) > _MOST_TIMES_CACHED:
-                kind.times.clear()
-            times = kind.times[key] = replay_times(self._holders, self.scheduler.on_gpu)
-            kind.time_per_byte = sum(times) / max(saved, 1)
-            items = [
-                (v.bytes, time) for v, time in zip(self._holders, times) if v.bytes
-            ]
-            kind.eager_costs = EagerCosts(items, len(self.tape.steps))
-        return times
+        if self._own_ladder is not None:
+            return self._own_ladder
+        kind, tape, saved = self.kind, self.tape, list(self._holders)
+        key = len(tape.steps), len(saved), len(self._droppable), self.most_held
+        if (ladder := kind.ladders.get(key)) is None:
+            if len(kind.ladders) > _MOST_LADDERS:
+                kind.ladders.clear()
+            facts = saved, self._droppable, self.scheduler.on_gpu
+            ladder = kind.ladders[key] = ladder_of(
+                tape.steps, tape.values.values(), *facts
+            )
+            kind.timing = ladder.timing, self.sizes[0]
+            kind.time_per_element = ladder.timing.time / max(self.sizes[0], 1)
+        self._own_ladder = ladder
+        return ladder
 
     def _prepare(self) -> bool:
         """Secure what a replay starts from. Return False if the offers have changed."""
@@ -416,7 +496,7 @@ class TapedCall(KeptCall):
         is_short = self.scheduler.free() < _TRIAL_COPIES * self._largest
         if self.checkpoint is not None and is_short and self._prepare():
             kept.clear()
-            self._let_go_of(wanted)
+            self._step_down(len(self._ladder().rungs))
         if fault := fault_of(replay, expected, kept):
             kind.bar_replays(fault)
         self.is_proven = True
@@ -535,6 +615,6 @@ class TapedCall(KeptCall):
             for each in self.tape.inputs:
                 each.tensor, each.is_lost = None, True
             self.tape = Tape(self.kind.facts)
-        self._droppable, self._gone = set(), set()
+        self._droppable, self._gone, self._own_ladder = set(), set(), None
         self._pinned = self._rereads = None
         self.is_proven = True

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch._C import _dispatch_tls_set_dispatch_key_included
 
-from .._runtime.callbacks import excluding, WATCH_KEY
+from .._runtime.callbacks import excluding, RETRY_KEY, WATCH_KEY
 from .._state import state
 from .autocast_reach import register_autocast_kernels
 from .op_facts import argument
+from .retries import stop_retrying
 
 
 _KEY = torch._C._dispatch_key_parse(WATCH_KEY)
@@ -31,11 +32,12 @@ def start_watching() -> None:
 
 def stop_watching() -> None:
     _dispatch_tls_set_dispatch_key_included(_KEY, False)
+    stop_retrying()
 
 
 def keys_of_a_python_op(stock: Callable[..., Any], *args: Any) -> Any:
-    """A higher-order op is dispatched in Python, which knows no fallback at our key."""
-    return stock(*args).remove(_KEY)
+    """A higher-order op is dispatched in Python, which has no fallback at our keys."""
+    return stock(*args).remove(_KEY).remove(torch._C._dispatch_key_parse(RETRY_KEY))
 
 
 def register_kernels(report: Report) -> None:

@@ -73,8 +73,13 @@ def _bytes(tensor: Tensor, sizes: Sizes) -> int:
 def _attention_slowdown(node: fx.Node, sizes: Sizes, on_gpu: bool) -> float:
     if not op_name(node).startswith("aten::_scaled_dot_product"):
         return 1
-    if not argument(node, "is_causal"):
+    keys = sizes.shape(argument(node, "key").meta["val"])[-2]
+    return attention_slowdown(keys, argument(node, "is_causal"), on_gpu)
+
+
+def attention_slowdown(keys: int, is_causal: bool, on_gpu: bool) -> float:
+    """Return its time over that of a matmul with as many FLOPs as if it had no mask."""
+    if not (is_causal and keys):
         return _ATTENTION_SLOWDOWN
-    keys = max(sizes.shape(argument(node, "key").meta["val"])[-2], 1)
     block = _GPU_KEY_BLOCK if on_gpu else _CPU_KEY_BLOCK
     return _ATTENTION_SLOWDOWN * min((keys + block) / (2 * keys), 1)

@@ -36,6 +36,7 @@ class PeakChoice(NamedTuple):
     joint: JointGraph
     constraints: Constraints
     rewrite: str = ""  # what was rewritten, or why not
+    overhead: float = 0  # of ``time``, what a rewrite adds without rerunning anything
 
     @property
     def peak(self) -> int:

@@ -216,4 +216,9 @@ class Variants:
         if variant is self.plain:
             return choice._replace(rewrite=self.refusal)
         time = choice.time + variant.extra_time
-        return choice._replace(is_default=False, time=time, rewrite=variant.description)
+        choice = choice._replace(
+            is_default=False, time=time, rewrite=variant.description
+        )
+        return choice._replace(
+            overhead=max(variant.extra_time - variant.rerun_flops, 0)
+        )

@@ -33,6 +33,7 @@ class Profile(NamedTuple):
     least_growth: float = 0  # below it, nothing is known to shrink
     time: float = 0  # of what the plan reruns
     forward_time: float = 0
+    overhead: float = 0  # of ``time``, for tiles
 
     def peak(self, phase: str, growth: float) -> int:
         lines = self.forward if phase == "forward" else self.backward
@@ -89,4 +90,5 @@ def profile_of(
         min(growth, 1),
         choice.time,
         forward_time,
+        choice.overhead,
     )

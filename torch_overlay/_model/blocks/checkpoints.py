@@ -51,6 +51,7 @@ class Checkpoints:
         if not (outer.is_on_top if outer else top_hooks() is None):
             if outer is not None:
                 outer.kind.bar_compiling("the script offloads what it saves")
+            self._training.note_stock_checkpoint()
             return (yield from stock())
         if outer is not None and outer.checkpoint is None and outer.outer is None:
             with outer.checkpointed(contextmanager(stock)(), given):
@@ -72,6 +73,7 @@ class Checkpoints:
             # A selective checkpoint has a mode of its own.
             if torch._C._len_torch_dispatch_stack() != modes:
                 site.kind.why_unlimited = "its checkpoint is selective"
+                self._training.note_stock_checkpoint()
                 return (yield)
             scheduler = self._training.scheduler(device)
             run = EagerRun(scheduler, site.kind, given, module, top_hooks())
@@ -100,6 +102,8 @@ class Checkpoints:
             module = None
         is_trained = any(getattr(each, "requires_grad", False) for each in args)
         if not is_trained or module is None or has_hooks_inside(module):
+            if is_trained:
+                self._training.note_stock_checkpoint()
             return stock(function, preserves_draws, *args)
         if site.can_run_with_gradients is None:
             function = functools.partial(_tried, site, function)
@@ -108,6 +112,7 @@ class Checkpoints:
             return checkpoint(function, *args, **how)
         elif run is not None:
             run.kind.bar_compiling("its reentrant checkpoint keeps tensors aside")
+        self._training.note_stock_checkpoint()
         return stock(function, preserves_draws, *args)
 
     def _site_of(self, function: Any) -> tuple[_Site, Any, Block | None]:

@@ -90,7 +90,7 @@ class CompiledKind:
                 raise NotCompiled(why_dynamo_is_off())
             if not (run.may_compile or kind.compiled_calls):
                 raise NotCompiled("other kinds have used up the time for compiling")
-            run.find_room()
+            run.begin()
             result = self._call_without_checkpoint(block, args, kwargs)
         except NotCompiled as cause:
             self.why_waiting = str(cause)

@@ -11,11 +11,14 @@ from torch import nn, Tensor
 
 from ..._schedule.needs import Sizes
 from ..._state import state
+from ..._step.calls import Hold
+from ..._step.passes import Stage, Turn
 from ..._step.scheduler import Scheduler
 from ..._ways.changes import watch_if_needed
 from ..._ways.hook_stack import Hooks, pop_those_of_calls, top_hooks
 from ..._ways.kept_call import KeptCall
 from ..._ways.kind import Kind
+from ..._ways.retries import stop_retrying
 from ..._ways.taped_call import TapedCall
 from ..._ways.write_watch import stop_watching
 
@@ -42,12 +45,14 @@ class EagerRun:
         self.is_trial = False  # of whether its kind can be compiled
         self.is_whole_model = False
         self.blocks: list[tuple[Kind, int, int]] = []  # each with its span of steps
-        self._calls, self._is_announced, self._name = 0, False, object()
+        self._calls = 0
+        self._first_node: int | None = None  # of the call that is open
+        self._turn: Turn | None = None
 
     def __enter__(self) -> "EagerRun":
         self.outer: EagerRun | None = state.run.get()
-        current = self._scheduler.begin(self.kind, self.sizes)
-        self._needs_no_tape = bool(current.untaped_until) and not self.is_trial
+        stop_retrying()
+        self._pass = self._scheduler.begin(self.kind, self.sizes)
         self._announce()
         self._open()
         state.run.set(self)
@@ -63,7 +68,7 @@ class EagerRun:
         if error is not None:
             self._close()
             self._scheduler.failed(error)
-        elif self._is_announced or not self._is_empty:
+        elif self._turn is not None or self._has_begun:
             self._end()
         else:
             self._close()
@@ -86,11 +91,12 @@ class EagerRun:
         self, stock: AbstractContextManager[None], given: Any
     ) -> Iterator[None]:
         """Give a checkpoint within the block one call, and what follows another."""
-        if self._is_empty:
-            self._close()
-        else:
+        if self._has_begun:
             self._end()
-        self._announce()
+        else:
+            self._close()
+        if self._turn is None:
+            self._announce()
         own = self._given
         with stock:
             # A selective checkpoint has a mode of its own.
@@ -107,7 +113,7 @@ class EagerRun:
                 self._close()
                 pop_those_of_calls()  # or the checkpoint would pop ours for its own
                 raise
-        self._open()
+        self._open()  # it gets a turn only if it has a backward
 
     def before_a_module(self, is_head: bool) -> None:
         """Divide a model that has no blocks, since a backward remakes a call at once.
@@ -118,6 +124,7 @@ class EagerRun:
             return
         if is_head:
             self._end()
+            self._first_node = None
         elif (
             isinstance(self.call, TapedCall)
             and self.call.tensors_saved > self._calls + 1
@@ -138,32 +145,36 @@ class EagerRun:
             self.stop_taping(cause)
             self.call.remove_hooks()
 
-    def leave_to_the_script(self, cause: str) -> None:
-        if self.call is not None and self.checkpoint is not None:
-            self.kind.leave_alone(cause)
-            self.call.hand_over()
-        if self.outer is not None:
-            self.outer.leave_to_the_script(cause)
-
     @property
-    def _is_empty(self) -> bool:
-        return self.call is None or self.call.is_empty
+    def _has_begun(self) -> bool:
+        """Say whether autograd has recorded anything since the call was opened."""
+        return self._first_node not in (None, torch.autograd._get_sequence_nr())
 
     def _announce(self) -> None:
-        if not self._is_announced:
-            kind, self._is_announced = self.kind, True
-            self._scheduler.before_forward(
-                kind, None, self.sizes, kind.forward_estimate
-            )
+        kind = self.kind
+        self._turn = self._scheduler.before_forward(
+            kind, self.sizes, kind.forward_estimate
+        )
+        self._latest = self._turn
+        if (heap := self._scheduler.watch.heap) and kind.timing:
+            heap.note_ops(kind.timing[0].ops)
 
     def _open(self) -> None:
         kind, checkpoint = self.kind, self.checkpoint
+        self._first_node = torch.autograd._get_sequence_nr()
         is_checkpointed = self.was_checkpointed or checkpoint is not None
-        if is_checkpointed:
-            self._scheduler.note_checkpoint()
-        is_left = kind.why_left_alone if checkpoint else self._needs_no_tape
+        self._pass.has_checkpoints |= is_checkpointed
+        hold = self._scheduler.hold_for(self._latest, checkpoint is not None)
+        # A whole model is divided by what its tape saves, in the same way in each pass.
+        if self.is_trial or (self.is_whole_model and self._pass.stage > Stage.AMPLE):
+            hold = Hold.TAPED
+        is_left = kind.why_left_alone if checkpoint else hold is Hold.BARE
+        if self.was_checkpointed:
+            kind.has_checkpoints = False
+        if is_left and checkpoint:
+            self._pass.forwards.again[kind] += self.sizes[0]
         is_nested = self.outer is not None and self.outer.call is not None
-        is_taped = not (self._needs_no_tape or is_nested or kind.why_not_replayed)
+        is_taped = hold is Hold.TAPED and not (is_nested or kind.why_not_replayed)
         # Without a tape, the copy within each cast would be reported.
         if (is_left or not is_taped) and not (kind.writes_to_inputs or is_nested):
             stop_watching()
@@ -173,8 +184,13 @@ class EagerRun:
         self.call = call = way(self._scheduler, kind, self.sizes, checkpoint)
         call.block = None if self.module is None else weakref.ref(self.module)
         call.trusts_inputs, call.is_trial = is_checkpointed, self.is_trial
-        self._calls, call.run = self._calls + 1, self._name
+        self._calls += 1
         call.is_nested = self.outer is not None
+        if self._scheduler.watch.is_measuring:
+            call.note_arguments(self._given)
+        if checkpoint is not None:
+            kind.has_checkpoints = True
+            call.is_lean = self._latest.is_lean and not self.is_trial
         call.open(self._given)
 
     def _close(self) -> Any:
@@ -183,8 +199,11 @@ class EagerRun:
         return call if call is not None and call.close() else None
 
     def _end(self) -> None:
-        self._is_announced = False
-        self._scheduler.after_forward(self.kind, self.sizes, self._close())
+        call = self._close()
+        if self._turn is None:
+            self._announce()
+        self._turn = None
+        self._scheduler.after_forward(self._latest, call)
 
 
 def tensors_among(*groups: Any) -> list[Tensor]:

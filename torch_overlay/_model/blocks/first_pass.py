@@ -27,14 +27,16 @@ def eager_cannot_fit(
     if (stream := stream_among(given)) is None:
         return False
     count = kind.count
-    to_come = count - sum(call.kind is kind for call in scheduler.calls)
+    to_come = count - sum(call.kind is kind for call in scheduler.holdings.calls)
     room, inputs = scheduler.room(), max(to_come, 0) * stream.nbytes
     if room <= min(inputs, _FEWEST_STREAMS * stream.nbytes):
         return False
     if kind.least_need:
         return room < inputs + kind.least_need
-    # The first call may be eager if it fits alone. Its backward is the last.
-    return room < max(guessed_need(block, stream, count), inputs)
+    # The first call may be eager if it fits alone. Its backward is the last, but a span
+    # may run it again beside a few inputs.
+    beside = _FEWEST_STREAMS * stream.nbytes if room < inputs else 0
+    return room < guessed_need(block, stream, count) + beside
 
 
 def stream_among(given: Sequence[Tensor]) -> Tensor | None:

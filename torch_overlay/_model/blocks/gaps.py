@@ -42,7 +42,7 @@ class _Gaps:
         """Only on empty stacks, so that none of the script's contexts ends under it."""
         for scheduler in self._owner.training.schedulers.values():
             current = scheduler.current
-            if current is None or current.is_over or not current.is_near_the_floor:
+            if current is None or current.is_over or not current.tapes_gaps:
                 continue
             is_alone = not (torch._C._len_torch_dispatch_stack() or top_hooks())
             if is_alone and torch.is_grad_enabled() and state.run.get() is None:

@@ -7,7 +7,7 @@ from ..._graphs.rewrites.tile_kernels import MOST_ROUNDINGS
 
 # The fewest and the most rows. With fewer, reading the weight and its gradient for each
 # tile takes most of the time. With more, tiles get no quicker.
-_GPU_ROWS, _CPU_ROWS = (256, 2048), (16, 512)
+_GPU_ROWS, _CPU_ROWS = (256, 1024), (16, 512)
 # A tile holds more for each row than whole logits do, and the weight's gradient too. So
 # fewer tiles than this could take more memory than none.
 _FEWEST_TILES = 4

@@ -15,10 +15,12 @@ from ..._graphs.rewrites import arithmetic
 from ..._graphs.rewrites.tile_kernels import (
     add_product,
     even_tiles,
+    MOST_ROUNDINGS,
     product_dtype,
     summing_dtype,
 )
 from ..._runtime.engine import retains_graph
+from .cross_entropy import bytes_for_a_logit, cross_entropy_in
 from .expression import (
     Apply,
     Expression,
@@ -223,7 +225,16 @@ class _Loop:
             [True] * len(self._products) + is_tiled,
             self._subject.tensor.numel(),
         )
-        tiles = even_tiles(self._count, self._tile_rows(needs, is_compiled))
+        is_plain = bool(trained) and not is_compiled
+        plain = (
+            cross_entropy_in(self._rows, self._subject.tensor.dtype)
+            if is_plain
+            else None
+        )
+        function = plain or function
+        tiles = even_tiles(
+            self._count, self._tile_rows(needs, is_compiled, bool(plain))
+        )
         head.tile_rows = min(tiles[0].stop, self._count)
         roles = [(n, weights[s].padding) for s in self._sources for n in range(3)]
         roles += [(2, 0)] * len(self._shared)
@@ -263,7 +274,9 @@ class _Loop:
         watch.note_growth(level, sum(each.nbytes for part in parts for each in part))
         return parts, gradients
 
-    def _tile_rows(self, needs: Sequence[bool], is_compiled: bool) -> int:
+    def _tile_rows(
+        self, needs: Sequence[bool], is_compiled: bool, is_plain: bool
+    ) -> int:
         first = self._sources[0]
         on_gpu = arithmetic.of(first.hidden.device).is_gpu
         weights: list[Any] = [
@@ -281,9 +294,15 @@ class _Loop:
             for each in self._others
             if each.is_tiled and each.tensor.shape[self._subject.axis] > 1
         )
+        if is_plain:
+            # The CPU makes a product in fp32, and then rounds it.
+            own = bytes_for_a_logit(first.hidden.itemsize)
+            per_row = math.ceil(own if on_gpu else 2 * own + 4)
         head, device = first.head, first.hidden.device
         room = head.room_for_a_tile(device, totals + (0 if on_gpu else wider))
         rows = rows_in_a_tile(self._count, per_row * width, room, on_gpu, wider)
+        if on_gpu and math.ceil(self._count / rows) <= MOST_ROUNDINGS:
+            wider = 0
         need = totals + wider + min(rows, self._count) * per_row * width
         head.before_tiles(device, need, bool(self.trained))
         return rows

@@ -1,1 +1,0 @@
-"""The arithmetic of sharing a limit among the runs of a pass."""
