@@ -42,6 +42,8 @@ GRADIENT_COPIES = 4
 # Gradients are accumulated for at most this many passes, before the state is made.
 _MOST_PASSES_WITHOUT_AN_UPDATE = 256
 _MAKERS_KEPT = 4
+# Until a plan is measured, the guard allows for this share more than its prediction.
+_UNMEASURED_PLAN = 1 / 4
 
 
 class Scheduler:
@@ -200,6 +202,7 @@ class Scheduler:
         hooked = Hold.HOOKED if has_checkpoint else Hold.BARE
         if current.stage is Stage.AMPLE:
             return hooked
+        self.collector.hold_off()
         agenda, option = current.agenda, turn.choice and turn.choice.option
         is_planned = current.stage is not Stage.UNKNOWN and not self.watch.is_measuring
         if is_planned and agenda and option and not agenda.sweeps:
@@ -212,7 +215,6 @@ class Scheduler:
                 return Hold.BARE
             if option.way is Way.KEEP and self.stash.tiers.has_the_host:
                 return Hold.HOOKED
-        self.collector.hold_off()
         return Hold.TAPED
 
     def after_forward(self, turn: Turn, call: Call | None) -> None:
@@ -423,6 +425,8 @@ class Scheduler:
         watch.note_use(need)
         if part.plan is not None:
             rise = estimate + watch.needs.excess(part, sizes)
+            if self.on_gpu and watch.is_measuring and not need.is_bound:
+                rise += int(_UNMEASURED_PLAN * estimate)
         else:
             rise = need.bytes if need.is_bound else max(need.bytes, estimate)
             current.move_to(
