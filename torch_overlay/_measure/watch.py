@@ -64,9 +64,7 @@ class Watch:
         self.eager: dict[Hashable, Demand] = {}
         self.calls: Callable[[], list[Demand]] = list  # of the pass under way
         self.warnings: list[str] = []  # for the caller to take
-        self._fresh: set[Hashable] = (
-            set()
-        )  # the openings that are not due for measuring
+        self._fresh: set[Hashable] = set()  # openings that are not due for measuring
         self.awaits_state = False  # an optimizer has yet to make its own
         self._allowance = Allowance(device, limit, is_share)
         self.limit, self.slack = limit, self._allowance.slack

@@ -64,9 +64,8 @@ class Scheduler:
         self._makers = deque[weakref.ref[Call]](maxlen=_MAKERS_KEPT)
         self._gap: Call | None = None  # nothing else holds it until the next block
         self._has_forwards_in_backwards = False
-        self._is_shaken = (
-            False  # a loss took more than was measured, so the next may too
-        )
+        # A loss took more than was measured, so the next may too.
+        self._is_shaken = False
 
     @property
     def current(self) -> Pass | None:
