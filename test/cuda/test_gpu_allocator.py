@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 from support import CompiledChain, python
-from uses import batch, each_checkpointed, gradients, Stack
+from uses import assert_as_on_stock, batch, each_checkpointed, gradients, Stack
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from torch_overlay._measure import capacity, segments
 from torch_overlay._measure.census import Census
 from torch_overlay._measure.gauges import GpuGauge
 from torch_overlay._measure.meter import Meter
+from torch_overlay._measure.rates import Rates
 
 
 pytestmark = pytest.mark.any_device
@@ -340,3 +341,38 @@ def test_a_loss_that_grows_gets_what_the_scripts_checkpoints_would_free(runs_out
         torch.cuda.set_per_process_memory_fraction(1.0)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert torch_overlay.status().work.recomputed
+
+
+@pytest.mark.filterwarnings("ignore:torch_overlay")
+def test_a_random_op_that_runs_out_of_memory_draws_again_what_it_would_have():
+    stock, failures = torch.library.get_kernel("aten::native_dropout", "CUDA"), []
+
+    def dropout(keys, *args):
+        result = stock.call_boxed(keys, *args)
+        if failures:
+            raise failures.pop()
+        return result
+
+    def script():
+        model, x = Stack(run=each_checkpointed), batch(4096)
+        for step in range(4):
+            result = model(x)
+            if step == 3 and torch_overlay.status().active:
+                failures.append(torch.OutOfMemoryError())
+            found = gradients(model, F.dropout(result).square().mean())
+        return found, torch.rand(3)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("native_dropout", dropout, "CUDA", with_keyset=True)
+        limit = torch.cuda.memory_allocated() + 64 * MIB
+        assert assert_as_on_stock(script, {"memory_limit": limit}).work.recomputed
+
+
+@pytest.mark.parametrize("matmuls, is_measured", [(2, False), (20, True)])
+def test_rates_are_measured_only_for_a_step_that_outweighs_the_test(
+    emulated, without_values, matmuls, is_measured
+):
+    before = emulated.counts()
+    launch, link = Rates(GPU).times(GIB, matmuls * 2 * 4096**3, True)
+    assert bool((emulated.counts() - before).launches) == is_measured
+    assert launch > 0 and 20_000 < link < 40_000

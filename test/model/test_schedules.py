@@ -21,6 +21,7 @@ import torch_overlay
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._cli.probe import observe
 from torch_overlay._state import state
+from torch_overlay._step.calls import Hold
 from torch_overlay._step.guard import Guard
 from torch_overlay._step.passes import Stage
 
@@ -187,8 +188,15 @@ def test_pricing_a_scan_is_linear_in_its_length():
     assert work(200) < 2.1 * work(100)
 
 
-def test_tapes_do_not_grow_old_in_the_collector():
-    step, generations, own = script(depth=100)[0], [], gc.get_threshold()
+@pytest.mark.parametrize("holds", [Hold.TAPED, Hold.HOOKED])
+def test_our_objects_do_not_grow_old_in_the_collector(holds, monkeypatch):
+    step, generations, own = (
+        script(each_checkpointed, depth=100)[0],
+        [],
+        gc.get_threshold(),
+    )
+    if holds is Hold.HOOKED:
+        monkeypatch.setattr("torch_overlay._schedule.options._TAPE", 10**6)
     torch_overlay.apply(memory_limit=NO_ROOM)
     step(), step()
 
@@ -233,3 +241,20 @@ def test_a_compiler_that_differs_is_left_alone_with_a_warning(monkeypatch):
     torch_overlay.apply(memory_limit="1GiB")
     with pytest.warns(RuntimeWarning, match="no hold on compiled graphs.*can_fuse"):
         gradients(torch.compile(Stack(), backend="aot_eager"))
+
+
+def test_a_call_that_is_left_to_its_checkpoint_fetches_nothing(tmp_path, slow_copies):
+    model, x = Stack(run=each_checkpointed), batch(4096)
+    torch_overlay.apply(memory_limit="100MiB", offload=tmp_path)
+    gradients(model, model(x).sum())
+    expected = gradients(model, model(x).sum())
+    loss = model(x).sum()
+    (scheduler,) = state.regions.training.all_schedulers
+    scheduler.stash.learn_of(calls := scheduler.holdings.calls)
+    scheduler.stash.offload(2**40, False)
+    saved = sum(each.away for each in calls)
+    for each in calls:
+        each.hand_over()
+    slow_copies.clear()
+    torch.testing.assert_close(gradients(model, loss), expected, rtol=0, atol=0)
+    assert sum(slow_copies) <= len(calls) * x.nbytes < saved

@@ -77,17 +77,17 @@ def over_the_optimum(seed, calls):
     found = schedule(slots, machine, Limit(limit))
     peak, time = run(slots, found.choices, machine)
     assert (peak, time) == pytest.approx((found.peak, found.time)) and peak <= limit
-    return time / min(time for peak, time in runs if peak <= limit), found.is_proven
+    return time / min(time for peak, time in runs if peak <= limit)
 
 
 def test_a_small_pass_gets_the_optimum():
     found = [over_the_optimum(seed, 3) for seed in range(300)]
-    assert found == [(pytest.approx(1), True)] * len(found)
+    assert found == [pytest.approx(1)] * len(found)
 
 
 def test_the_greedy_search_alone_is_near_the_optimum(monkeypatch):
     monkeypatch.setattr(decision, "_MOST_TRIED", 0)
-    ratios = [over_the_optimum(seed, 5)[0] for seed in range(100)]
+    ratios = [over_the_optimum(seed, 5) for seed in range(100)]
     assert statistics.mean(ratios) < 1.03
 
 
@@ -173,3 +173,9 @@ def test_the_script_as_written_is_always_a_choice(monkeypatch):
         slots, machine = random_pass(random.Random(seed), 8)
         peak, time = run(slots, [Choice(each.options[0]) for each in slots], machine)
         assert schedule(slots, machine, Limit(peak)).time <= time * (1 + 1e-9)
+
+
+def test_the_slack_is_not_worth_a_step_that_is_clearly_slower():
+    away = REPLAY._replace(held=0, link_bytes=10, device_time=600)
+    ways, found = ways_of([REPLAY._replace(held=10), away], Limit(520, slack=20))
+    assert away not in ways and found.peak == 520

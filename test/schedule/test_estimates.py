@@ -9,8 +9,15 @@ from torch_overlay._schedule.demands import (
     outline_of,
     Outlines,
 )
-from torch_overlay._schedule.options import Costs, eager_options, Rises, Rung, Timing
-from torch_overlay._schedule.terms import Machine, Way
+from torch_overlay._schedule.options import (
+    Costs,
+    eager_options,
+    offloading,
+    Rises,
+    Rung,
+    Timing,
+)
+from torch_overlay._schedule.terms import Machine, Option, Way
 
 
 RUNGS = Rung((60,), 10, 2), Rung((30, 10), 80, 3)
@@ -81,3 +88,21 @@ def test_a_warm_ups_outline_gives_way_to_the_next():
     outlines.learn("first", outline_for(50, gradients=10**6), is_warm_up=True)
     outlines.learn("first", later := outline_for(60), is_warm_up=False)
     assert outlines.around("first", (40, 40)) == (None, later)
+
+
+def test_the_hosts_time_orders_the_ways_as_it_was_measured():
+    """Hooks cost least. A whole replay costs more than the script's checkpoint."""
+    machine = Machine(1, 1, True, True, link_room=10**6)
+    own, keep, little, whole, *others = options_on(machine)
+    assert 0 < keep.host_time < little.host_time
+    assert 1.5 * keep.host_time < own.host_time < whole.host_time < 2 * keep.host_time
+    away = {e.way: e.host_time for e in others if e.link_bytes and not e.is_spanned}
+    assert away[Way.KEEP] - keep.host_time > away[Way.CHECKPOINT] - own.host_time > 0
+
+
+@pytest.mark.parametrize("room, sizes", [(900, [40, 50, 200]), (90, [30, 90]), (0, [])])
+def test_copies_that_only_save_time_leave_most_of_the_host_to_the_script(room, sizes):
+    """A forward hides 40 bytes, and a little more may be the best that fits."""
+    keep = Option(Way.KEEP, 200, 200, 200, 300, 10, cover=40)
+    found = offloading(keep, [10] * 20, Machine(1, 1, True, True, room))
+    assert [each.link_bytes for each in found] == sizes

@@ -26,8 +26,6 @@ class Counts(NamedTuple):
 
 
 class GpuGauge:
-    is_rough = False
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
         # An allocator that the user plugs in keeps no statistics.
@@ -76,7 +74,7 @@ class GpuGauge:
 class CpuGauge:
     """PyTorch keeps no count on the CPU. The C library does, of more than tensors."""
 
-    is_rough, highest_read = True, 0
+    highest_read = 0
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._heap_bytes = device, _heap_counter()

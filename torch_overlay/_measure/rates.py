@@ -14,6 +14,7 @@ _USUAL_LINK_TIME = 27_000
 _LAUNCHES_IN_AN_OP = 4
 _SIDE, _LAUNCHES, _REPEATS = 4096, 32, 3
 _FLOPS = 2 * _SIDE**3
+_MATMULS = 2  # in each repeat, after one that warms up
 # Measuring takes two matrices, and is left until this many times as much is free.
 _BYTES, _SPARE = 2 * 2 * _SIDE**2, 2
 
@@ -26,10 +27,11 @@ class Rates:
     def times(self, room: int, work: float, has_link: bool) -> tuple[float, float]:
         """Return that of the least op on the host, and of a byte over the link.
 
-        They are measured only for a forward whose ``work`` outweighs the test's.
+        They are measured only for a step whose ``work`` outweighs the test's.
         """
         on_gpu = self._device.type == "cuda"
-        is_worthwhile = room >= _SPARE * _BYTES and work >= _FLOPS
+        own_work = _REPEATS * (1 + _MATMULS) * _FLOPS
+        is_worthwhile = room >= _SPARE * _BYTES and work >= own_work
         if self._measured is None and on_gpu and is_worthwhile:
             with (
                 torch.cuda.device(self._device),
@@ -44,7 +46,9 @@ class Rates:
         matrix, product = torch.zeros(
             2, _SIDE, _SIDE, dtype=torch.half, device=self._device
         )
-        rate = _FLOPS / _seconds(lambda: torch.mm(matrix, matrix, out=product), 2)
+        rate = _FLOPS / _seconds(
+            lambda: torch.mm(matrix, matrix, out=product), _MATMULS
+        )
         number = product[0, 0]
         launch, link = rate * _seconds(lambda: number.add_(1), _LAUNCHES), math.inf
         if has_link:

@@ -4,8 +4,8 @@ import weakref
 from typing import NamedTuple
 
 from .._runtime.callbacks import aside
-from .stash import Owner, Stash
-from .stored import Stored
+from .stash import Stash
+from .stored import Owner, Stored
 
 
 class _Order(NamedTuple):

@@ -2,26 +2,17 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Protocol
+from collections.abc import Iterable
 
 from torch import UntypedStorage
 
 from .store import CopyFailed
-from .stored import Holder, Origin, Stored
+from .stored import Owner, Stored
 from .tiers import Tiers
 
 
 # A smaller tensor is not worth a copy. Under a small limit, the share is the bound.
 _LEAST_BYTES, _LEAST_SHARE = 2**20, 1 / 1024
-
-
-class Owner(Protocol):
-    """A call."""
-
-    stored: list[Stored] | None
-
-    def holders(self) -> Iterator[tuple[Holder, bool, Origin | None]]: ...
 
 
 class Stash:

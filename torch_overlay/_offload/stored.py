@@ -6,7 +6,8 @@ It leaves only if nothing else holds it, so nothing can write to it while it is 
 import contextlib
 import ctypes
 import weakref
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -19,7 +20,7 @@ from .store import Copy, CopyFailed
 class Holder(Protocol):
     """A saved tensor, or an input that a replay starts from."""
 
-    tensor: Any
+    tensor: Tensor  # None while it is away
 
     @property
     def is_current(self) -> bool:
@@ -30,17 +31,48 @@ class Holder(Protocol):
     def come_back(self, tensor: Tensor) -> None: ...
 
 
+class Owner(Protocol):
+    """A call, as far as it holds storages."""
+
+    stored: "list[Stored] | None"  # None until the stash learns of it
+    is_between_blocks: bool
+
+    def holders(self) -> "Iterator[tuple[Holder, bool, Origin | None]]":
+        """Yield each holder whose tensor may leave, if it is an input, and whose."""
+
+    def needs(self, holder: Holder) -> bool:
+        """Say whether its own backward needs the tensor."""
+
+    def note_away(self, size: int) -> None: ...
+
+
 class Origin(NamedTuple):
     """The call that made a tensor, by a weak reference, and which result it was."""
 
-    maker: Any
-    token: Any
+    maker: weakref.ref[Owner]
+    token: object
 
 
 class _Entry(NamedTuple):
-    call: Any  # both are weak references
-    holder: Any
+    call: weakref.ref[Owner]
+    holder: weakref.ref[Holder]
     is_input: bool
+
+
+class _Layout(NamedTuple):
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Layout":
+        offset = int(tensor.storage_offset())
+        return cls(tensor.dtype, offset, tensor.shape, tensor.stride())
+
+    def over(self, storage: UntypedStorage) -> Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
 
 
 class Stored:
@@ -52,11 +84,11 @@ class Stored:
         self.origin: Origin | None = None
         self.copy: Copy | None = None  # may be begun ahead of need
         self.checksum: Tensor | None = None  # of what a span must make again
-        self._compared: Any = None  # the view that it is of
+        self._compared: _Layout | None = None  # the view that it is of
         self._entries: dict[int, _Entry] = {}
         # While it is away: the holders with their views, and the calls that count it.
-        self._views: list[tuple[Any, Any]] = []
-        self._owners: list[Any] = []
+        self._views: list[tuple[weakref.ref[Holder], _Layout]] = []
+        self._owners: list[weakref.ref[Owner]] = []
         self._was_needed = False
 
     @property
@@ -75,27 +107,27 @@ class Stored:
         return self._was_needed and not is_owned
 
     @property
-    def maker(self) -> Any:
+    def maker(self) -> Owner | None:
         return None if self.origin is None else self.origin.maker()
 
     @property
-    def calls(self) -> list[Any]:
+    def calls(self) -> list[Owner]:
         found = (each.call() for each in self._entries.values() if each.holder())
         return [each for each in dict.fromkeys(found) if each is not None]
 
     @property
     def is_needed(self) -> bool:
         """False if only the code between two blocks would read it, to run again."""
-        return any(entry.call().needs(holder) for entry, holder in self._present())
+        return any((c := e.call()) and c.needs(holder) for e, holder in self._present())
 
-    def add(self, call: Any, holder: Holder, is_input: bool) -> None:
+    def add(self, call: Owner, holder: Holder, is_input: bool) -> None:
         entry = _Entry(weakref.ref(call), weakref.ref(holder), is_input)
         self._entries[id(holder)] = entry
 
-    def is_input_of(self, call: Any) -> bool:
+    def is_input_of(self, call: Owner) -> bool:
         return any(e.is_input and e.call() is call for e in self._entries.values())
 
-    def is_only_saved_by(self, call: Any) -> bool:
+    def is_only_saved_by(self, call: Owner) -> bool:
         return all(e.call() is call and not e.is_input for e in self._entries.values())
 
     def bytes_if_ours(self) -> Tensor | None:
@@ -120,13 +152,9 @@ class Stored:
     def sums_of(self, tensor: Tensor) -> Tensor:
         """Return the checksum of what calls read of it. Other bytes may be unset."""
         if self._compared is None:
-            own = max(
-                (holder.tensor for _, holder in self._present()), key=Tensor.numel
-            )
-            self._compared = own.dtype, own.storage_offset(), own.shape, own.stride()
-        dtype, *layout = self._compared
-        empty = torch.empty(0, dtype=dtype, device=tensor.device)
-        return checksum(empty.set_(tensor.untyped_storage(), *layout))
+            held = (holder.tensor for _, holder in self._present())
+            self._compared = _Layout.of(max(held, key=Tensor.numel))
+        return checksum(self._compared.over(tensor.untyped_storage()))
 
     def discard_the_copy(self) -> None:
         """A write that is under way would keep the storage alive, so it is awaited."""
@@ -138,27 +166,26 @@ class Stored:
     def leave(self) -> None:
         present, self._was_needed = self._present(), self.is_needed
         for entry, holder in present:
-            own = holder.tensor
-            view = own.dtype, own.storage_offset(), own.shape, own.stride()
-            self._views.append((entry.holder, view))
+            self._views.append((entry.holder, _Layout.of(holder.tensor)))
             holder.leave()
         self._owners = [*dict.fromkeys(e.call for e, _ in present if not e.is_input)]
-        for known in self._owners:
-            known().note_away(self.bytes)
+        self._tell_the_owners(self.bytes)
 
     def come_back(self, storage: UntypedStorage) -> None:
         views, self._views, self.copy = self._views, [], None
         self.storage = weakref.ref(storage)
-        for known, (dtype, *layout) in views:
+        for known, layout in views:
             if (holder := known()) is not None:
                 with torch.inference_mode(False):  # it needs a version
-                    empty = torch.empty(0, dtype=dtype, device=storage.device)
-                    holder.come_back(empty.set_(storage, *layout))
+                    holder.come_back(layout.over(storage))
+        self._tell_the_owners(-self.bytes)
+
+    def _tell_the_owners(self, size: int) -> None:
         for known in self._owners:
             if (call := known()) is not None:
-                call.note_away(-self.bytes)
+                call.note_away(size)
 
-    def _present(self) -> list[tuple[_Entry, Any]]:
+    def _present(self) -> list[tuple[_Entry, Holder]]:
         storage = self.storage()
         return [
             (entry, holder)

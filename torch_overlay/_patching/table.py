@@ -6,7 +6,7 @@
 from .._graphs.rules.inputs import keep_snapshots
 from .._ways.hook_stack import pop, push
 from .._ways.saved import SavedTensors
-from .._ways.write_watch import keys_of_a_python_op
+from .._ways.spare_keys import keys_of_a_python_op
 from ..solver import dp_knapsack_sliding_hirschberg
 from . import (
     autocast,

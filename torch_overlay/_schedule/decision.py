@@ -48,11 +48,10 @@ def schedule(slots: Sequence[Slot], machine: Machine, limit: Limit) -> Schedule:
     search = _Search(slots, [menus[id(each.options)] for each in slots], machine)
     aim, found = limit.bytes, search.quickest()
     has_room = max(search.levels(found), default=0) <= aim - limit.slack
-    is_proven = has_room and search.is_unbeaten(found)
-    if not is_proven:
-        is_proven = math.prod(map(len, search.menus)) <= _MOST_TRIED
+    if not (has_room and search.is_unbeaten(found)):
+        is_small = math.prod(map(len, search.menus)) <= _MOST_TRIED
         aim, starts = search.starts_for(limit)
-        found, *others = (search.best(s, aim - limit.slack, is_proven) for s in starts)
+        found, *others = (search.best(s, aim - limit.slack, is_small) for s in starts)
         if others and search.time(others[0]) <= _PRICE_OF_SLACK * search.time(found):
             found = others[0]
     device, host, waits = _totals(found)
@@ -64,7 +63,6 @@ def schedule(slots: Sequence[Slot], machine: Machine, limit: Limit) -> Schedule:
         aim,
         search.time(found),
         "host" if machine.is_asynchronous and host > device else bound_by,
-        is_proven,
     )
 
 

@@ -72,4 +72,3 @@ class Schedule(NamedTuple):
     aim: int  # the limit, or the lowest peak if that is out of reach
     time: float
     bound_by: str  # "device", "host" or "link"
-    is_proven: bool  # to be the quickest

@@ -12,6 +12,7 @@ from .._report.step import scheduled
 from .._schedule.decision import schedule
 from .._schedule.demands import estimate, Outline, Outlines
 from .._schedule.needs import Sizes
+from .._schedule.options import STEP_OVER_FORWARD
 from .._schedule.spans import FEW_SWEEPS, MOST_SWEEPS
 from .._schedule.terms import Choice, Limit, Machine, Schedule, Slot, Way
 from .calls import Kind
@@ -147,7 +148,7 @@ class Agendas:
                 cast(Kind, each.kind).time_per_element * each.sizes[0]
                 for each in outline.demands
             )
-            work = sum(timed)
+            work = STEP_OVER_FORWARD * sum(timed)
             facts = opening.has_gradients, watch.needs, watch.eager, self._machine(work)
             menus = Menus(outline, sizes, scale, *facts)
             compiled = self._foreseen(opening, menus, 0, call)

@@ -1,12 +1,12 @@
 """What the scheduler knows of a call, in whichever way it runs."""
 
 import enum
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple, Protocol
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from .._offload.stored import Holder, Origin, Stored
+from .._offload.stored import Owner, Stored
 from .._schedule.needs import Sizes
 from .._schedule.options import Costs
 from .._schedule.terms import Option
@@ -39,12 +39,11 @@ class Offer(NamedTuple):
     time: float  # that it adds to the backward
 
 
-class Call(Protocol):
+class Call(Owner, Protocol):
     number: int  # calls count up, as they begin
     sizes: Sizes
     slot: int  # its place in its pass
     is_proven: bool  # dropping it takes no trial replay, which needs room itself
-    is_between_blocks: bool
     is_handed_over: bool  # to the script's checkpoint
     rounds_by_thread: bool  # so a trial replay must come before the backward
     minds_changes: bool  # its backward may read more than stock autograd's would
@@ -52,7 +51,7 @@ class Call(Protocol):
     away: int  # the bytes that it made, which are off the device
     had_a_backward: bool
     noise: int  # the bytes of its tape's objects, on the CPU's heap
-    stored: list[Stored] | None  # None until the stash learns of it
+    may_be_run_again: bool  # for a span
 
     @property
     def kind(self) -> Kind: ...
@@ -95,8 +94,21 @@ class Call(Protocol):
 
     def may_read(self, storages: set[int]) -> bool: ...
 
-    def holders(self) -> Iterator[tuple[Holder, bool, Origin | None]]:
-        """Yield each holder whose tensor may leave, if it is an input, and whose."""
-
     def token_for(self, tensor: Tensor) -> object:
         """Return what stands for the tensor if the call made it, as it is, or None."""
+
+    @property
+    def rereads_its_own(self) -> bool:
+        """Say whether running it again starts from what it saved."""
+
+    def can_remake(self, token: object, storage: UntypedStorage) -> bool: ...
+
+    def remake(self, tokens: Sequence[object]) -> list[Tensor]: ...
+
+    def forget_the_forward(self) -> None:
+        """Let go of what only a second run would read."""
+
+    def note_dependent(self, stored: Stored, is_dependent: bool = True) -> None:
+        """A result of it has been dropped, or is back."""
+
+    def keep_alive(self, maker: "Call") -> None: ...

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import cast
 
 from torch import Tensor
 
@@ -11,12 +11,13 @@ from .._offload.stash import Stash
 from .._offload.stored import Stored
 from .._runtime.checksums import Comparisons
 from .._schedule.spans import fewest_snapshots, kept_inputs, MOST_SWEEPS
+from .calls import Call
 
 
 class Chain:
     """The calls of a pass, as far as each one's inputs are results of earlier ones."""
 
-    def __init__(self, stash: Stash, note_rerun: Callable[[Any], None]) -> None:
+    def __init__(self, stash: Stash, note_rerun: Callable[[Call], None]) -> None:
         self._stash, self._note_rerun = stash, note_rerun
 
     def drop_unneeded(self) -> int:
@@ -28,11 +29,11 @@ class Chain:
                     self._drop(stored, None)
                 else:
                     for call in (c for c in stored.calls if c.is_between_blocks):
-                        call.give_up_remaking()
+                        cast(Call, call).forget_the_forward()
                 freed += len(source)
         return freed
 
-    def snapshots(self, calls: Sequence[Any], spare: int) -> int:
+    def snapshots(self, calls: Sequence[Call], spare: int) -> int:
         """Return how many inputs there is room for."""
         links = [group for call in calls if (group := _inputs_of(call))]
         size = max((sum(each.bytes for each in group) for group in links), default=1)
@@ -41,7 +42,12 @@ class Chain:
         return 1 + held + spare // size
 
     def drop(
-        self, calls: Sequence[Any], to_come: int, snapshots: int, most: int, wanted: int
+        self,
+        calls: Sequence[Call],
+        to_come: int,
+        snapshots: int,
+        most: int,
+        wanted: int,
     ) -> int:
         """Free ``wanted`` bytes, as far as no block then runs more than ``most`` times.
 
@@ -108,7 +114,7 @@ class Chain:
         self._stash.fetch(wanted)
 
     def _remake(
-        self, maker: Any, group: list[Stored], comparisons: Comparisons
+        self, maker: Call, group: list[Stored], comparisons: Comparisons
     ) -> None:
         tensors = maker.remake([each.origin.token for each in group])  # type: ignore[union-attr]
         self._note_rerun(maker)
@@ -121,21 +127,24 @@ class Chain:
 
     def _can_remake(self, group: Iterable[Stored]) -> bool:
         for stored in group:
-            if (maker := stored.maker) is None or not maker.may_be_run_again:
+            maker = cast(Call | None, stored.maker)
+            if maker is None or not maker.may_be_run_again:
                 return False
             self._stash.learn_of([maker])
             if maker.is_between_blocks and any(map(_may_change, _reads_of(maker))):
                 return False
-            if not maker.can_remake(stored.origin.token, stored.storage()):  # type: ignore[union-attr]
+            storage = stored.storage()
+            assert stored.origin is not None and storage is not None
+            if not maker.can_remake(stored.origin.token, storage):
                 return False
         return True
 
     def _drop(self, stored: Stored, sums: Tensor | None) -> None:
         stored.discard_the_copy()
-        stored.checksum = sums
-        stored.maker.note_dependent(stored)
+        stored.checksum, maker = sums, cast(Call, stored.maker)
+        maker.note_dependent(stored)
         for call in stored.calls:
-            call.keep_alive(stored.maker)
+            cast(Call, call).keep_alive(maker)
         self._stash.take_off(stored)
 
 
@@ -148,14 +157,14 @@ def changed_span(label: str) -> Exception:
     )
 
 
-def _inputs_of(call: Any) -> list[Stored]:
+def _inputs_of(call: Call) -> list[Stored]:
     """Return those of a block's inputs that some earlier call made."""
     if call.is_between_blocks:
         return []
     return [s for s in call.stored or () if s.origin and s.maker is not call]
 
 
-def _reads_of(maker: Any) -> list[Stored]:
+def _reads_of(maker: Call) -> list[Stored]:
     """Return what must be on the device for the call to run again."""
     stored = (each for each in maker.stored or () if each.maker is not maker)
     return [s for s in stored if maker.rereads_its_own or s.is_input_of(maker)]
@@ -167,12 +176,12 @@ def _may_change(stored: Stored) -> bool:
     return is_exposed and stored.bytes_if_ours() is None
 
 
-def _makers_of(wanted: Iterable[Stored]) -> dict[Any, list[Stored]]:
+def _makers_of(wanted: Iterable[Stored]) -> dict[Call, list[Stored]]:
     """Return the calls that must run again, in their order, with what each makes."""
-    results: dict[Any, list[Stored]] = {}
+    results: dict[Call, list[Stored]] = {}
     pending = [each for each in wanted if each.is_gone]
     for stored in pending:
-        if (maker := stored.maker) not in results:
+        if (maker := cast(Call, stored.maker)) not in results:
             results[maker] = []
             pending += (each for each in _reads_of(maker) if each.is_gone)
         if stored not in results[maker]:

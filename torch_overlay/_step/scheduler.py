@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._graphs.rewrites import arithmetic
-from .._measure.marks import FREEING, Mark
+from .._measure.marks import FREEING
 from .._measure.rates import Rates
 from .._measure.watch import Watch
 from .._offload.stash import Stash
@@ -31,6 +31,7 @@ from .agenda import Agenda, Agendas, Opening
 from .calls import Call, Hold, Kind
 from .guard import Guard
 from .holdings import Holdings
+from .parts import Parts
 from .passes import Pass, Stage, Turn
 from .traced import Compiled
 
@@ -42,8 +43,6 @@ GRADIENT_COPIES = 4
 # Gradients are accumulated for at most this many passes, before the state is made.
 _MOST_PASSES_WITHOUT_AN_UPDATE = 256
 _MAKERS_KEPT = 4
-# Until a plan is measured, the guard allows for this share more than its prediction.
-_UNMEASURED_PLAN = 1 / 4
 
 
 class Scheduler:
@@ -58,6 +57,7 @@ class Scheduler:
         self.holdings = Holdings(self._note_no_backward)
         self.stash = Stash(Tiers(self.device, offload, watch.warnings), watch.limit)
         self.guard = Guard(watch, self.holdings, self.stash)
+        self._parts = Parts(watch, self.holdings, self.stash, self.guard, self.on_gpu)
         self.agendas = Agendas(watch, self._machine)
         self.collector, self._rates = Collector(), Rates(self.device)
         self.free, self.lock = self.guard.free, self.guard.lock
@@ -188,11 +188,11 @@ class Scheduler:
             part = part._replace(variant=LEAN)
             # Until it is measured, inputs leave only for what it surely needs.
             if not needs.of(part, sizes).is_bound:
-                self._enter(
+                self._parts.enter(
                     part, sizes, estimate, slot, firm=kind.lean_estimate, is_known=True
                 )
                 return turn
-        self._enter(part, sizes, estimate, slot)
+        self._parts.enter(part, sizes, estimate, slot)
         return turn
 
     def hold_for(self, turn: Turn, has_checkpoint: bool) -> Hold:
@@ -226,7 +226,7 @@ class Scheduler:
         if current.stage is Stage.AMPLE:
             return
         if self.watch.is_measuring:
-            self._mark(FREEING, turn.sizes)
+            self._parts.mark(FREEING, turn.sizes)
             turn.costs = NOTHING if call is None else call.costs()
         self.guard.finish_copies()
         if call is not None and turn.choice is not None:
@@ -236,7 +236,9 @@ class Scheduler:
         # The next block's forward reads the live bytes anyway.
         is_brief = current.stage is Stage.PLANNED and current.calls_to_come > 0
         if self.watch.is_measuring or not is_brief:
-            self._enter(Part("between", turn.kind), turn.sizes, begins_copies=False)
+            self._parts.enter(
+                Part("between", turn.kind), turn.sizes, begins_copies=False
+            )
 
     def add(self, call: Call) -> None:
         self.holdings.add(call)
@@ -246,7 +248,7 @@ class Scheduler:
     def origin_of(self, tensor: Tensor) -> Origin | None:
         for known in self._makers:
             if (maker := known()) and (token := maker.token_for(tensor)) is not None:
-                return Origin(known, token)
+                return Origin(weakref.ref(maker), token)
         return None
 
     def before_head(self, how: str, estimate: int, is_trained: bool) -> None:
@@ -260,7 +262,7 @@ class Scheduler:
         current.loss, part = how, Part("between", how, None, is_in_backward())
         # Tiles may have grown since they were measured, and whole logits have not.
         is_sure = how != "tiles" and self.watch.needs.of(part, current.sizes).is_close
-        self._enter(part, current.sizes, least=0 if is_sure else estimate)
+        self._parts.enter(part, current.sizes, least=0 if is_sure else estimate)
 
     def be_cautious(self, need: int) -> None:
         """Make room for it, if the pass is like no measured one."""
@@ -274,7 +276,7 @@ class Scheduler:
         # A meter cannot start within a backward, so it takes in all of it.
         if self._has_forwards_in_backwards and current.is_over and not self.holdings:
             self.watch.begin_pass(current.opening, False, is_a_guess=True)
-        surplus = 0 if current.is_over else self._surplus_before_backward(current)
+        surplus = 0 if current.is_over else self._parts.surplus_before_backward(current)
         current.is_over = True
         self.guard.courier.cancel()
         self.guard.finish_copies()
@@ -285,7 +287,7 @@ class Scheduler:
                 GRADIENT_COPIES * surplus
                 + self.watch.needs.of(part, current.sizes).bytes
             )
-        self._enter(part, current.sizes, least=surplus)
+        self._parts.enter(part, current.sizes, least=surplus)
         if surplus and not self.watch.is_measuring:
             self.watch.make_due()
             self._is_shaken = True
@@ -315,7 +317,9 @@ class Scheduler:
                 least -= call.held + call.away
             is_own = call.number >= current.first_number and not call.is_between_blocks
             slot = call.slot if is_own else -1
-            self._enter(part, call.sizes, call.backward_estimate(), slot, call, least)
+            self._parts.enter(
+                part, call.sizes, call.backward_estimate(), slot, call, least
+            )
             self.watch.workspace_to_come = 0
             if self.watch.heap is not None:
                 self.watch.heap.note_freed_objects(call.noise)
@@ -329,7 +333,7 @@ class Scheduler:
     def after_backward(self, call: Call) -> None:
         """A compiled call's backward has an end that can be seen."""
         if self.watch.is_measuring or self.holdings.has_offers:
-            self._enter(Part("between", call.kind, None, "after"), call.sizes)
+            self._parts.enter(Part("between", call.kind, None, "after"), call.sizes)
 
     def backward_ended(self, error: BaseException | None) -> None:
         if error is not None:
@@ -403,114 +407,6 @@ class Scheduler:
                 self.agendas.forget()
         if option.link_bytes:
             self.guard.courier.order(call, option.link_bytes, choice.is_hidden)
-
-    def _enter(
-        self,
-        part: Part,
-        sizes: Sizes,
-        estimate: int = 0,
-        slot: int = -1,
-        running: Call | None = None,
-        least: int = 0,
-        begins_copies: bool = True,
-        firm: int | None = None,
-        is_known: bool = False,
-    ) -> None:
-        """Make room for a part: ``least``, and ``estimate`` until it is measured."""
-        if (current := self.current) is None or current.stage is Stage.AMPLE:
-            return
-        watch, guard = self.watch, self.guard
-        need = watch.needs.of(part, sizes)
-        watch.note_use(need)
-        if part.plan is not None:
-            rise = estimate + watch.needs.excess(part, sizes)
-            if self.on_gpu and watch.is_measuring and not need.is_bound:
-                rise += int(_UNMEASURED_PLAN * estimate)
-        else:
-            rise = need.bytes if need.is_bound else max(need.bytes, estimate)
-            current.move_to(
-                Stage.PLANNED if need.is_bound or is_known else Stage.UNKNOWN
-            )
-        rise = max(rise + (running.dropped if running else 0), least)
-        if part.phase == "forward":
-            current.forward_need = rise
-        if watch.is_measuring:
-            self._mark(FREEING, sizes)
-        if begins_copies:
-            guard.begin_copies()
-        if slot >= 0 and watch.heap is not None:
-            self._correct_the_heap(current, part.phase, slot, running)
-        # A trial replay needs room itself, so it comes before memory is short.
-        call = self.holdings.unproven
-        if call and (call.rounds_by_thread or self.free() < 2 * max(rise, estimate)):
-            self.holdings.drop(0)
-        if running is not None:
-            free = guard.make_room_for(running, rise)
-        else:
-            # A head's estimate is generous, so it is no reason to go under the floor.
-            free = guard.make_room(
-                rise, need.bytes if least and need.is_close else firm
-            )
-        if watch.is_measuring:
-            self._mark(part, sizes, slot, running, estimate)
-        else:
-            watch.expect(part, sizes, watch.usable - free, rise)
-
-    def _mark(
-        self,
-        part: Part,
-        sizes: Sizes,
-        slot: int = -1,
-        running: Call | None = None,
-        estimate: int = 0,
-    ) -> None:
-        assert (current := self.current) is not None
-        holdings, newest = self.holdings, self.holdings.newest(1)[-1:]
-        own = [
-            c
-            for c in newest
-            if c.number >= current.first_number and not c.is_between_blocks
-        ]
-        is_a_block = running is not None and not running.is_between_blocks
-        self.watch.mark(
-            Mark(
-                part,
-                sizes,
-                slot,
-                latest=own[0].slot if own else -1,
-                held=holdings.held + self.stash.offset(),
-                missing=holdings.most - holdings.held,
-                own=running.held if running and is_a_block else 0,
-                own_missing=running.dropped if running else 0,
-                predicted=estimate if part.plan else 0,
-                uses=holdings.uses,
-            )
-        )
-
-    def _correct_the_heap(
-        self, current: Pass, phase: str, slot: int, running: Call | None
-    ) -> None:
-        """A schedule knows the CPU's tensors better than its heap shows them."""
-        agenda, heap = current.agenda, self.watch.heap
-        if heap and agenda and current.stage is Stage.PLANNED:
-            demand = agenda.menus.outline.demands[slot]
-            level = current.opening.start - current.opening.held + self.holdings.held
-            level += demand.forward if phase == "forward" else demand.backward
-            level += self.stash.offset() + (running.held if running else 0)
-            if not heap.expect(level):
-                current.move_to(Stage.DEPARTED)
-
-    def _surplus_before_backward(self, current: Pass) -> int:
-        """Return how many more bytes the code after the blocks has left than it did."""
-        if not (self.on_gpu and current.has_checkpoints and self.holdings.held):
-            return 0
-        opening, needs = current.opening, self.watch.needs
-        level = self.watch.live() - self.holdings.held - self.stash.offset()
-        left, part = level - opening.start + opening.held, Part("left", opening.key)
-        surplus = left - needs.bound(part, opening.sizes) - self.watch.slack
-        if self.watch.is_measuring:
-            needs.learn(part, opening.sizes, left)
-        return int(max(surplus, 0))
 
     def _is_in_the_lower_half(self, current: Pass, need: float) -> bool:
         return (

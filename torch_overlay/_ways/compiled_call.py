@@ -140,12 +140,12 @@ class CompiledCall(GraphCall):
             else None
         )
 
-    def can_remake(self, place: int, storage: UntypedStorage) -> bool:
+    def can_remake(self, place: object, storage: UntypedStorage) -> bool:
         inputs = [each for each in self._inputs.values() if each.tensor is not None]
         is_lost = any(each.is_freed or not each.is_current for each in inputs)
         return not (is_lost or storage in state.changed)
 
-    def remake(self, places: Sequence[int]) -> list[Tensor]:
+    def remake(self, places: Sequence[Any]) -> list[Tensor]:
         outputs = self._run_again(lambda tensor: None)
         return [outputs[each].detach() for each in places]
 
@@ -247,7 +247,7 @@ class CompiledCall(GraphCall):
     def _inputs_held(self) -> Iterable[Input]:
         return self._inputs.values()
 
-    def _forget_the_forward(self) -> None:
+    def forget_the_forward(self) -> None:
         self.stop_remaking()
 
     def _after_backward(self, *_: Any) -> None:

@@ -32,13 +32,10 @@ class GapCall(TapedCall):
     def needs(self, holder: Any) -> bool:
         return type(holder) is not Input
 
-    def give_up_remaking(self) -> None:
-        self._forget_the_forward()
-
     def _sort_out(self) -> None:
         self._droppable = set()
         if self.tape.has_collectives:
-            self._forget_the_forward()
+            self.forget_the_forward()
 
     def _prepare(self) -> bool:
         """The chain makes sure of the activations, which are too large to copy."""

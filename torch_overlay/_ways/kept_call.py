@@ -18,7 +18,7 @@ from .._schedule.needs import Sizes
 from .._schedule.options import Costs, NOTHING, Timing
 from .._schedule.terms import Option
 from .._state import state
-from .._step.calls import Offer
+from .._step.calls import Call, Offer
 from .._step.scheduler import GRADIENT_COPIES, Scheduler
 from .call_inputs import Change, Input, is_volatile, is_weight
 from .checkpoint_inputs import CheckpointInput, inputs_of
@@ -222,15 +222,21 @@ class KeptCall:
     def bring_back(self) -> None:
         self.scheduler.guard.bring_back(self.stored or ())
 
-    def token_for(self, tensor: Tensor) -> Any:
+    def token_for(self, tensor: Tensor) -> object:
         """Return what stands for the tensor if the call made it, as it is, or None."""
         return None
+
+    def can_remake(self, token: object, storage: UntypedStorage) -> bool:
+        return False
+
+    def remake(self, tokens: Sequence[object]) -> list[Tensor]:
+        raise NotImplementedError
 
     def note_dependent(self, stored: Stored, is_dependent: bool = True) -> None:
         self.dependents = self.dependents or weakref.WeakSet()
         (self.dependents.add if is_dependent else self.dependents.discard)(stored)
 
-    def keep_alive(self, maker: "KeptCall") -> None:
+    def keep_alive(self, maker: Call) -> None:
         if maker is not self and maker not in self._kept_alive:
             self._kept_alive += (maker,)
 
@@ -307,7 +313,7 @@ class KeptCall:
             self.stored, self.had_a_backward = None, True
             self.scheduler.holdings.add(self)
         else:
-            self._forget_the_forward()
+            self.forget_the_forward()
 
     def restore(self) -> None:
         """Make again what was dropped."""
@@ -358,7 +364,7 @@ class KeptCall:
             if id(storage) not in self._given and id(storage) not in self._weights
         }
 
-    def _forget_the_forward(self) -> None:
+    def forget_the_forward(self) -> None:
         """No later backward can ask for it."""
 
     def _follow(self, saved: Saved, tensor: Tensor) -> None:

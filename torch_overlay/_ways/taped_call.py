@@ -185,7 +185,7 @@ class TapedCall(KeptCall):
     def hand_over(self) -> None:
         super().hand_over()
         if self.is_handed_over and self._is_closed:
-            self._forget_the_forward()
+            self.forget_the_forward()
 
     def before_a_change(self, storages: set[int], change: Change) -> None:
         read = [
@@ -250,7 +250,7 @@ class TapedCall(KeptCall):
             writes += 1
         return value if version_of(tensor) == writes else None
 
-    def can_remake(self, value: Value, storage: UntypedStorage) -> bool:
+    def can_remake(self, value: Any, storage: UntypedStorage) -> bool:
         if storage in state.changed or storage.nbytes() != value.bytes:
             return False
         with torch._C.DisableTorchFunction():
@@ -264,7 +264,7 @@ class TapedCall(KeptCall):
                 return False
         return self._trial_passes(value, storage)
 
-    def remake(self, values: Sequence[Value]) -> list[Tensor]:
+    def remake(self, values: Sequence[Any]) -> list[Tensor]:
         made: dict[Value, Tensor] = {}
         self._replay_of(values).run(made.setdefault)
         return [made[each] for each in values]
@@ -301,7 +301,7 @@ class TapedCall(KeptCall):
         ):
             return True
         self.restore()
-        self._forget_the_forward()
+        self.forget_the_forward()
         return False
 
     def _leave_to_the_checkpoint(self) -> None:
@@ -330,7 +330,7 @@ class TapedCall(KeptCall):
             self._note_dropped(-value.bytes)
         if self.tape.opaque or any(each.was_written for each in self.tape.inputs):
             self.restore()  # replays may have to start from it
-            self._forget_the_forward()
+            self.forget_the_forward()
         value.is_last = False
         self._droppable.discard(value)
 
@@ -386,7 +386,7 @@ class TapedCall(KeptCall):
         price = sum(e.bytes for e in tape.inputs if e.is_activation and not e.is_saved)
         gain = sum(each.bytes for each in self._droppable)
         if kind.why_not_replayed or gain <= (0 if self.checkpoint else price):
-            self._forget_the_forward()
+            self.forget_the_forward()
         if kind.why_left_alone:
             self.hand_over()
 
@@ -417,7 +417,7 @@ class TapedCall(KeptCall):
         if not is_proven:
             self.kind.proven.clear()  # so the next call keeps its values, for a trial
         self.hand_over()
-        self._forget_the_forward()
+        self.forget_the_forward()
 
     def _step_down(self, count: int) -> None:
         values = list(self._holders)
@@ -472,7 +472,7 @@ class TapedCall(KeptCall):
         """Replay all once, and compare that with what was saved."""
         kind, steps = self.kind, self.tape.steps
         if kind.why_not_replayed:
-            return self._forget_the_forward()
+            return self.forget_the_forward()
         if kind.proven.issuperset(each.facts for each in steps):
             self.is_proven = True
             return
@@ -488,9 +488,9 @@ class TapedCall(KeptCall):
             if not replay.is_possible or any(
                 e.is_freed or e.was_swapped for e in replay.inputs
             ):
-                return self._forget_the_forward()
+                return self.forget_the_forward()
             if self._rereads is not None and self._rereads.have_changed():
-                return self._forget_the_forward()
+                return self.forget_the_forward()
             expected = checksums_of({each: self._holder_of(each) for each in wanted})
         # The script's checkpoint can stand in if the trial fails, so it needs no room.
         is_short = self.scheduler.free() < _TRIAL_COPIES * self._largest
@@ -503,7 +503,7 @@ class TapedCall(KeptCall):
         if kind.why_not_replayed and self._gone:
             self.hand_over()
         elif kind.why_not_replayed:
-            self._forget_the_forward()
+            self.forget_the_forward()
         else:
             kind.proven.update(each.facts for each in steps)
             self._try_a_result_early(kept)
@@ -606,7 +606,7 @@ class TapedCall(KeptCall):
             self.kind, self.block, tensor, () if tensor is None else tensor.shape
         )
 
-    def _forget_the_forward(self) -> None:
+    def forget_the_forward(self) -> None:
         """Free the inputs, which the steps hold."""
         if self.dependents:
             self.stop_remaking()

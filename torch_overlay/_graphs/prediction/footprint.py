@@ -39,7 +39,6 @@ class Footprint:
     _formulas: tuple[Any, ...] = (0, 0, 0, 0, 0)
     planned: Mapping[Any, int] = field(default_factory=dict)
     profile: Profile = Profile()
-    depends_on_data: bool = False  # then its formulas are upper bounds
     retains_graph: bool = False  # whether its peaks allow for that
     # False with random ops, which Inductor draws differently, or with flex_attention.
     runs_alike_uncompiled: bool = False
@@ -77,9 +76,6 @@ class Footprint:
 
     def forward_time(self, sizes: Values) -> float:
         return self.profile.forward_time * self.growth((), sizes)
-
-    def volume(self, sizes: Values) -> int:
-        return sum(self._at(sizes)[5:])
 
     def growth(self, old: Values, new: Values) -> float:
         """Return the largest factor by which a significant kind of tensor grows.
@@ -171,7 +167,6 @@ def footprint_of(
             *(kind * factor for kind, factor in kinds.items()),
         ),
         traced,
-        depends_on_data=bool(bounds),
         rereads_inputs=bool(kept & _storages(joint, guarded.exposed).keys()),
     )
 
