@@ -108,6 +108,8 @@ class State:
         self.aliases: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.write_kernels: Any = None  # the libraries that report writes
         self.retry_kernels: Any = None
+        # A Triton kernel, whose reads and writes are known.
+        self.is_launching = ContextVar("is_launching", default=False)
         self.skips_a_checkpoint = ContextVar("skips_a_checkpoint", default=False)
         self.saved_hooks: ContextVar[Any] = ContextVar("saved_hooks", default=())
         self.ticks = itertools.count()  # order the ops on deferred logits

@@ -258,3 +258,28 @@ def test_a_call_that_is_left_to_its_checkpoint_fetches_nothing(tmp_path, slow_co
     slow_copies.clear()
     torch.testing.assert_close(gradients(model, loss), expected, rtol=0, atol=0)
     assert sum(slow_copies) <= len(calls) * x.nbytes < saved
+
+
+def test_a_gradient_that_a_loss_has_written_to_is_still_added_to_in_place():
+    """So does Liger's, whose tied head would otherwise take a third copy."""
+
+    class Early(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, table):
+            ctx.save_for_backward(torch.zeros_like(table)[None].add_(1)[0].detach())
+            return x.sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None, *ctx.saved_tensors
+
+    model, table = Stack(run=each_checkpointed), torch.ones(2**20, requires_grad=True)
+
+    def step():
+        table.grad, rows = None, table[:16]
+        Early.apply(result := model(batch() * rows), table).add(result.sum()).backward()
+
+    own = observe(step)[0]
+    torch_overlay.apply(memory_limit=NO_ROOM)
+    step(), step()
+    assert observe(step)[0] < own + table.nbytes / 2

@@ -49,7 +49,7 @@ def test_an_op_gives_the_same_on_a_tape(dtype, autocast):
                 except Exception:
                     continue
                 try:
-                    actual = result_of(op, sample, tape := Tape({}))
+                    actual = result_of(op, sample, tape := Tape())
                     torch.testing.assert_close(actual, expected, equal_nan=True)
                 except Exception as error:
                     different[op.full_name] = str(error)[:80]

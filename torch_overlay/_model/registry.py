@@ -294,6 +294,8 @@ def _replays(kind: Kind | None) -> tuple[float, str]:
     if kind is None:
         return 0, ""
     remark = kind.why_not_replayed and f"not replayed, since {kind.why_not_replayed}"
+    if kind.runs_once and not remark:
+        remark = f"it keeps the result of {kind.runs_once}"
     if kind.why_left_alone:
         remark = f"a checkpoint of it stays, since {kind.why_left_alone}"
     if kind.why_unlimited and not (remark or kind.eager_backwards):

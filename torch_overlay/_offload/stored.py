@@ -4,7 +4,6 @@ It leaves only if nothing else holds it, so nothing can write to it while it is 
 """
 
 import contextlib
-import ctypes
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
@@ -14,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.weak import TensorWeakRef
 
 from .._runtime.checksums import checksum
+from .._runtime.storages import use_count
 from .store import Copy, CopyFailed
 
 
@@ -141,7 +141,7 @@ class Stored:
         earlier = [TensorWeakRef(each.tensor) for each in holders]
         for each in holders:
             each.tensor = each.tensor.detach()
-        others = _use_count(storage) - len(holders) - 1
+        others = use_count(storage._cdata) - len(holders) - 1
         for each, known in zip(holders, earlier):
             if (tensor := known()) is not None:
                 each.tensor = tensor
@@ -193,11 +193,3 @@ class Stored:
             if (holder := entry.holder()) is not None and entry.call() is not None
             if holder.tensor is not None and holder.tensor.untyped_storage() is storage
         ]
-
-
-def _use_count(storage: UntypedStorage) -> int:
-    if hasattr(torch._C, "_storage_Use_Count"):
-        return torch._C._storage_Use_Count(storage._cdata)
-    # CPU builds of 2.6 and 2.7 lack it. There the count follows the vtable's pointer.
-    address = storage._cdata + ctypes.sizeof(ctypes.c_void_p)
-    return ctypes.c_uint32.from_address(address).value

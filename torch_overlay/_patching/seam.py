@@ -48,12 +48,17 @@ class Seam(NamedTuple):
     need: Need = Need.APPLIED
     # The first release that has it, and the first that no longer does.
     releases: tuple[tuple[int, int], tuple[int, int]] = (0, 0), (99, 0)
-    is_optional: bool = False  # only some builds have it, or a PyTorch with our patches
+    is_optional: bool = (
+        False  # only some builds have it, a PyTorch with our patches, or Triton
+    )
 
     @property
     def applies(self) -> bool:
         if self.is_optional:
-            return hasattr(*self._place())
+            try:
+                return hasattr(*self._place())
+            except ImportError:
+                return False
         return self.releases[0] <= torch_release() < self.releases[1]
 
     def difference(self) -> str | None:

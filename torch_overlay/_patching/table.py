@@ -5,6 +5,7 @@
 
 from .._graphs.rules.inputs import keep_snapshots
 from .._ways.hook_stack import pop, push
+from .._ways.launches import benchmark, launch
 from .._ways.saved import SavedTensors
 from .._ways.spare_keys import keys_of_a_python_op
 from ..solver import dp_knapsack_sliding_hirschberg
@@ -299,6 +300,19 @@ SEAMS = [
         "new_state",
         block_graphs.set_rng_state,
         need=Need.COMPILE,
+    ),
+    *(
+        Seam(
+            f"triton.runtime.{target}",
+            None,
+            wrapper,
+            need=Need.BLOCKS,
+            is_optional=True,
+        )
+        for target, wrapper in [
+            ("jit:JITFunction.run", launch),
+            ("autotuner:Autotuner._bench", benchmark),
+        ]
     ),
     Seam("torch:Tensor.data_ptr", None, tensor_data.before_a_pointer, need=Need.BLOCKS),
     *(

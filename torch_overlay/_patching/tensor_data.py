@@ -51,7 +51,7 @@ def before_a_hand_out(
 
 def before_a_pointer(stock: Callable[[Any], int], tensor: Any) -> int:
     """Triton takes one for each operand, so untaped kernels are passed over."""
-    if not torch.compiler.is_compiling():
+    if not (torch.compiler.is_compiling() or state.is_launching.get()):
         is_a_kernels = state.run.get() or state.block.get() or is_in_backward()
         if not is_a_kernels or tape_on_top():
             _note_pointer(tensor)

@@ -94,11 +94,14 @@ class Holdings:
     def remove(self, call: Call) -> None:
         self._put(call.number, None)
 
-    def readers_of(self, storages: set[int]) -> list[Call]:
+    def index_readers(self) -> None:
         while self._unindexed:
             if call := self._call(key := self._unindexed.pop()):
                 for each in call.readable():
                     self._readers[each].append(key)
+
+    def readers_of(self, storages: set[int]) -> list[Call]:
+        self.index_readers()
         keys = {key for each in storages for key in self._readers.get(each, ())}
         calls = filter(None, map(self._call, sorted(keys)))
         return [each for each in calls if each.may_read(storages)]

@@ -20,6 +20,7 @@ import torch
 from torch import nn, Tensor, UntypedStorage
 
 from .._runtime.callbacks import aside
+from .._runtime.storages import is_unknown_to_python
 from .._state import state
 from .call_inputs import Change, is_matrix
 from .retries import start_retrying, stop_retrying
@@ -57,7 +58,11 @@ def before_a_write(tensors: Iterable[Tensor], moves_versions: bool) -> None:
     if not any(each.holdings.minds_changes for each in _schedulers()):
         return stop_watching()
     tape, found = tape_on_top(), collections.defaultdict(list)
+    for scheduler in _schedulers():
+        scheduler.holdings.index_readers()
     for each in filter(has_storage, tensors):
+        if is_unknown_to_python(each):
+            continue
         storage = each.untyped_storage()
         # A tape sees the writes to what it has made.
         if not (storage in state.refilled or (tape and tape.value_in(each))):

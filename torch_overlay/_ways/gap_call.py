@@ -32,6 +32,9 @@ class GapCall(TapedCall):
     def needs(self, holder: Any) -> bool:
         return type(holder) is not Input
 
+    def _keep_starts(self) -> None:
+        self.tape.retained.clear()
+
     def _sort_out(self) -> None:
         self._droppable = set()
         if self.tape.has_collectives:

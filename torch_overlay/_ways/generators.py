@@ -46,6 +46,10 @@ class Draw(NamedTuple):
             self.source.set_state(now)
 
     @property
+    def has_moved(self) -> bool:
+        return not self.source.get_state().equal(self.before.get_state())
+
+    @property
     def may_be_raced(self) -> bool:
         """Another thread may draw between the copy and the op, as loaders do."""
         return self.source.device.type == "cpu" and other_threads_may_draw()

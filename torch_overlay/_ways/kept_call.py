@@ -310,7 +310,7 @@ class KeptCall:
         if not self.scheduler.holdings:
             self.scheduler.guard.comparisons.compare()
         if retains_graph() and not self.is_handed_over:
-            self.stored, self.had_a_backward = None, True
+            self.stored, self._readable, self.had_a_backward = None, None, True
             self.scheduler.holdings.add(self)
         else:
             self.forget_the_forward()

@@ -11,6 +11,7 @@ from .._measure.census import parts_of
 from .._schedule.options import Timing
 from .generators import other_threads_may_draw
 from .ladders import Ladder
+from .library_ops import KnownOps
 from .op_facts import OpFacts
 
 
@@ -25,7 +26,8 @@ class Kind:
     why_unlimited: str = ""  # of calls that the scheduler never heard of
     why_not_replayed: str = ""  # so its calls are not taped
     why_not_compiled: str = ""
-    facts: dict[int, OpFacts] = field(default_factory=dict)  # of its ops, by their ids
+    runs_once: str = ""  # in its latest taped call, so that the result was kept
+    ops: KnownOps = field(default_factory=KnownOps)
     proven: set[OpFacts] = field(default_factory=set)  # by a trial replay
     remakes_alike: bool | None = None  # a replay of its results, in a trial
     ladders: dict[tuple[int, ...], Ladder] = field(default_factory=dict)

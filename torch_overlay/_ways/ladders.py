@@ -106,9 +106,12 @@ def _steps_for(last: Step, saved: Collection[Value], replayed: set[Step]) -> lis
 
 def _work_of(step: Step, made_bytes: int, on_gpu: bool) -> tuple[float, float]:
     """Return the time of its arithmetic, and of the bytes that it moves."""
+    if step.facts.allocates:
+        return 0, 0
     views = [each for each in step.args if type(each) is tuple]
     read = (min(math.prod(v[2]) * v[1].itemsize, v[0].bytes) for v in views)
-    moved = (made_bytes + sum(read)) // (1 if on_gpu else _CACHE_SPEEDUP)
+    written = 0 if step.facts.is_launch else made_bytes  # its results are operands
+    moved = (written + sum(read)) // (1 if on_gpu else _CACHE_SPEEDUP)
     flops = _flops(step, views, made_bytes, on_gpu) if len(views) > 1 else 0
     return flops, overhead_time(0, moved, on_gpu)
 
@@ -117,8 +120,11 @@ def _flops(step: Step, views: list[Any], made_bytes: int, on_gpu: bool) -> float
     name = step.facts.name
     first, second, *_ = (each[2] for each in views[name in _ADDED_MATMULS :])
     made = made_bytes // views[0][1].itemsize
+    if step.facts.is_launch:  # a product sums along a side of one of its operands
+        sides = (side for each in views for side in each[2][1:][-2:])
+        return 2 * made * max(sides, default=1) * step.facts.multiplies
     if name in _ADDED_MATMULS or name.endswith(_MATMULS):
-        return 2 * made * first[-1]
+        return 2 * made * math.prod(first[-1:])
     if name == "convolution":
         return 2 * made * math.prod(second[1:])
     if any(each in name for each in _ATTENTIONS):

@@ -1,17 +1,21 @@
 """What a tape must know of an op, read once from its schema and tags."""
 
+import enum
 import functools
 import operator
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C import _dispatch_tls_local_exclude_set, _dispatch_tls_local_include_set
+from torch._library import custom_ops
 
 
-# Their ops compute their results and do nothing else. Any other library's op may hold
-# a collective or private state, so it runs once.
+# Their ops are known to make no collective. No trial could show that, so on several
+# ranks any other library's native op runs once.
 KERNEL_LIBRARIES = (
     "bitsandbytes",
     "flash_attn",
@@ -20,6 +24,10 @@ KERNEL_LIBRARIES = (
     "torchvision",
 )
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "symm_mem", "fsdp")
+# A schema with any other type may be given a communicator, or an object with state.
+_PLAIN_TYPES = re.compile(
+    r"(Optional\[|List\[)*(Tensor|int|float|bool|number|str|Device|Generator)\]*"
+)
 # They alias an operand, though their schemas do not say so.
 _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh")
 _CHANGE_STORAGE = ("resize_", "resize_as_", "set_")
@@ -74,6 +82,14 @@ _LAZY = functools.reduce(
 Formal = tuple[int, str]
 
 
+class Insides(enum.Enum):
+    """Of an op whose kernel is Python, and whose library is not a known one."""
+
+    UNEXAMINED = enum.auto()
+    OPEN = enum.auto()  # to the tape
+    HIDDEN = enum.auto()
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class OpFacts:
     name: str
@@ -93,6 +109,14 @@ class OpFacts:
     is_foreign: bool = False  # so its kernel may call ops that autocast acts on
     is_plain: bool = False  # pure, and none of the rest
     makes_one: bool = False  # new tensor, and nothing else
+    is_unknown: bool = False  # only its schema and a trial say that it is pure
+    may_exchange: bool = False  # tensors with other ranks, for all that is known
+    has_a_fake: bool = False
+    insides: Insides | None = None
+    is_composite: bool = False  # which a tape meets only within an opened op
+    own_autocasts: tuple[str, ...] = ()  # the devices for which it has a rule
+    is_launch: bool = False  # of a Triton kernel
+    multiplies: bool = False  # matrices, in such a kernel
 
 
 @functools.cache
@@ -101,15 +125,17 @@ def facts_of(op: Any) -> OpFacts:
         return OpFacts(str(op), op)
     schema, call = op._schema, _BOUND.get(str(op), op._op)
     library, _, name = schema.name.partition("::")
+    has_kernel = functools.partial(_has_a_kernel, op)
+    is_composite = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
     if name == "_neg_view":  # its flag is not in a view's strides
         return OpFacts(name, call, writes=((0, "self"),), is_in_place=True)
     changes_view = torch.Tag.inplace_view in op.tags and name not in _CHANGE_STORAGE
     if op.is_view or changes_view or name in _VIEWS or library in ("prim", "profiler"):
-        return OpFacts(name, call, is_view=True)
+        return OpFacts(name, call, is_view=True, is_composite=is_composite)
     formals = {
         each.name: (place, each.name) for place, each in enumerate(schema.arguments)
     }
-    is_collective = library in _COLLECTIVES
+    is_collective = library in _COLLECTIVES or "group_name" in formals
     # Neither collectives nor batch norms declare what they write.
     writes = tuple(
         formals[each.name]
@@ -118,20 +144,33 @@ def facts_of(op: Any) -> OpFacts:
         or each.name.startswith("running_")
         or is_collective
     )
-    is_pure = library == "aten" or library in KERNEL_LIBRARIES
+    is_foreign = library != "aten"
+    # The hub's builds have names such as _flash_attn_9e27194.
+    may_exchange = is_foreign and not library.lstrip("_").startswith(KERNEL_LIBRARIES)
+    is_python = is_foreign and not is_collective and _has_a_python_kernel(op)
+    is_examined = is_python and library not in KERNEL_LIBRARIES
+    is_functional = _has_a_plain_schema(op, writes) and not is_collective
+    is_pure = not is_foreign or (is_functional and not is_examined)
     is_pure &= name not in (*_CHANGE_STORAGE, *_HAVE_HIDDEN_STATE)
     draws = torch.Tag.nondeterministic_seeded in op.tags or "dropout_p" in formals
+    draws |= is_foreign and "generator" in formals
     generator, seeded = formals.get("generator"), op
     if draws and generator is None and (twin := _overload_with_a_generator(op)):
         generator, seeded = (len(twin._schema.arguments), "generator"), twin
     is_unordered, allocates = name.rstrip("_") in UNORDERED_SUMS, name in _ALLOCATIONS
     if str(op) not in _BOUND and torch.Tag.pointwise not in op.tags:
         call = functools.partial(_with_lazy_views, call)
-    is_foreign = library != "aten"
     is_special = writes or draws or is_unordered or allocates or is_foreign
+    devices = ("cpu", "cuda") if is_foreign else ()
     return OpFacts(
-        name,
+        schema.name if is_foreign else name,
         call,
+        is_unknown=is_foreign and library not in KERNEL_LIBRARIES,
+        may_exchange=may_exchange,
+        has_a_fake=is_examined and is_functional and _has_a_fake(op),
+        insides=Insides.UNEXAMINED if is_examined else None,
+        is_composite=is_composite,
+        own_autocasts=tuple(e for e in devices if has_kernel(f"Autocast{e.upper()}")),
         is_pure=is_pure,
         is_collective=is_collective,
         is_unordered=is_unordered,
@@ -150,6 +189,41 @@ def facts_of(op: Any) -> OpFacts:
     )
 
 
+def has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def _has_a_kernel(op: Any, key: str) -> bool:
+    is_dispatched = torch._C._dispatch_has_kernel(op.name())
+    return is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), key
+    )
+
+
+def _has_a_python_kernel(op: Any) -> bool:
+    path = op.name().replace("::", "/")
+    keys = "", "CPU", "CUDA", "CompositeExplicitAutograd"
+    return any(f"{path}/{each}" in torch.library._impls for each in keys)
+
+
+def _has_a_fake(op: Any) -> bool:
+    """``custom_op`` gives each op one, which raises until the library has set it."""
+    if (defined := custom_ops.OPDEFS.get(op.name())) is None:
+        return _has_a_kernel(op, "Meta")
+    return defined._abstract_fn is not None or not op._schema.returns
+
+
+def _has_a_plain_schema(op: Any, writes: tuple[Formal, ...]) -> bool:
+    """An op that takes no tensor, or gives none, is there for some other effect."""
+    given, results = (
+        [str(each.type) for each in formals]
+        for formals in (op._schema.arguments, op._schema.returns)
+    )
+    gives = writes or any("Tensor" in each for each in results)
+    takes = any("Tensor" in each for each in given)
+    return bool(gives) and takes and all(map(_PLAIN_TYPES.fullmatch, given + results))
+
+
 def _with_lazy_views(call: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A mode turns their keys off, so a ``conj()`` within a kernel would do nothing."""
     keys = _dispatch_tls_local_include_set(), _dispatch_tls_local_exclude_set() - _LAZY
@@ -157,12 +231,14 @@ def _with_lazy_views(call: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
 
-def with_the_callers_autocast(facts: OpFacts) -> OpFacts:
+def with_the_callers_autocast(facts: OpFacts, is_cached: bool = True) -> OpFacts:
     """A mode turns autocast off, which would have reached the ops inside this one."""
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
         kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-        casts = tuple((each, torch.get_autocast_dtype(each)) for each in kinds)
-    return _under_autocast(facts, casts) if casts else facts
+        reached = (each for each in kinds if each not in facts.own_autocasts)
+        casts = tuple((each, torch.get_autocast_dtype(each)) for each in reached)
+    under = _under_autocast if is_cached else _under_autocast.__wrapped__
+    return under(facts, casts) if casts else facts
 
 
 @functools.cache

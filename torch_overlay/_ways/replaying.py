@@ -43,6 +43,15 @@ class Replay:
                         if read not in wanted:
                             pending.append(read)
 
+    @property
+    def steps(self) -> set[Step]:
+        return set(self._makes)
+
+    def steps_behind(self, value: Value, sure: Collection[Value]) -> set[Step]:
+        """Return those that lead to the value, from values that are kept or sure."""
+        starts = {*self._kept, *sure} - {value}
+        return Replay({value}, dict.fromkeys(starts), self._settings).steps  # type: ignore[arg-type]
+
     def run(self, on_made: Callable[[Value, Tensor], Tensor]) -> None:
         """``on_made`` gets each wanted value, and returns the tensor to go on with."""
         made, last, wanted = dict(self._kept), self._last_reader, self._wanted

@@ -1,7 +1,8 @@
 """Recording the ATen ops of one call, so that their results can be made again."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,13 +15,16 @@ from .._runtime.callbacks import aside
 from .._runtime.checksums import MOST_BYTES
 from .._state import state
 from .call_inputs import Change, Input
-from .generators import draw_of
+from .generators import default_draw, draw_of
 from .global_settings import current_settings
+from .library_ops import examined, KnownOps, opened
 from .op_facts import (
     argument,
     call_unprofiled,
     facts_of,
+    has_ranks,
     IDEMPOTENT,
+    Insides,
     OpFacts,
     with_the_callers_autocast,
 )
@@ -31,6 +35,10 @@ from .values import Step, Value, View
 _STRIDED = torch.strided
 _LINEAR = OpFacts("linear", torch._C._nn.linear, is_pure=True, is_plain=True)
 _OUTSIDE = "a kernel outside PyTorch's dispatcher"
+# The bytes of results that a tape may retain before one more, for each element given.
+_RETAINED = 4
+# An integer from here on may be an address or a handle.
+_LEAST_HANDLE = 2**32
 _SCALARS = frozenset((int, float, bool, type(None)))
 # Tensors of these have a flag or a scale, beside their storage.
 _UNUSUAL = frozenset(
@@ -50,16 +58,18 @@ class NotDense(Exception):
 
 
 class Tape(TorchDispatchMode):
-    """It holds the call's inputs, and none of what the ops make."""
+    """It holds the call's inputs, and no result that it can make again."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, facts: dict[int, OpFacts], elements: int = 0) -> None:
-        """``facts`` is a cache by the id of each op, whose own hash is slow.
-
-        The call was given so many ``elements``.
-        """
-        self._facts, self._elements = facts, elements
+    def __init__(self, known: KnownOps | None = None, elements: int = 0) -> None:
+        """The call was given so many ``elements``."""
+        self.known = known = known or KnownOps()
+        self._facts, self._elements = known.facts, elements
+        # Results that cannot be made again, which steps have read.
+        self.retained: dict[Value, Tensor] = {}
+        self._marks_are_off = self.is_examining = False
+        self.depth = 0  # of the opened ops that are running
         self.settings = current_settings()
         self._marked: list[Tensor] = []  # that the running op reads
         self.reads_volatile = False  # memory, which NumPy or a pointer can change
@@ -77,7 +87,14 @@ class Tape(TorchDispatchMode):
             False  # within the op that comes, which has no rule for it
         )
         self.is_impure = False  # it ran code that may do more than its schema says
+        self.has_wrappers = False  # tensors that are not dense, and hide what they do
+        self.varies = ""  # the first thing that a compiled plan must not run again
         self.opaque = ""  # the first thing whose result cannot be made again
+
+    @property
+    def is_blind(self) -> bool:
+        """True if something has run that it could not follow."""
+        return self.is_impure or self.has_wrappers
 
     def start(self) -> None:
         # The mode's own context manager sets flags that all threads share.
@@ -94,7 +111,7 @@ class Tape(TorchDispatchMode):
 
     def abandon(self) -> None:
         """It has been taken off the stack."""
-        self.is_on = False
+        self.is_on, self.retained = False, {}
         for value in self.values.values():
             unmark(value)
 
@@ -121,6 +138,8 @@ class Tape(TorchDispatchMode):
                 source = self._note_unseen_write(storage)
             elif is_read:
                 self._marked.append(tensor)
+        if is_read and type(source) is Value and source.step is None:
+            self._retain(source, tensor)
         return source, dtype, tensor.shape, strides, tensor.storage_offset()
 
     def lose(self, value: Value, cause: str) -> None:
@@ -128,11 +147,26 @@ class Tape(TorchDispatchMode):
         self.is_impure = True
         value.step, value.is_blank, self.opaque = None, False, self.opaque or cause
 
+    def disown(self, names: Collection[str], saved: Iterable[Value]) -> None:
+        """A trial has shown that the steps with these names do not repeat."""
+        read = (each for step in self.steps for each in step.reads)
+        for each in (*read, *saved, *self.values.values()):
+            if type(each) is Value and (step := each.step) and step.facts.name in names:
+                each.step, self.opaque = None, self.opaque or step.facts.name
+
+    def comes_unseen(self, tensor: Tensor) -> bool:
+        """Say whether something other than a step has filled it."""
+        value = self.value_in(tensor) if is_plain(tensor) else None
+        return value is None or value.is_blank
+
     def note_hand_out(self, tensor: Tensor, change: Change) -> bool:
         """Its memory goes to code that may write to it. Say if the tape made it."""
         storage = tensor.untyped_storage()
         if self.value_in(tensor):
-            self._note_unseen_write(storage)
+            self._note_unseen_write(storage).is_exposed = True
+            return True
+        if self.is_examining:  # the op's schema says what it writes
+            self.is_impure = True
             return True
         for each in self._inputs_in(storage):
             self._secure(each, change)
@@ -148,14 +182,19 @@ class Tape(TorchDispatchMode):
     def record(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """This runs for every op, so its usual path makes few calls."""
         facts = self._facts.get(id(op)) or self._learn(op)
+        if self.depth and facts.is_composite and not types:
+            return opened(self, op, facts, args, kwargs or {})
         if facts.is_view:
             return facts.call(*args, **kwargs) if kwargs else facts.call(*args)
         if types or not facts.is_plain:
+            if facts.insides is Insides.OPEN and not types:
+                return opened(self, op, facts, args, kwargs or {})
             record = functools.partial(self._record_with_care, op, types)
             return self._without_marks(record, facts, args, kwargs or {})
         try:
             step = self._step(facts, args, kwargs)
         except NotDense:
+            self.has_wrappers = True
             return self._without_marks(self._run_once, facts, args, kwargs or {})
         if self._is_profiled:
             result = call_unprofiled(op, args, kwargs or {})
@@ -187,6 +226,41 @@ class Tape(TorchDispatchMode):
         finally:
             torch._C._push_on_torch_dispatch_stack(self)
         return result
+
+    def launch(self, facts: OpFacts, args: list[Any]) -> Any:
+        """Record a Triton kernel's. Call it where no op reaches the tape."""
+        record = functools.partial(self._record_with_care, None, ())
+        return self._without_marks(record, facts, args, {})
+
+    def rehearse(
+        self, run: Callable[[], Any], operands: list[Tensor], written: list[Tensor]
+    ) -> Any:
+        """Let an autotuner launch a kernel as often as it likes, off the tape."""
+
+        def off_the_tape(*_: Any) -> Any:
+            for each in written:
+                if (value := self.value_in(each)) is None:
+                    self._before_a_write(each)
+                elif not value.is_blank:
+                    self._overwrite(value.storage(), None, "an autotuner's benchmark")
+            torch._C._pop_torch_dispatch_stack(None)
+            try:
+                return run()
+            finally:
+                torch._C._push_on_torch_dispatch_stack(self)
+
+        return self._without_marks(off_the_tape, _LINEAR, operands, {})
+
+    def _retain(self, value: Value, tensor: Tensor) -> None:
+        """Replays can start from it. Few are held, since stock PyTorch frees them."""
+        if value in self.retained or value.is_exposed or not self._elements:
+            return
+        if sum(each.bytes for each in self.retained) <= _RETAINED * self._elements:
+            with aside(), torch._C._AutoDispatchBelowAutograd():
+                self.retained[value] = tensor
+                if not (self._marks_are_off or has_a_mark(tensor)):
+                    value.is_marked = mark(tensor)
+                    self._marked += [tensor] * value.is_marked
 
     def _mark_again(self) -> None:
         """Some of PyTorch's kernels take a pointer to write through, and only read."""
@@ -282,12 +356,17 @@ class Tape(TorchDispatchMode):
         value = self.values.get(id(storage))
         return value if value is not None and value.storage() is storage else None
 
-    def _note_results(self, step: Step | None, result: Any) -> None:
+    def _note_results(
+        self, step: Step | None, result: Any, may_alias: bool = False
+    ) -> None:
+        """An op that ``may_alias`` might return an input, and not say so."""
         results = result if isinstance(result, (tuple, list)) else (result,)
         for place, each in enumerate(results):
             if isinstance(each, Tensor) and is_plain(each):
                 storage = each.untyped_storage()
                 known = self.values.get(id(storage))
+                if may_alias and self._inputs_in(storage):
+                    continue
                 if known is None or known.storage() is not storage:
                     value = self.values[id(storage)] = Value(storage, step, place)
                     value.is_marked = bool(step) and not has_a_mark(each) and mark(each)
@@ -295,69 +374,112 @@ class Tape(TorchDispatchMode):
     def _without_marks(self, run: Any, facts: OpFacts, args: Any, kwargs: Any) -> Any:
         """The op may resize its operands, or run any code on them."""
         self._marked.clear()
+        operands = list(filter(is_plain, _tensors_in([*args, *kwargs.values()])))
         marked = []
-        for each in _tensors_in([*args, *kwargs.values()]):
-            if is_plain(each) and (value := self.value_in(each)) and value.is_marked:
+        for each in operands:
+            if (value := self.value_in(each)) and value.is_marked:
                 if has_a_mark(each):
-                    marked.append(each)
+                    marked.append(value)
                     unmark(value)
                 else:
                     self._note_unseen_write(each.untyped_storage())
-        result = run(facts, args, kwargs)
-        for each in marked:
-            if (value := self.value_in(each)) and value.step and not has_a_mark(each):
-                value.is_marked = mark(each)
+        self._marks_are_off = True
+        try:
+            result = run(facts, args, kwargs)
+        finally:
+            self._marks_are_off = False
+        for each in operands:
+            if (value := self.value_in(each)) and not has_a_mark(each):
+                is_new = value.step is not None and (
+                    value in marked or value.place in marked
+                )
+                if is_new or value in self.retained:
+                    value.is_marked = mark(each)
         return result
 
     def _record_with_care(
         self, op: Any, types: Any, facts: OpFacts, args: Any, kwargs: Any
     ) -> Any:
-        if (facts.is_foreign or self.is_autocast_on) and not types:
+        """A launch has no ``op``."""
+        self.has_wrappers |= bool(types)
+        if facts.insides is Insides.UNEXAMINED and not types:
+            examine = lambda *a, **k: examined(self, op, facts, a, k)  # noqa: E731
+            first = replace(facts, call=examine, is_pure=True)
+            return self._run_once(first, args, kwargs)
+        if (facts.is_foreign or self.is_autocast_on) and not (types or facts.is_launch):
             facts = with_the_callers_autocast(facts)
         draws = facts.draws and bool(
             facts.dropout is None or argument(facts.dropout, args, kwargs)
         )
         draw = draw_of(facts, args, kwargs) if draws else None
         written = _written(facts, args, kwargs)
-        if types or not facts.is_pure or (draws and draw is None):
-            return self._run_once(facts, args, kwargs)
-        is_sum = facts.is_unordered and args[0].is_floating_point()
-        if is_sum and arithmetic.of(args[0].device).is_gpu:
-            return self._run_once(facts, args, kwargs)
-        if not all(map(is_plain, written)):
+        if types or (draws and draw is None) or not all(map(is_plain, written)):
             return self._run_once(facts, args, kwargs)
         olds = [self.value_in(each) for each in written]
-        if facts.is_in_place and not all(olds):
-            # Later ops read the input as this one leaves it.
+        # Later ops read an input as one that writes to it leaves it.
+        if not self._repeats(facts, args) or (facts.is_in_place and not all(olds)):
             return self._run_once(facts, args, kwargs)
         for filled in filter(None, olds):
             filled.is_blank, filled.was_written = False, True
         try:
             step = self._step(facts, args, kwargs)
         except NotDense:
+            self.has_wrappers = True
             return self._run_once(facts, args, kwargs)
         for each, old in zip(written, olds):
             if old is None:
                 self._before_a_write(each)
-        step.draw, is_raced = draw, draw is not None and draw.may_be_raced
-        trial = _tried(facts, draw, args, kwargs, written) if is_raced else None
-        if self._is_profiled and not (facts.is_foreign or self.is_autocast_on):
-            result = call_unprofiled(op, args, kwargs)
-        else:
-            result = facts.call(*args, **kwargs)
-        is_faithful = trial is None or torch.equal(trial, tree_leaves(result)[0])
-        for old in olds:
-            if old is not None:
-                self._overwrite(
-                    old.storage(), step if is_faithful else None, facts.name
-                )
+        step.draw = draw
+        result, fault = self._run_step(op, step, args, kwargs, written)
+        # No replay can start from contents that are gone.
+        has_a_start = all(old is None or old.step for old in olds)
+        maker = step if has_a_start and not fault else None
+        for old in dict.fromkeys(filter(None, olds)):
+            self._overwrite(old.storage(), maker, facts.name)
         if not facts.is_in_place:
-            self._note_results(step if is_faithful else None, result)
-        if not is_faithful:
-            self.opaque = self.opaque or "a draw that raced with another thread's"
+            self._note_results(maker, result, facts.is_unknown)
+        if maker is None:
+            self.opaque = self.opaque or fault or facts.name
         if facts.allocates and is_plain(result) and (made := self.value_in(result)):
             made.is_blank = made.bytes > 0
         return result
+
+    def _repeats(self, facts: OpFacts, args: Any) -> bool:
+        """Say whether a second run would give the same bits, and do no harm."""
+        if facts.is_unordered and facts.is_launch:
+            self.varies = self.varies or facts.name
+            return False
+        if facts.is_unordered and args[0].is_floating_point():
+            return not arithmetic.of(args[0].device).is_gpu
+        if facts.is_unknown:
+            has_a_handle = any(type(e) is int and e >= _LEAST_HANDLE for e in args)
+            if has_a_handle or (facts.may_exchange and has_ranks()):
+                self.is_impure = True
+                return False
+        return facts.is_pure and facts.name not in self.known.unrepeatable
+
+    def _run_step(
+        self, op: Any, step: Step, args: Any, kwargs: Any, written: list[Tensor]
+    ) -> tuple[Any, str]:
+        """Return also why a replay would not give the same, if it would not."""
+        facts, draw = step.facts, step.draw
+        if draw is not None and draw.may_be_raced:
+            trial = _tried(facts, draw, args, kwargs, written)
+            result = facts.call(*args, **kwargs)
+            is_alike = torch.equal(trial, tree_leaves(result)[0])
+            return result, "" if is_alike else "a draw that raced with another thread's"
+        if facts.is_unknown and draw is None:
+            devices = [each.device for each in _tensors_in(args)]
+            draw = default_draw(max(devices, key=str, default=torch.device("cpu")))
+            result = facts.call(*args, **kwargs)
+            if draw is None or not draw.has_moved:
+                return result, ""
+            step.draw, self.varies = draw, self.varies or facts.name
+            return result, facts.name if draw.source.device.type == "cpu" else ""
+        is_atens = not (op is None or facts.is_foreign or self.is_autocast_on)
+        if self._is_profiled and is_atens:
+            return call_unprofiled(op, args, kwargs), ""
+        return _first_call(facts, args, kwargs), ""
 
     def _run_once(self, facts: OpFacts, args: Any, kwargs: Any) -> Any:
         self.has_collectives |= facts.is_collective
@@ -368,7 +490,7 @@ class Tape(TorchDispatchMode):
             else:
                 is_alone = len(list(_tensors_in(args))) == 1
                 self._before_a_write(each, is_alone and facts.name in IDEMPOTENT)
-        result = facts.call(*args, **kwargs)
+        result = _first_call(facts, args, kwargs)
         if not facts.is_in_place:
             self.opaque = self.opaque or facts.name
             self._note_results(None, result)
@@ -377,7 +499,8 @@ class Tape(TorchDispatchMode):
     def _overwrite(self, storage: Any, step: Step | None, cause: str) -> Value:
         unmark(old := self.values[id(storage)])
         new = self.values[id(storage)] = Value(storage, step, old)
-        old.is_last = False
+        old.is_last, new.is_exposed = False, old.is_exposed
+        self.retained.pop(old, None)
         if step is None:
             self.opaque = self.opaque or cause
         return new
@@ -440,6 +563,11 @@ def _written(facts: OpFacts, args: Any, kwargs: Any) -> list[Tensor]:
     if len(given) == 1 and isinstance(given[0], Tensor):
         return given
     return [each for each in tree_leaves(given) if isinstance(each, Tensor)]
+
+
+def _first_call(facts: OpFacts, args: Any, kwargs: Any) -> Any:
+    """A launch stays on the device that the script has made current."""
+    return args[0](*args[1:]) if facts.is_launch else facts.call(*args, **kwargs)
 
 
 def _tried(facts: OpFacts, draw: Any, args: Any, kwargs: Any, written: Any) -> Tensor:

@@ -22,8 +22,8 @@ from .replaying import rebuildable, Replay
 from .rereads import changed_error, Rereads
 from .saved import Saved
 from .tape import is_plain, NotDense, Tape
-from .values import seen_as, Value
-from .verdicts import checksums_of, fault_of, GATHERED, judge, remakes
+from .values import seen_as, Value, View
+from .verdicts import checksums_of, Fault, fault_of, GATHERED, judge, remakes
 
 
 # A replay is as low as a checkpoint if it must keep no more than this share.
@@ -39,7 +39,7 @@ class TapedCall(KeptCall):
     _follows_changes = False  # of its inputs, as a checkpoint's second run would
 
     def open(self, given: Sequence[Tensor] = ()) -> None:
-        self.tape: Any = Tape(self.kind.facts, self.sizes[0])
+        self.tape: Any = Tape(self.kind.ops, self.sizes[0])
         self.tape.arguments = set(map(id, given))
         self._copied = 0  # bytes of inputs, since the script changed them
         self._holders: dict[Value, list[weakref.ref[Saved]]] = {}
@@ -47,6 +47,7 @@ class TapedCall(KeptCall):
         self._gone: set[Value] = set()
         # Copies of what autograd holds, of the values that replays start from.
         self._pinned: list[Saved] | None = None
+        self._starts: list[Saved] = []  # that only replays need
         self._rereads: Rereads | None = None
         self._held = self._checked = 0
         self._rung, self._replay_time = 0, 0.0  # how many are dropped, and at what cost
@@ -113,6 +114,7 @@ class TapedCall(KeptCall):
             # Its second run may stop before such a write, and so save other values.
             if self.checkpoint and any(each.was_written for each in self._holders):
                 kind.leave_alone("it writes to a tensor that it has saved")
+            self._keep_starts()
             judge(kind, tape, self.is_trial, self.checkpoint is not None)
             if kind.timing is None and not self.is_between_blocks:
                 self._ladder()
@@ -173,11 +175,14 @@ class TapedCall(KeptCall):
     def offer(self) -> Offer | None:
         if not self._droppable:
             return super().offer()
-        rungs = self._ladder().rungs[self._rung :]
-        return Offer(sum(rungs[0].sizes), rungs[0].time) if rungs else None
+        if rungs := self._ladder().rungs[self._rung :]:
+            return Offer(sum(rungs[0].sizes), rungs[0].time)
+        if not self._is_above_its_checkpoint:
+            return None
+        return Offer(self.held, max(self.timing().rerun - self._replay_time, 0))
 
     def drop(self) -> None:
-        if not self._droppable:
+        if not self._droppable or self._rung == len(self._ladder().rungs):
             self.hand_over()
         elif self._pinned is not None or self._prepare():
             self._step_down(1)
@@ -198,8 +203,8 @@ class TapedCall(KeptCall):
             if change.is_a_write or minding:
                 self._leave_to_the_checkpoint()
             return
-        for value in filter(None, map(self.tape.values.get, storages)):
-            if value in self._holders and value.storage() is not None:
+        for value in list(self._holders):
+            if (storage := value.storage()) is not None and id(storage) in storages:
                 self._keep_for_good(value)
                 if change.is_a_write:  # a plan might make it again, without the change
                     self.kind.bar_compiling("the script changes a tensor that it saved")
@@ -246,8 +251,9 @@ class TapedCall(KeptCall):
         if (value := self.tape.value_in(tensor)) is None or value.step is None:
             return None
         writes, earlier = 0, value
-        while type(earlier := earlier.place) is Value:
-            writes += 1
+        while type(earlier.place) is Value:
+            step, earlier = earlier.step, earlier.place
+            writes += not (step and step.facts.is_launch)  # which moves no version
         return value if version_of(tensor) == writes else None
 
     def can_remake(self, value: Any, storage: UntypedStorage) -> bool:
@@ -347,8 +353,57 @@ class TapedCall(KeptCall):
     def _replay(self, wanted: set[Value], kept: dict[Value, Tensor]) -> Replay:
         return Replay(wanted, kept, self.tape.settings)
 
+    @property
+    def _is_above_its_checkpoint(self) -> bool:
+        """Say whether handing over would free what replays cannot."""
+        if self.checkpoint is None or self.is_handed_over:
+            return False
+        current, kept = self.scheduler.current, self.held
+        # A span needs the tape, and frees an input.
+        if current is not None and current.tapes_gaps and kept < self._input_bytes():
+            return False
+        return kept > _NEGLIGIBLE * self.most_held
+
+    def _unseen_bytes(self) -> int:
+        """Return those of saved tensors that are not dense, which ``held`` lacks."""
+        unseen = (s.tensor for s in self._living() if s.view is None)
+        own = (t for t in unseen if t is not None and not is_weight(t))
+        return sum(each.numel() * each.itemsize for each in own)
+
+    def _input_bytes(self) -> int:
+        return sum(each.bytes for each in self.tape.inputs if each.is_activation)
+
+    def _keep_starts(self) -> None:
+        """Keep results that cannot be made again, as far as that frees more."""
+        tape, current = self.tape, self.scheduler.current
+        retained, tape.retained = tape.retained, {}
+        unsaved = [v for v in retained if v.is_last and v not in self._holders]
+        if not unsaved:
+            return
+        unsaved.sort(key=lambda each: each.bytes)
+        held = [each for each in self._holders if each.is_last]
+
+        def gain(count: int) -> int:
+            found = rebuildable([*held, *unsaved[:count]], tape.steps, set())
+            spans = count == len(unsaved) and current is not None and current.tapes_gaps
+            freed = sum(each.bytes for each in found) + spans * self._input_bytes()
+            return freed - sum(each.bytes for each in unsaved[:count])
+
+        ends = {each.bytes: place + 1 for place, each in enumerate(unsaved)}
+        for value in unsaved[: max([0, *ends.values()], key=gain)]:
+            tensor = retained[value].detach()
+            layout = (
+                tensor.dtype,
+                tensor.shape,
+                tensor.stride(),
+                tensor.storage_offset(),
+            )
+            self._starts.append(start := _own_holder(tensor, (value, *layout)))
+            self._holders[value] = [weakref.ref(start)]
+            self._held = self.held + value.bytes
+
     def _sort_out(self) -> None:
-        """Find what can be dropped, and give way to a checkpoint that is lower."""
+        """Find what can be dropped."""
         tape, kind = self.tape, self.kind
         lost = {each for each in tape.inputs if each.was_written}
         # Otherwise a replay starts from saved values, which may since have been freed.
@@ -364,24 +419,8 @@ class TapedCall(KeptCall):
         found = set(held) if is_whole else rebuildable(held, tape.steps, lost)
         if found != self._droppable:
             self._droppable, self._own_ladder, self._rung = found, None, 0
-        if self.checkpoint is not None:
-            unseen = (
-                s.tensor
-                for s in self._living()
-                if s.view is None and s.tensor is not None
-            )
-            must_keep = sum(
-                each.numel() * each.itemsize for each in unseen if not is_weight(each)
-            )
-            must_keep += sum(
-                e.bytes
-                for e in self._holders
-                if e not in self._droppable and self._holder_of(e)
-            )
-            if must_keep > _NEGLIGIBLE * self.most_held:
-                kind.bar_replays(
-                    f"it runs {tape.opaque or 'an op that writes in place'}"
-                )
+        if self.checkpoint and self._unseen_bytes() > _NEGLIGIBLE * self.most_held:
+            kind.bar_replays("it saves tensors that are not dense")
         # Replays hold the call's inputs, where autograd may have held none of them.
         price = sum(e.bytes for e in tape.inputs if e.is_activation and not e.is_saved)
         gain = sum(each.bytes for each in self._droppable)
@@ -473,6 +512,10 @@ class TapedCall(KeptCall):
         kind, steps = self.kind, self.tape.steps
         if kind.why_not_replayed:
             return self.forget_the_forward()
+        if kind.ops.unrepeatable:
+            self.tape.disown(kind.ops.unrepeatable, self._holders)
+            with torch._C.DisableTorchFunction():
+                self._sort_out()
         if kind.proven.issuperset(each.facts for each in steps):
             self.is_proven = True
             return
@@ -498,27 +541,33 @@ class TapedCall(KeptCall):
             kept.clear()
             self._step_down(len(self._ladder().rungs))
         if fault := fault_of(replay, expected, kept):
-            kind.bar_replays(fault)
+            return self._give_way_to(fault)
         self.is_proven = True
-        if kind.why_not_replayed and self._gone:
-            self.hand_over()
-        elif kind.why_not_replayed:
-            self.forget_the_forward()
+        kind.proven.update(each.facts for each in steps)
+        self._try_a_result_early(kept)
+
+    def _give_way_to(self, fault: Fault) -> None:
+        """Only a library's op that is at fault runs once. Otherwise, all do."""
+        kind = self.kind
+        new = {each.facts for each in fault.steps} - kind.proven
+        names = {each.name for each in new if each.is_foreign or each.is_launch}
+        if names := names - kind.ops.unrepeatable:
+            kind.ops.unrepeatable |= names
+            kind.bar_compiling(fault.text)
         else:
-            kind.proven.update(each.facts for each in steps)
-            self._try_a_result_early(kept)
+            kind.bar_replays(fault.text)
+        if self._gone:
+            self.hand_over()
+        else:
+            self._pinned = None
+            self._prove()
 
     def _pin(self, value: Value) -> Saved:
         """Autograd may free its own before a replay needs it."""
-        own, pin = self._holder_of(value), Saved()
+        own = self._holder_of(value)
         assert own is not None
-        pin.call, pin.tensor, pin.version, pin.view = (
-            None,
-            own.tensor,
-            own.version,
-            own.view,
-        )
-        pin.original = pin.traits = None
+        pin = _own_holder(own.tensor, own.view)
+        pin.version = own.version
         self._holders[value].append(weakref.ref(pin))
         return pin
 
@@ -565,7 +614,7 @@ class TapedCall(KeptCall):
 
     def _all_saved(self) -> list[Saved]:
         """It leaves out weights' views, which are no longer known as such."""
-        found = (*self._living(), *(self._pinned or ()))
+        found = (*self._living(), *self._starts, *(self._pinned or ()))
         sources = (saved.view and saved.view[0] for saved in found)
         return [
             s for s, v in zip(found, sources) if not (type(v) is Input and v.is_weight)
@@ -614,7 +663,20 @@ class TapedCall(KeptCall):
         if self.tape.steps or self.tape.inputs:
             for each in self.tape.inputs:
                 each.tensor, each.is_lost = None, True
-            self.tape = Tape(self.kind.facts)
+            self.tape = Tape(self.kind.ops)
         self._droppable, self._gone, self._own_ladder = set(), set(), None
         self._pinned = self._rereads = None
+        starts, self._starts = self._starts, []
+        if starts and not self.is_handed_over:
+            here = (each for each in starts if each.tensor is not None)
+            self._held = self.held - sum(each.view[0].bytes for each in here)
+            self.scheduler.holdings.note_change(self)
         self.is_proven = True
+
+
+def _own_holder(tensor: Tensor, view: View) -> Saved:
+    """Autograd knows nothing of it."""
+    own = Saved()
+    own.tensor, own.version, own.view = tensor, tensor._version, view
+    own.call = own.original = own.traits = None
+    return own

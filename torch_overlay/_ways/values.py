@@ -19,6 +19,7 @@ class Value:
         "__weakref__",
         "bytes",
         "is_blank",
+        "is_exposed",
         "is_last",
         "is_marked",
         "place",
@@ -36,6 +37,7 @@ class Value:
         self.is_last = True  # the storage still has these contents
         self.is_blank = False  # it is allocated, and no op has filled it
         self.was_written = False  # by an op, and not just handed out
+        self.is_exposed = False  # its memory was handed out, so it may yet change
         self.is_marked = False  # so a pointer that is taken to it shows
 
     @property

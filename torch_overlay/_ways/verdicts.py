@@ -1,17 +1,17 @@
 """What a tape shows of its kind: whether to replay, compile or leave it alone."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._runtime.checksums import checksum
 from .kind import Kind
+from .op_facts import has_ranks
 from .replaying import Replay
 from .tape import Tape
-from .values import seen_as, Value, View
+from .values import seen_as, Step, Value, View
 
 
 # A graph of more ops, as from a loop over tokens, takes minutes to compile.
@@ -26,13 +26,18 @@ def judge(kind: Kind, tape: Tape, is_trial: bool, is_checkpointed: bool) -> None
     """Call it as the forward ends. A trial is of whether the kind can be compiled."""
     if tape.has_collectives:
         kind.leave_alone(EXCHANGES)
-    elif tape.opaque and has_ranks():
-        kind.leave_alone(f"it runs {tape.opaque}, which may wait for other ranks")
+    elif tape.is_blind and has_ranks():
+        kind.leave_alone(
+            f"it runs {tape.opaque or 'an unknown op'}, which may wait for other ranks"
+        )
     if any(e.is_weight and (e.is_freed or e.was_swapped) for e in tape.inputs):
         kind.leave_alone(GATHERED)
         kind.bar_replays(GATHERED)
+    kind.runs_once = tape.opaque
     if tape.is_impure:
-        kind.bar_compiling(f"it runs {tape.opaque}")
+        kind.bar_compiling(f"it runs {tape.opaque or 'an unknown op'}")
+    if tape.varies:
+        kind.bar_compiling(f"a second run of {tape.varies} may give other values")
     if tape.writes_to_inputs:
         kind.writes_to_inputs = True
         kind.bar_compiling(WRITES)
@@ -48,10 +53,6 @@ def judge(kind: Kind, tape: Tape, is_trial: bool, is_checkpointed: bool) -> None
         kind.reads_unsaved = kind.reads_unsaved or unsaved
 
 
-def has_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
 def checksums_of(holders: Mapping[Value, Any]) -> dict[Value, tuple[Tensor, View]]:
     """Later results of an op, such as attention's seed, may have bytes left unset."""
     return {
@@ -61,30 +62,37 @@ def checksums_of(holders: Mapping[Value, Any]) -> dict[Value, tuple[Tensor, View
     }
 
 
+class Fault(NamedTuple):
+    text: str
+    steps: set[Step]  # that may have caused it
+
+
 def fault_of(
     replay: Replay,
     expected: Mapping[Value, tuple[Tensor, View]],
     kept: Mapping[Value, Tensor],
-) -> str:
-    """Run the replay, and say how it differs from the forward, if it does."""
-    faults = []
+) -> Fault | None:
+    """Run the replay, and say how it first differs from the forward, if it does."""
+    wrong = []
 
     def compare(value: Value, made: Tensor) -> Tensor:
         if value in expected:
             before, view = expected[value]
             if not checksum(seen_as(made, view)).equal(before):
-                assert value.step is not None
-                name = value.step.facts.name
-                faults.append(f"a replay of its {name} gave other values")
+                wrong.append(value)
         return kept.get(value, made)
 
     try:
         replay.run(compare)
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as error:
-        return f"a replay raised {str(error).splitlines()[0]:.200}"
-    return faults[0] if faults else ""
+    except Exception as error:  # another library's kernel may raise anything
+        text = f"a replay raised {error!s:.200}".splitlines()[0]
+        return Fault(text, replay.steps)
+    if not wrong:
+        return None
+    steps = replay.steps_behind(wrong[0], expected)
+    return Fault(f"a replay of its {wrong[0].step.facts.name} gave other values", steps)  # type: ignore[union-attr]
 
 
 def remakes(replay: Replay, value: Value, storage: Any) -> bool:

@@ -168,14 +168,14 @@ def _tried(site: _Site, function: Any, *args: Any) -> Any:
     """Note whether the first run makes anything that outlives it, but its results."""
     if site.can_run_with_gradients is not None:
         return function(*args)
-    site.can_run_with_gradients, tape = False, Tape({})
+    site.can_run_with_gradients, tape = False, Tape()
     tape.start()
     try:
         result = function(*args)
         is_whole = tape.is_on
     finally:
         tape.stop()
-    if is_whole and not (tape.opaque or tape.has_collectives):
+    if is_whole and not (tape.is_blind or tape.has_collectives):
         returned = {id(each.untyped_storage()) for each in tensors_among([result])}
         alive = {
             key for key, value in tape.values.items() if value.storage() is not None
