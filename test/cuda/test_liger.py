@@ -1,6 +1,7 @@
 """Liger's real kernels, which write in place and overwrite what they have saved."""
 
 import pytest
+from support import slow
 from uses import assert_as_on_stock, blocks_of, gradients, NO_ROOM, Stack
 
 import torch
@@ -110,6 +111,40 @@ def test_a_kernel_is_replayed_with_stocks_bits(name, checkpoints, monkeypatch):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_is_compiled(name):
-    options = {"memory_limit": NO_ROOM, "compile": "aot_eager"}
+    options = {"compile": "aot_eager"}
     (kind,) = blocks_of(assert_as_on_stock(script_for(name, "on", 3), options))
     assert kind.is_compiled, kind.reason
+
+
+@pytest.fixture
+def llama():
+    """Liger patches ``transformers`` for good, so that is undone."""
+    import transformers as hf
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+    from transformers.models.llama import modeling_llama
+
+    def script(checkpoints):
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+        config = hf.LlamaConfig(
+            vocab_size=64, num_hidden_layers=2, use_cache=False, **sizes
+        )
+        model, tokens = hf.LlamaForCausalLM(config).train(), torch.randint(64, (1, 3))
+        _apply_liger_kernel_to_instance(model)
+        if checkpoints:
+            model.gradient_checkpointing_enable()
+        losses = (model(input_ids=tokens, labels=tokens).loss for _ in range(3))
+        return [gradients(model, each) for each in losses]
+
+    stock = dict(vars(modeling_llama))
+    yield script
+    vars(modeling_llama).update(stock)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("backend", [None, "aot_eager", slow("inductor")])
+def test_a_llama_with_all_of_liger(llama, backend, checkpoints):
+    options = {"compile": backend} if backend else {"memory_limit": NO_ROOM}
+    (kind,) = blocks_of(assert_as_on_stock(lambda: llama(checkpoints), options))
+    assert (
+        kind.is_compiled if backend else kind.recomputed == 1
+    ) and not kind.remark, kind

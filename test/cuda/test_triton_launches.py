@@ -112,9 +112,9 @@ def itself(x):
     return x.view_as(x)
 
 
-def trained(forward, run=in_turn, steps=3, block=Block, depth=3):
+def trained(forward, run=in_turn, steps=3):
     def script():
-        model = Stack(type("Launching", (block,), {"forward": forward}), depth, run=run)
+        model = Stack(type("Launching", (Block,), {"forward": forward}), run=run)
         return [gradients(model) for _ in range(steps)], torch.rand(1)
 
     return script
@@ -265,6 +265,30 @@ def test_a_launch_outside_the_blocks_makes_nothing_volatile():
     table = torch.ones(8)
     scale[(1,)](table, torch.empty(8), 8, 2.0, 8)
     assert table.untyped_storage() not in state.handed_out
+
+
+@pytest.mark.parametrize("is_tried", [False, True], ids=["at once", "after a trial"])
+@pytest.mark.parametrize("kernel", [scale, add_up], ids=["plain", "atomics"])
+def test_a_kernel_is_compiled_unless_it_has_atomics(kernel, is_tried, monkeypatch):
+    class Launching(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            kernel[(1,)](x, result := torch.zeros_like(x), x.numel(), 1.5, SIZE)
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            result = torch.zeros_like(gradient)
+            add_up[(1,)](gradient, result, gradient.numel(), 1.5, SIZE)
+            return result
+
+    guess = "torch_overlay._model.blocks.block.eager_cannot_fit"
+    monkeypatch.setattr(guess, lambda *_: not is_tried)
+    script = trained(around(lambda x: Launching.apply(x)))
+    (kind,) = blocks_of(assert_as_on_stock(script, {"compile": "aot_eager"}))
+    assert (
+        kind.is_compiled if kernel is scale else "second run of add_up" in kind.reason
+    )
 
 
 @triton.jit

@@ -11,13 +11,11 @@ from torch import fx, Tensor
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils._pytree import tree_leaves
 
-from .._graphs.graph.ops import subgraphs_of
 from .._graphs.policy.requests import Request
 from .._model.blocks.plan_choice import CannotCompile, TracedBlock
 from .._state import Compiling, state
 from .._step.traced import Plan, Traced
 from .._ways.late_uses import Outputs, outputs_of
-from .._ways.op_facts import KERNEL_LIBRARIES
 from .._ways.verdicts import EXCHANGES, WRITES
 from . import traced_frame
 from .four_bits import unfuse_matmuls
@@ -25,6 +23,7 @@ from .further_plans import further_plan, plan_from
 from .input_names import traced_inputs
 from .seam import torch_release
 from .trace import Trace
+from .traced_kernels import is_a_launch, why_not_run_again, wraps_a_kernel
 
 
 # Eager's backward runs outside the forward's autocast, and a backward that fails to
@@ -44,6 +43,10 @@ def compile_block(
     run = state.block.get()
     run.has_traced = True
     outputs = checked_outputs(module)
+    if not run.was_taped and (
+        why := why_not_run_again(module.graph, run.is_checkpointed)
+    ):
+        raise CannotCompile(why)
     unfuse_matmuls(module)
     trace = Trace(backend, module, inputs)
     first = Compiling(name, run.request(trace.traced_sizes()), traced_inputs())
@@ -126,20 +129,6 @@ def _has_an_unused_draw(graph: fx.Graph) -> bool:
     return False
 
 
-def _wraps_a_librarys_op(node: fx.Node) -> bool:
-    """Such a Function only gives the op its derivative, and reads no script's state."""
-    graphs = subgraphs_of(node) if node.name.startswith("autograd_function") else ()
-    names = (_library_of(each) for graph in graphs for each in graph.nodes)
-    return any(name in KERNEL_LIBRARIES for name in names)
-
-
-def _library_of(node: fx.Node) -> str:
-    is_op = isinstance(
-        node.target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
-    )
-    return str(node.target).partition(".")[0] if is_op else ""
-
-
 def _is_complex(node: fx.Node) -> bool:
     example = node.meta.get("example_value")
     return isinstance(example, Tensor) and example.is_complex()
@@ -166,7 +155,8 @@ def _why_unlike_eager_at(node: fx.Node) -> str:
     name = getattr(target, "__name__", "")
     if isinstance(target, torch._ops.HigherOrderOperator):
         # A custom Function's backward would be fixed as it was traced.
-        if target is tag_activation_checkpoint or _wraps_a_librarys_op(node):
+        is_a_kernel = is_a_launch(node) or wraps_a_kernel(node)
+        if is_a_kernel or target is tag_activation_checkpoint:
             return ""
         return f"it calls {name}, whose backward is traced once"
     if name in ("batch_norm", "instance_norm"):

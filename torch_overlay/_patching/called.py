@@ -32,6 +32,7 @@ torch._C: DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.Autocast
     _ForceDispatchKeyGuard _FunctionBase _InferenceMode _PreserveDispatchKeyGuard
     _dispatch_key_parse _dispatch_tls_local_exclude_set
     _dispatch_tls_local_include_set _dispatch_tls_set_dispatch_key_included
+    DispatchKey.CPU DispatchKey.CUDA _dispatch_has_kernel _storage_address
     _functorch.is_functorch_wrapped_tensor _get_schema _set_deterministic_algorithms
 torch._dynamo: lookup_backend
 torch._dynamo.compiled_autograd: in_compiled_autograd_region
@@ -48,6 +49,9 @@ torch._functorch.partitioners: _extract_fwd_bwd_modules _size_of choose_saved_va
 torch._guards: CompileContext.current_compile_id TracingContext.get
     TracingContext.try_get compile_context detect_fake_mode tracing
 torch._higher_order_ops.wrap: tag_activation_checkpoint wrap
+torch._higher_order_ops.triton_kernel_wrap: kernel_side_table.get_kernel
+    triton_kernel_wrapper_mutation
+torch._library.custom_ops: OPDEFS.get
 torch._inductor: compile
 torch._inductor.compile_fx: fx_codegen_and_compile
 torch._inductor.config: patch pattern_matcher shape_padding triton.cudagraphs
@@ -72,7 +76,7 @@ torch.autograd.graph: _engine_run_backward
 torch.autograd.profiler: _is_profiler_enabled
 torch.cuda: _lazy_call
 torch.cuda.memory: _set_allocator_settings _snapshot
-torch.library: _scoped_library
+torch.library: _impls _scoped_library
 torch.nn: Module._call_impl Module._wrapped_call_impl
 torch.nn.modules.module: _global_backward_hooks _global_backward_pre_hooks
     _global_forward_hooks _global_forward_pre_hooks
@@ -99,12 +103,14 @@ ATTRIBUTES = {
     "modules": "_backward_hooks _backward_pre_hooks _buffers _call_impl "
     "_compiled_call_impl _forward_hooks _forward_pre_hooks _is_replica _modules "
     "_fsdp_wrapped_module _orig_mod _parameters _wrapped_call_impl",
-    "ops": "_destroy _dispatch_cache _op _overloadname _overloadpacket _schema",
+    "ops": "_abstract_fn _destroy _dispatch_cache _op _op_dk "
+    "_overloadname _overloadpacket _schema",
     "names of ops": "_cudnn_rnn _embedding_bag _enter_autocast _generator "
     "_efficientzerotensor _get_data_attr _index_put_impl _neg_view _trilinear "
     "_unsafe_view",
     "threads and frames": "_getframe _target",
-    "transformers": "_gradient_checkpointing_func",
+    "transformers": "_active_collector _attn_implementation "
+    "_gradient_checkpointing_func _is_packed_sequence",
     "autograd and fx nodes": "_erased _forward_cls _raw_saved_ _raw_saved_tensors "
     "_sequence_nr",
     "Dynamo": "_dynamo_source _dynamo_static_input_type _get_memo _torchdynamo_disable "

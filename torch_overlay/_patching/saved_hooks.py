@@ -36,7 +36,9 @@ def _withdraw(halves: Halves, node: fx.Node) -> fx.Node:
     """Stop saving a tensor. Return the node that stands in for it meanwhile."""
     halves.splice(halves.returned.index(node, halves.outputs), 1)
     graph, placeholder = halves.backward.graph, halves.placeholder_of(node)
-    with graph.inserting_before(next(iter(placeholder.users))):
+    # A replay whose result nothing needs has been removed by now.
+    (output,) = graph.find_nodes(op="output")
+    with graph.inserting_before(next(iter(placeholder.users), output)):
         stand_in = graph.call_function(torch.ops.aten.empty.memory_format, ([0],))
     placeholder.replace_all_uses_with(stand_in)
     graph.erase_node(placeholder)

@@ -16,6 +16,7 @@ from .._graphs.policy.setting import configured_estimator
 from .._graphs.rewrites import tile_op
 from .._graphs.rewrites.custom_costs import has_a_cost
 from .._state import state
+from .traced_kernels import only_moves_bytes
 
 
 _COSTLY_BUILTINS = (
@@ -54,10 +55,11 @@ def unvalued_op_warnings(
     recomputed: Iterable[fx.Node], peak_planned: bool
 ) -> list[str]:
     """Return a warning for each kind of op that was recomputed as if it were free."""
-    messages = {}
+    messages: dict[str, str | None] = {}
     for node in recomputed:
         if not is_checkpointed(node) and not was_traced_in_backward(node):
-            messages[op_name(node)] = _remedy(node, peak_planned)
+            name = op_name(node)
+            messages[name] = _remedy(node, peak_planned) or messages.get(name)
     return [
         f"{name} will be recomputed in the backward as if it cost nothing. If it is "
         f"costly, {remedy}."
@@ -68,6 +70,8 @@ def unvalued_op_warnings(
 
 def _remedy(node: fx.Node, peak_planned: bool) -> str | None:
     if (name := op_name(node)) == tile_op.NAME:
+        return None
+    if peak_planned and only_moves_bytes(node):
         return None
     must_save = "mark it MUST_SAVE with selective activation checkpointing"
     if name.startswith(_COSTLY_BUILTINS) and not has_flop_formula(node):

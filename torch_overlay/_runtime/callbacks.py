@@ -13,11 +13,14 @@ import torch
 WATCH_KEY, RETRY_KEY = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
 
 
+def keys_named(*names: str) -> torch._C.DispatchKeySet:
+    keys = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(n)) for n in names)
+    return functools.reduce(operator.or_, keys)
+
+
 def excluding(*names: str) -> Callable[[], Any]:
     """Return what makes a context that turns these dispatch keys off."""
-    keys = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(n)) for n in names)
-    excluded = functools.reduce(operator.or_, keys)
-    return functools.partial(torch._C._ExcludeDispatchKeyGuard, excluded)
+    return functools.partial(torch._C._ExcludeDispatchKeyGuard, keys_named(*names))
 
 
 _ASIDE = excluding(

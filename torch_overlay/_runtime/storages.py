@@ -22,9 +22,8 @@ def is_unknown_to_python(tensor: Tensor) -> bool:
     """
     if not _objects_count():
         return False
-    return use_count(torch._C._storage_address(tensor)) <= 1 + (
-        tensor._base is not None
-    )
+    address = torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+    return use_count(address) <= 1 + (tensor._base is not None)
 
 
 @functools.cache

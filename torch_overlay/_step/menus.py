@@ -161,8 +161,11 @@ class Menus:
         return eager_options(costs, rises, self.machine, may_span)
 
     def _option_for(self, kind: Kind, call: Compiled, plan: Plan) -> Option:
+        # Any of its calls may be the first to run it. The first plan has no other.
+        is_new = not (plan.has_run or plan is call.plans[0])
         peaks = (
             call.peak(plan, phase, self.has_gradients)
+            + is_new * call.traced.tuning
             + self.excess(kind, call, plan, phase)
             for phase in ("forward", "backward")
         )

@@ -137,6 +137,7 @@ def _add(
             scheduler.watch.warnings.append(words.pinned(str(cause)))
     else:
         traced.requests.append(request)
+        traced.tuning = allocator.tuning_bytes(scheduler.device)
         if isinstance(request, Frugal):
             traced.plans[0] = plan
         else:

@@ -52,6 +52,7 @@ class Traced:
     is_a_blocks: bool = False  # so its calls may also run eagerly
     fuses: bool = True  # as Inductor does
     own_limit: int | None = None  # on one call's peak
+    tuning: int = 0  # the bytes that a plan's kernels take as they first run
     is_pinned: bool = False  # to the plans that it has
     requests: list[Request] = field(default_factory=list)  # of all its compiles
     latest: dict[Values, Plan] = field(default_factory=dict)

@@ -11,10 +11,12 @@ from torch import Tensor
 from .op_facts import argument, OpFacts
 
 
-# Progress bars, and the threads that talk to compile workers or copy for us.
+# Progress bars, loggers, and the threads that talk to compile workers or copy for us.
 _NEVER_DRAW = (
     "torch_overlay",
     "tqdm",
+    "huggingface_hub",
+    "tensorboard",
     "torch._inductor",
     "concurrent.futures.process",
     "multiprocessing",

@@ -99,6 +99,8 @@ class GraphCall(KeptCall):
         self.begin_backward()
 
     def _after_backward(self, *_: Any) -> None:
+        if not self.plan.has_run and self._compiled.traced.tuning:
+            self.scheduler.agendas.forget()
         self.plan.has_run = True
         self.scheduler.after_backward(self)
 

@@ -85,9 +85,7 @@ def benchmark(
 ) -> Any:
     """Stands for ``Autotuner._bench``, whose many launches are no steps."""
     run = functools.partial(stock, tuner, *args, **kwargs)
-    kernel, given = tuner.fn, _by_key(args, kwargs)
-    while not hasattr(kernel, "src") and hasattr(kernel, "fn"):
-        kernel = kernel.fn
+    kernel, given = kernel_within(tuner), _by_key(args, kwargs)
     for name in ("grid", "warmup", "config"):
         given.pop(name, None)
     if (tape := tape_on_top()) is None or not hasattr(kernel, "src"):
@@ -97,6 +95,13 @@ def benchmark(
     tensors = [given[each] for each in form.tensors]
     with _as_within_an_op():
         return tape.rehearse(run, tensors, _written(form, tensors))
+
+
+def kernel_within(wrapper: Any) -> Any:
+    """Look through autotuners and heuristics."""
+    while not hasattr(wrapper, "src") and hasattr(wrapper, "fn"):
+        wrapper = wrapper.fn
+    return wrapper
 
 
 def _by_key(args: Any, kwargs: Any) -> Given:

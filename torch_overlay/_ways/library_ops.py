@@ -11,9 +11,11 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch._C import _dispatch_tls_local_exclude_set, _dispatch_tls_local_include_set
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .op_facts import Insides, OpFacts, with_the_callers_autocast
+from .._runtime.callbacks import keys_named, WATCH_KEY
+from .op_facts import Insides, LAZY, OpFacts, with_the_callers_autocast
 from .values import Step
 
 
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from .tape import Tape
 
 _MOST_REMEMBERED = 256
+# A mode turns these off. They move versions, report writes and resolve lazy views.
+_REACH_WITHIN = keys_named("ADInplaceOrView", WATCH_KEY) | LAZY
 
 
 @dataclass(eq=False)
@@ -43,7 +47,9 @@ def opened(tape: "Tape", op: Any, facts: OpFacts, args: Any, kwargs: Any) -> Any
     torch._C._push_on_torch_dispatch_stack(tape)
     tape.depth += 1
     try:
-        result = within.call(*args, **kwargs)
+        keys = _dispatch_tls_local_include_set(), _dispatch_tls_local_exclude_set()
+        with torch._C._ForceDispatchKeyGuard(keys[0], keys[1] - _REACH_WITHIN):
+            result = within.call(*args, **kwargs)
     finally:
         tape.depth -= 1
         torch._C._pop_torch_dispatch_stack(None)
@@ -79,10 +85,14 @@ def examined(tape: "Tape", op: Any, facts: OpFacts, args: Any, kwargs: Any) -> A
 
 
 def _kernel_of(op: Any, args: Any, kwargs: Any) -> Any:
+    if op.namespace == "aten":  # a redispatch would refuse a number for a tensor
+        return functools.partial(
+            op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd
+        )
     tensors = (t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor))
     is_cuda = any(each.is_cuda for each in tensors)
     key = torch._C.DispatchKey.CUDA if is_cuda else torch._C.DispatchKey.CPU
-    return functools.partial(op._op_dk, key)
+    return functools.partial(op.redispatch, torch._C.DispatchKeySet(key))
 
 
 def _compare_courses(tape: "Tape", name: str, given: Any, steps: list[Step]) -> None:

@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch._C import _dispatch_tls_local_exclude_set, _dispatch_tls_local_include_set
 from torch._library import custom_ops
 
+from .._runtime.callbacks import keys_named
+
 
 # Their ops are known to make no collective. No trial could show that, so on several
 # ranks any other library's native op runs once.
@@ -30,6 +32,7 @@ _PLAIN_TYPES = re.compile(
 )
 # They alias an operand, though their schemas do not say so.
 _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh")
+_BACKENDS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 _CHANGE_STORAGE = ("resize_", "resize_as_", "set_")
 _HAVE_HIDDEN_STATE = (
     "_cudnn_rnn",
@@ -70,13 +73,7 @@ _BOUND = {
     "aten.mul.Tensor": torch.mul,
 }
 
-_LAZY = functools.reduce(
-    operator.or_,
-    (
-        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, each))
-        for each in ("Conjugate", "Negative", "ZeroTensor")
-    ),
-)
+LAZY = keys_named("Conjugate", "Negative", "ZeroTensor")
 
 # An argument's position and name.
 Formal = tuple[int, str]
@@ -126,7 +123,8 @@ def facts_of(op: Any) -> OpFacts:
     schema, call = op._schema, _BOUND.get(str(op), op._op)
     library, _, name = schema.name.partition("::")
     has_kernel = functools.partial(_has_a_kernel, op)
-    is_composite = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+    is_composite = has_kernel("CompositeImplicitAutograd")
+    is_composite &= not any(map(has_kernel, _BACKENDS))
     if name == "_neg_view":  # its flag is not in a view's strides
         return OpFacts(name, call, writes=((0, "self"),), is_in_place=True)
     changes_view = torch.Tag.inplace_view in op.tags and name not in _CHANGE_STORAGE
@@ -202,8 +200,7 @@ def _has_a_kernel(op: Any, key: str) -> bool:
 
 def _has_a_python_kernel(op: Any) -> bool:
     path = op.name().replace("::", "/")
-    keys = "", "CPU", "CUDA", "CompositeExplicitAutograd"
-    return any(f"{path}/{each}" in torch.library._impls for each in keys)
+    return any(f"{path}/{each}" in torch.library._impls for each in ("", *_BACKENDS))
 
 
 def _has_a_fake(op: Any) -> bool:
@@ -226,7 +223,7 @@ def _has_a_plain_schema(op: Any, writes: tuple[Formal, ...]) -> bool:
 
 def _with_lazy_views(call: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A mode turns their keys off, so a ``conj()`` within a kernel would do nothing."""
-    keys = _dispatch_tls_local_include_set(), _dispatch_tls_local_exclude_set() - _LAZY
+    keys = _dispatch_tls_local_include_set(), _dispatch_tls_local_exclude_set() - LAZY
     with torch._C._ForceDispatchKeyGuard(*keys):
         return call(*args, **kwargs)
 

@@ -19,6 +19,7 @@ from ..._ways.linear_layers import has_global_hooks, has_hooks
 from ..._ways.write_watch import stop_watching
 from ..head.functional import without_products
 from .compiled import CompiledKind, CompileFailed, NotCompiled
+from .conventions import only_collects
 from .eager import EagerRun, tensors_among
 from .first_pass import eager_cannot_fit
 
@@ -51,7 +52,8 @@ class Block:
         if is_in_backward():
             self.why_eager = "the script calls it within a backward"
             return False
-        self.why_eager = HAS_HOOKS if has_hooks_inside(module) else ""
+        is_plain = not has_hooks_inside(module) or only_collects(module)
+        self.why_eager = "" if is_plain else HAS_HOOKS
         if self.why_eager or self.compiled.has_been_tried:
             return not self.why_eager
         # A whole model is divided as it runs eagerly, so no call of it is too large.

@@ -19,8 +19,10 @@ from torch.utils.checkpoint import checkpoint
 from ..._state import state
 from ..._step.scheduler import Scheduler
 from ..._ways.kind import Kind
+from .conventions import Collector, known_positions, without_warnings_once
 from .eager import EagerRun
 from .layer_cache import is_cache, own_place
+from .liger_dispatch import LigerDispatch
 from .plan_choice import CannotCompile, CompiledRun, NotCompiled
 
 
@@ -56,6 +58,7 @@ class CompiledKind:
         function = types.FunctionType(code, _forward.__globals__, name)
         # With one graph, a failure comes before any side effect.
         self._function = torch.compile(function, backend=self._compile, fullgraph=True)
+        self._collector, self._liger = Collector(), LigerDispatch()
         self.why_waiting = "its first step runs eagerly"
 
     @property
@@ -124,7 +127,11 @@ class CompiledKind:
         with (
             whole or nullcontext(),
             _with_methods(block) if "forward" in vars(block) else nullcontext(),
-            own_place(block, args, kwargs) as given,
+            self._collector.standing_in(block),
+            self._liger.standing_in(),
+            without_warnings_once(),
+            known_positions(block, kwargs) as named,
+            own_place(block, args, named) as given,
         ):
             return self._function(block, *given)
 

@@ -50,7 +50,7 @@ class CompiledRun:
         is_checkpointed: bool,
     ) -> None:
         self._scheduler, self._kind, self._sizes = scheduler, kind, sizes
-        self._block, self._is_checkpointed = block, is_checkpointed
+        self._block, self.is_checkpointed = block, is_checkpointed
         self.fuses = False  # as Inductor does
         self.may_compile, self.has_traced, self.compile_seconds = True, False, 0.0
 
@@ -58,7 +58,7 @@ class CompiledRun:
         """Raise ``NotCompiled`` if it is too early for a first plan."""
         scheduler, kind = self._scheduler, self._kind
         current = scheduler.begin(kind, self._sizes)
-        current.has_checkpoints |= self._is_checkpointed
+        current.has_checkpoints |= self.is_checkpointed
         kind.is_too_large |= not kind.eager_backwards
         is_early = scheduler.awaits_state or not scheduler.knows(kind)
         if is_early and not (kind.compiled_calls or kind.is_too_large):
@@ -72,6 +72,11 @@ class CompiledRun:
     def shares_its_generator(self) -> bool:
         """A plan repeats its draws by setting the default generator back."""
         return self._scheduler.device.type == "cpu" and self._kind.met_other_threads
+
+    @property
+    def was_taped(self) -> bool:
+        """True if a trial has watched a whole eager call of its kind."""
+        return self._kind.reads_unsaved is not None
 
     @property
     def trained_bytes(self) -> int:
@@ -103,5 +108,5 @@ class CompiledRun:
             is_mixed = scheduler.runs_any_compiled(kind)
             raise NotCompiled("" if is_mixed else "eager calls suit the limit better")
         call = CompiledCall(scheduler, kind, self._sizes)
-        call.block, call.trusts_inputs = weakref.ref(self._block), self._is_checkpointed
+        call.block, call.trusts_inputs = weakref.ref(self._block), self.is_checkpointed
         return call.call(compiled, plan, block.module, block.outputs, args)
