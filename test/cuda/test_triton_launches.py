@@ -49,9 +49,17 @@ def places(count, SIZE: tl.constexpr):
 
 
 @triton.jit
+def with_a_bias(values, bias, own):
+    if bias is not None:
+        values += tl.load(bias + own)
+    return values
+
+
+@triton.jit
 def scale(source, target, count, factor, SIZE: tl.constexpr):
     own, mask = places(count, SIZE)
-    tl.store(target + own, factor * tl.load(source + own, mask), mask)
+    values = with_a_bias(tl.load(source + own, mask), None, own)
+    tl.store(target + own, factor * values, mask)
 
 
 @triton.jit
@@ -139,6 +147,50 @@ def test_a_replay_has_the_seed_of_its_launch(run):
     draw = lambda x: function(x, int(torch.randint(2**30, ())))  # noqa: E731
     (kind,) = blocks_of(assert_as_on_stock(trained(around(draw), RUNS[run]), REPLAYED))
     assert (kind.recomputed, kind.remark) == (1, "")
+
+
+def test_a_result_that_a_kernel_leaves_partly_unset_is_replayed():
+    class Halving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            torch.full_like(x, float(next(garbage)))  # the next allocation gets this
+            scale[(1,)](x, half := torch.empty_like(x), x.numel() // 2, 2.0, SIZE)
+            ctx.save_for_backward(half)
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0][0]
+
+    garbage = itertools.count()
+    (kind,) = blocks_of(assert_as_on_stock(trained(around(Halving.apply)), REPLAYED))
+    assert (kind.recomputed, kind.remark) == (1, "")
+
+
+@pytest.mark.parametrize("run", ["off", "on"])
+def test_weights_that_a_kernel_unpacks_into_one_shared_buffer(run):
+    """So does Unsloth, in its forward and again in its backward."""
+
+    class Unpacking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.weight = weight
+            return x @ unpacked(weight).T
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient @ unpacked(ctx.weight), None
+
+    def unpacked(weight):
+        scale[(1,)](weight, buffer, weight.numel(), 2.0, SIZE)
+        return buffer[: weight.numel()].view_as(weight)
+
+    def forward(self, x):
+        wide = Unpacking.apply(self.norm(x), self.up.weight).tanh()
+        return x + Unpacking.apply(wide, self.down.weight).sin()
+
+    buffer = torch.empty(2**14)
+    assert_as_on_stock(trained(forward, RUNS[run]), REPLAYED)
 
 
 @pytest.fixture

@@ -121,6 +121,10 @@ class _Reader:
     def _value(self, node: ast.AST, names: Names) -> Sources:
         if isinstance(node, ast.Name):
             return names.get(node.id, _NONE)
+        if isinstance(node, ast.Constant) and node.value is None:
+            return Sources(
+                ["None"]
+            )  # an address from it is in a branch that is not taken
         if isinstance(node, ast.Call):
             return self._call(node, names)
         if isinstance(

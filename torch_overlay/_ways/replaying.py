@@ -52,8 +52,15 @@ class Replay:
         starts = {*self._kept, *sure} - {value}
         return Replay({value}, dict.fromkeys(starts), self._settings).steps  # type: ignore[arg-type]
 
-    def run(self, on_made: Callable[[Value, Tensor], Tensor]) -> None:
-        """``on_made`` gets each wanted value, and returns the tensor to go on with."""
+    def run(
+        self,
+        on_made: Callable[[Value, Tensor], Tensor],
+        fills: Mapping[Value, Tensor] | None = None,
+    ) -> None:
+        """``on_made`` gets each wanted value, and returns the tensor to go on with.
+
+        ``fills`` has the bytes that some allocations start with.
+        """
         made, last, wanted = dict(self._kept), self._last_reader, self._wanted
         with (
             under(self._settings),
@@ -74,6 +81,10 @@ class Replay:
                     for value in self._makes[step]:
                         place = value.place
                         tensor = results[place] if type(place) is int else made[place]
+                        if fills and value in fills:
+                            tensor.untyped_storage().copy_(
+                                fills[value].untyped_storage()
+                            )
                         if value in wanted:
                             tensor = on_made(value, tensor)
                         if value in last:

@@ -182,12 +182,17 @@ class TapedCall(KeptCall):
         return Offer(self.held, max(self.timing().rerun - self._replay_time, 0))
 
     def drop(self) -> None:
-        if not self._droppable or self._rung == len(self._ladder().rungs):
+        if not self._droppable:
             self.hand_over()
+        elif self._rung == len(self._ladder().rungs):
+            if self._is_above_its_checkpoint:
+                self.hand_over()
         elif self._pinned is not None or self._prepare():
             self._step_down(1)
 
     def hand_over(self) -> None:
+        if self.dependents and self.checkpoint is not None:
+            self.stop_remaking()  # while it still has what that starts from
         super().hand_over()
         if self.is_handed_over and self._is_closed:
             self.forget_the_forward()
@@ -356,7 +361,7 @@ class TapedCall(KeptCall):
     @property
     def _is_above_its_checkpoint(self) -> bool:
         """Say whether handing over would free what replays cannot."""
-        if self.checkpoint is None or self.is_handed_over:
+        if self.checkpoint is None or self.is_handed_over or self.dependents:
             return False
         current, kept = self.scheduler.current, self.held
         # A span needs the tape, and frees an input.

@@ -83,7 +83,7 @@ def fault_of(
         return kept.get(value, made)
 
     try:
-        replay.run(compare)
+        replay.run(compare, _allocations_of(kept))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # another library's kernel may raise anything
@@ -93,6 +93,17 @@ def fault_of(
         return None
     steps = replay.steps_behind(wrong[0], expected)
     return Fault(f"a replay of its {wrong[0].step.facts.name} gave other values", steps)  # type: ignore[union-attr]
+
+
+def _allocations_of(kept: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+    """A kernel may leave part of its result unset, which then compares as equal."""
+    found = {}
+    for value, tensor in kept.items():
+        while type(value.place) is Value:
+            value = value.place
+        if value.step is not None and value.step.facts.allocates:
+            found[value] = tensor
+    return found
 
 
 def remakes(replay: Replay, value: Value, storage: Any) -> bool:
