@@ -116,6 +116,20 @@ def test_a_kernel_is_compiled(name):
     assert kind.is_compiled, kind.reason
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
+def test_a_compiled_kernel_may_overwrite_the_gradient_that_its_block_gets(backend):
+    class NormedLast(Layer):
+        def forward(self, x):
+            return liger.liger_rms_norm(super().forward(x), self.weight, 1e-6)
+
+    def script():
+        model = Stack(lambda width: NormedLast(width, KERNELS["swiglu"]), 2, WIDTH)
+        losses = (model(torch.randn(ROWS, WIDTH)).sin().sum() for _ in range(3))
+        return [gradients(model, each) for each in losses]
+
+    assert blocks_of(assert_as_on_stock(script, {"compile": backend}))[0].is_compiled
+
+
 @pytest.fixture
 def llama():
     """Liger patches ``transformers`` for good, so that is undone."""

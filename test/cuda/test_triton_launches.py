@@ -19,6 +19,7 @@ from uses import (
 import torch
 import torch_overlay
 from torch.utils.checkpoint import checkpoint
+from torch_overlay._patching import tensor_data
 from torch_overlay._state import state
 from torch_overlay._ways.kernel_source import access_of
 
@@ -310,6 +311,49 @@ def test_spans_cross_blocks_whose_results_are_a_kernels():
     x = batch(4096)
     options = REPLAYED | {"memory_limit": torch.cuda.memory_allocated() + 22 * x.nbytes}
     assert assert_as_on_stock(script, options).work.reruns
+
+
+def test_a_triton_op_is_opened():
+    @torch.library.triton_op("_launching::scale", mutates_args=())
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        result = torch.empty_like(x)
+        torch.library.wrap_triton(scale)[(1,)](x, result, x.numel(), 1.5, SIZE)
+        return result
+
+    scaled.register_autograd(lambda _, gradient: 1.5 * gradient)
+    (kind,) = blocks_of(assert_as_on_stock(trained(around(scaled)), REPLAYED))
+    assert (kind.recomputed, kind.remark) == (1, "")
+
+
+def test_no_launch_is_looked_at_where_dynamo_would_trace_that(monkeypatch):
+    @torch.compiler.disable(recursive=False)
+    def launch():
+        return tensor_data.launch(max, 1, 2)
+
+    monkeypatch.setattr(tensor_data, "launches", None)
+    assert torch.compile(lambda: launch() + 1, backend="eager")() == 3
+
+
+@pytest.mark.parametrize("run", ["off", "on"])
+def test_an_moes_sums_by_atomics_leave_the_rest_to_replays(run):
+    class Routed(Block):
+        def forward(self, x):
+            total, choices = torch.zeros_like(x), x[:, :4].argmax(1)
+            for expert in range(4):
+                (rows,) = torch.where(choices == expert)
+                total.index_add_(0, rows, self.mlp(x[rows]))
+            return x + self.mlp(total.tanh())
+
+    def script():
+        model = Stack(Routed, 8, run=RUNS[run])
+        return [gradients(model, model(x).square().mean()) for _ in range(4)][-1]
+
+    gradients(Stack())
+    x = batch(2048)
+    options = REPLAYED | {"memory_limit": torch.cuda.memory_allocated() + 70 * x.nbytes}
+    status = assert_as_on_stock(script, options)
+    assert 0.1 < status.work.recomputed < 0.9 and status.step.peak <= status.step.limit
+    assert blocks_of(status)[0].remark == "it keeps the result of index_add_"
 
 
 def test_a_launch_outside_the_blocks_makes_nothing_volatile():

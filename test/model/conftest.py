@@ -6,7 +6,7 @@ from torch_overlay._schedule.options import Rung
 from torch_overlay._step import scheduler
 from torch_overlay._step.agenda import Agendas
 from torch_overlay._step.guard import Guard
-from torch_overlay._ways import taped_call
+from torch_overlay._ways import dropping_call
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def drops_at_random(monkeypatch, request, only_the_guard):
     """Any subset of what is saved may be dropped, at any chance to."""
     rng, goes_lower = random.Random(request.node.name), "floor" in request.node.name
 
-    def ladder_of(*args, stock=taped_call.ladder_of):
+    def ladder_of(*args, stock=dropping_call.ladder_of):
         ladder = stock(*args)
         pairs = (pair for r in ladder.rungs for pair in zip(r.sizes, r.places))
         rungs = [Rung((size,), rng.random(), 1, (place,)) for size, place in pairs]
@@ -45,7 +45,7 @@ def drops_at_random(monkeypatch, request, only_the_guard):
         return rng.choice([0, 10**9])
 
     monkeypatch.setattr("torch_overlay._offload.stash._LEAST_BYTES", 1)
-    monkeypatch.setattr(taped_call, "ladder_of", ladder_of)
+    monkeypatch.setattr(dropping_call, "ladder_of", ladder_of)
     monkeypatch.setattr(Guard, "make_room", make_room)
 
 

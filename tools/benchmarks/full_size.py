@@ -116,13 +116,13 @@ class Way(NamedTuple):
 
     def prepare(self, model: Any) -> Any:
         """Return what the script calls, or adds adapters to."""
-        if self.limit is not None:
-            return model
         if self.liger:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
-            has_layers = self.liger == "Liger" and not self.compiled
-            # Compiled layers keep Inductor's kernels.
+            has_layers = self.liger == "Liger" and not (
+                self.compiled and self.limit is None
+            )
+            # Layers that the script compiles keep Inductor's kernels.
             layers = dict.fromkeys(["rope", "rms_norm", "swiglu"], has_layers)
             _apply_liger_kernel_to_instance(model, **layers)
         if self.offloads:
@@ -130,7 +130,7 @@ class Way(NamedTuple):
             body.forward = functools.partial(_saving_on_the_host, body.forward)
         if self.checkpointed:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        if not self.compiled:
+        if self.limit is not None or not self.compiled:
             return model
         if not self.checkpointed:
             return torch.compile(model)

@@ -17,6 +17,8 @@ CHECKPOINTED = Way(checkpointed=True)
 LIGER = CHECKPOINTED._replace(liger="Liger")
 LIGERS_LOSS = CHECKPOINTED._replace(liger="Liger's loss")
 OURS, OURS_COMPILED = Way(limit="auto"), Way(compiled=True, limit="auto")
+OURS_WITH_LIGER = LIGER._replace(limit="auto")  # the peer's script, with our line
+ALL_OURS = OURS_WITH_LIGER, OURS, OURS_COMPILED
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,17 @@ def _compare(bench: Bench, rows: list[Row], peers: list[Row]) -> None:
 
 
 RACES = {
-    "llama": Race(LLAMA, 12, (LIGER, LIGERS_LOSS), defaults=((DEFAULT, 35),)),
-    "lora": Race(LLAMA._replace(adapters="LoRA"), 6),
-    "qlora": Race(LLAMA._replace(adapters="QLoRA"), 5, ours=(OURS,)),
+    "llama": Race(LLAMA, 12, (LIGER, LIGERS_LOSS), ALL_OURS, defaults=((DEFAULT, 35),)),
+    "lora": Race(LLAMA._replace(adapters="LoRA"), 6, ours=ALL_OURS),
+    "qlora": Race(LLAMA._replace(adapters="QLoRA"), 5, ours=(OURS_WITH_LIGER, OURS)),
     "offloading": Race(
         LONG_LORA, 12, (LIGER._replace(offloads=True),), (OURS_COMPILED,)
     ),
-    "long": Race(LONG_LORA, 14),
+    "long": Race(LONG_LORA, 14, ours=ALL_OURS),
     "torch_compile": Race(
         LLAMA, 13, (LIGER, LIGER._replace(compiled=True)), (), ((COMPILED, 26),)
     ),
-    "experts": Race(Model("experts", 4, 4, 2048), 16),
+    "experts": Race(Model("experts", 4, 4, 2048), 16, ours=ALL_OURS),
     "gpt2": Race(Model("gpt2", 4, 16, 1024, is_fp32=True), 13, (CHECKPOINTED,)),
     "vit": Race(Model("vit", 6, 128, is_fp32=True), 3, (CHECKPOINTED,)),
 }

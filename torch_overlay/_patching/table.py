@@ -5,7 +5,6 @@
 
 from .._graphs.rules.inputs import keep_snapshots
 from .._ways.hook_stack import pop, push
-from .._ways.launches import benchmark, launch
 from .._ways.saved import SavedTensors
 from .._ways.spare_keys import keys_of_a_python_op
 from ..solver import dp_knapsack_sliding_hirschberg
@@ -310,8 +309,8 @@ SEAMS = [
             is_optional=True,
         )
         for target, wrapper in [
-            ("jit:JITFunction.run", launch),
-            ("autotuner:Autotuner._bench", benchmark),
+            ("jit:JITFunction.run", tensor_data.launch),
+            ("autotuner:Autotuner._bench", tensor_data.benchmark),
         ]
     ),
     Seam("torch:Tensor.data_ptr", None, tensor_data.before_a_pointer, need=Need.BLOCKS),

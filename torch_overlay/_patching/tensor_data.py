@@ -1,4 +1,4 @@
-"""Seeing a tensor's memory swapped or resized, which PyTorch shows to no subclass."""
+"""Seeing a tensor's memory swapped, resized or handed out, which no subclass sees."""
 
 import sys
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from .._model.head.deferred import assign_data, Deferred
 from .._model.head.snapshots import end_sharing
 from .._runtime.engine import is_in_backward
 from .._state import state
-from .._ways import changes
+from .._ways import changes, launches
 from .._ways.call_inputs import Change, is_weight
 from .._ways.op_facts import KERNEL_LIBRARIES
 from .._ways.tape import tape_on_top
@@ -58,6 +58,19 @@ def before_a_pointer(stock: Callable[[Any], int], tensor: Any) -> int:
     return stock(tensor)
 
 
+def launch(stock: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Within a function that the script compiles, Dynamo would trace our frames."""
+    if is_under_dynamo():
+        return stock(kernel, *args, **kwargs)
+    return launches.launch(stock, kernel, *args, **kwargs)
+
+
+def benchmark(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if tape_on_top() is None:
+        return stock(*args, **kwargs)
+    return launches.benchmark(stock, *args, **kwargs)
+
+
 def before_a_resize(
     stock: Callable[..., Any], own: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -97,5 +110,7 @@ skip_code(DataAttribute.__set__.__code__)
 skip_code(before_a_resize.__code__)
 skip_code(before_a_hand_out.__code__)
 skip_code(before_a_pointer.__code__)
+skip_code(launch.__code__)
+skip_code(benchmark.__code__)
 skip_code(_note_pointer.__code__)
 skip_code(_is_traced.__code__)

@@ -23,8 +23,9 @@ from .._runtime.callbacks import aside
 from .._runtime.storages import is_unknown_to_python
 from .._state import state
 from .call_inputs import Change, is_matrix
+from .ledger import is_plain
 from .retries import start_retrying, stop_retrying
-from .tape import is_plain, tape_on_top
+from .tape import tape_on_top
 from .verdicts import VOLATILE
 from .write_watch import start_watching, stop_watching
 
@@ -59,7 +60,8 @@ def before_a_write(tensors: Iterable[Tensor], moves_versions: bool) -> None:
         return stop_watching()
     tape, found = tape_on_top(), collections.defaultdict(list)
     for scheduler in _schedulers():
-        scheduler.holdings.index_readers()
+        with scheduler.lock:  # any thread may launch a kernel
+            scheduler.holdings.index_readers()
     for each in filter(has_storage, tensors):
         if is_unknown_to_python(each):
             continue

@@ -19,10 +19,10 @@ from .generators import default_draw
 from .global_settings import current_settings, under
 from .graph_call import GraphCall
 from .late_uses import Gates, Outputs
+from .ledger import is_plain
 from .op_facts import rounds_by_thread, UNORDERED_SUMS
 from .rereads import changed_error, Rereads
 from .saved import Saved
-from .tape import is_plain
 from .values import seen_as
 
 

@@ -24,8 +24,8 @@ from .call_inputs import Change, Input, is_volatile, is_weight
 from .checkpoint_inputs import CheckpointInput, inputs_of
 from .hook_stack import Hooks
 from .kind import Kind
+from .ledger import is_plain
 from .saved import Saved
-from .tape import is_plain
 from .verdicts import VOLATILE
 
 

@@ -147,7 +147,8 @@ class _Reader:
         given = _NONE.union(*args, *named.values())
         access.is_known &= None not in named
         module = getattr(callee, "__module__", None) or ""
-        if hasattr(callee, "src") and not module.startswith("triton.language.standard"):
+        is_a_kernel = hasattr(callee, "src") and hasattr(callee, "run")
+        if is_a_kernel and not module.startswith("triton.language.standard"):
             return self._within(callee, args, named)
         name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
         if getattr(callee, "__triton_builtin__", False):

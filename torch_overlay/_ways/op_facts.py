@@ -28,7 +28,7 @@ KERNEL_LIBRARIES = (
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "symm_mem", "fsdp")
 # A schema with any other type may be given a communicator, or an object with state.
 _PLAIN_TYPES = re.compile(
-    r"(Optional\[|List\[)*(Tensor|int|float|bool|number|str|Device|Generator)\]*"
+    r"(Optional\[|List\[)*(Tensor|(Sym)?[Ii]nt|float|bool|number|str|Device|Generator)\]*"
 )
 # They alias an operand, though their schemas do not say so.
 _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh")

@@ -1,22 +1,19 @@
 """Recording the ATen ops of one call, so that their results can be made again."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import get_default_dtype, is_grad_enabled, Tensor, UntypedStorage
+from torch import get_default_dtype, is_grad_enabled, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .._graphs.rewrites import arithmetic
-from .._runtime.callbacks import aside
-from .._runtime.checksums import MOST_BYTES
-from .._state import state
-from .call_inputs import Change, Input
 from .generators import default_draw, draw_of
 from .global_settings import current_settings
+from .ledger import is_plain, Ledger, NotDense, tensors_in
 from .library_ops import examined, KnownOps, opened
 from .op_facts import (
     argument,
@@ -29,72 +26,33 @@ from .op_facts import (
     with_the_callers_autocast,
 )
 from .pointer_marks import has_a_mark, mark, unmark, unmarked_by_others
-from .values import Step, Value, View
+from .values import Step, Value
 
 
 _STRIDED = torch.strided
 _LINEAR = OpFacts("linear", torch._C._nn.linear, is_pure=True, is_plain=True)
-_OUTSIDE = "a kernel outside PyTorch's dispatcher"
-# The bytes of results that a tape may retain before one more, for each element given.
-_RETAINED = 4
 # An integer from here on may be an address or a handle.
 _LEAST_HANDLE = 2**32
 _SCALARS = frozenset((int, float, bool, type(None)))
-# Tensors of these have a flag or a scale, beside their storage.
-_UNUSUAL = frozenset(
-    (
-        torch.complex32,
-        torch.complex64,
-        torch.complex128,
-        torch.qint8,
-        torch.quint8,
-        torch.qint32,
-    )
-)
 
 
-class NotDense(Exception):
-    """A storage and strides do not describe the tensor."""
-
-
-class Tape(TorchDispatchMode):
+class Tape(Ledger, TorchDispatchMode):
     """It holds the call's inputs, and no result that it can make again."""
 
     supports_higher_order_operators = True
 
     def __init__(self, known: KnownOps | None = None, elements: int = 0) -> None:
         """The call was given so many ``elements``."""
-        self.known = known = known or KnownOps()
-        self._facts, self._elements = known.facts, elements
-        # Results that cannot be made again, which steps have read.
-        self.retained: dict[Value, Tensor] = {}
-        self._marks_are_off = self.is_examining = False
-        self.depth = 0  # of the opened ops that are running
-        self.settings = current_settings()
-        self._marked: list[Tensor] = []  # that the running op reads
-        self.reads_volatile = False  # memory, which NumPy or a pointer can change
-        self.finds_volatile = False  # such memory, beyond the call's ``arguments``
-        self.arguments: set[int] = set()  # their ids
+        Ledger.__init__(self, elements)
+        self.known = known or KnownOps()
+        self._facts, self.settings = self.known.facts, current_settings()
         self.steps: list[Step] = []
-        self.values: dict[int, Value] = {}  # each storage's last, by its id
-        self.inputs: list[Input] = []
-        self._unwritten: dict[int, Input] = {}  # by the id of their tensor
-        self.is_on = self.writes_to_inputs = False
-        self.would_write_anew = False  # to its inputs, in a second run
+        self.is_on = self.has_collectives = False
+        self.depth = 0  # of the opened ops that are running
         self._is_profiled = torch.autograd.profiler._is_profiler_enabled
-        self.has_collectives = False
-        self.is_autocast_on = (
-            False  # within the op that comes, which has no rule for it
-        )
-        self.is_impure = False  # it ran code that may do more than its schema says
-        self.has_wrappers = False  # tensors that are not dense, and hide what they do
+        # Within the op that comes, which has no rule for it.
+        self.is_autocast_on = False
         self.varies = ""  # the first thing that a compiled plan must not run again
-        self.opaque = ""  # the first thing whose result cannot be made again
-
-    @property
-    def is_blind(self) -> bool:
-        """True if something has run that it could not follow."""
-        return self.is_impure or self.has_wrappers
 
     def start(self) -> None:
         # The mode's own context manager sets flags that all threads share.
@@ -119,65 +77,12 @@ class Tape(TorchDispatchMode):
     def is_on_top(self) -> bool:
         return tape_on_top() is self
 
-    def view_of(self, tensor: Tensor, is_read: bool = True) -> View:
-        try:
-            storage, strides = tensor.untyped_storage(), tensor.stride()
-        except RuntimeError:
-            raise NotDense from None
-        if (dtype := tensor.dtype) in _UNUSUAL and (
-            tensor.is_conj() or tensor.is_quantized
-        ):
-            raise NotDense
-        source: Any = self.values.get(id(storage))
-        if source is None or source.storage() is not storage:
-            source = self._input(tensor, storage, is_read)
-        elif source.is_blank:
-            self.lose(source, "a kernel that PyTorch's dispatcher does not see")
-        elif source.is_marked:
-            if not has_a_mark(tensor):
-                source = self._note_unseen_write(storage)
-            elif is_read:
-                self._marked.append(tensor)
-        if is_read and type(source) is Value and source.step is None:
-            self._retain(source, tensor)
-        return source, dtype, tensor.shape, strides, tensor.storage_offset()
-
-    def lose(self, value: Value, cause: str) -> None:
-        unmark(value)
-        self.is_impure = True
-        value.step, value.is_blank, self.opaque = None, False, self.opaque or cause
-
     def disown(self, names: Collection[str], saved: Iterable[Value]) -> None:
         """A trial has shown that the steps with these names do not repeat."""
         read = (each for step in self.steps for each in step.reads)
         for each in (*read, *saved, *self.values.values()):
             if type(each) is Value and (step := each.step) and step.facts.name in names:
                 each.step, self.opaque = None, self.opaque or step.facts.name
-
-    def comes_unseen(self, tensor: Tensor) -> bool:
-        """Say whether something other than a step has filled it."""
-        value = self.value_in(tensor) if is_plain(tensor) else None
-        return value is None or value.is_blank
-
-    def note_hand_out(self, tensor: Tensor, change: Change) -> bool:
-        """Its memory goes to code that may write to it. Say if the tape made it."""
-        storage = tensor.untyped_storage()
-        if self.value_in(tensor):
-            self._note_unseen_write(storage).is_exposed = True
-            return True
-        if self.is_examining:  # the op's schema says what it writes
-            self.is_impure = True
-            return True
-        for each in self._inputs_in(storage):
-            self._secure(each, change)
-        return False
-
-    def before_a_swap(self, tensor: Tensor) -> None:
-        """A weight that gets other memory is left so, for ``judge`` to find."""
-        if (given := self._unwritten.get(id(tensor))) and not given.is_weight:
-            del self._unwritten[id(tensor)]
-            given.pin()
-            self._unwritten[id(given.tensor)] = given
 
     def record(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """This runs for every op, so its usual path makes few calls."""
@@ -251,28 +156,6 @@ class Tape(TorchDispatchMode):
 
         return self._without_marks(off_the_tape, _LINEAR, operands, {})
 
-    def _retain(self, value: Value, tensor: Tensor) -> None:
-        """Replays can start from it. Few are held, since stock PyTorch frees them."""
-        if value in self.retained or value.is_exposed or not self._elements:
-            return
-        if sum(each.bytes for each in self.retained) <= _RETAINED * self._elements:
-            with aside(), torch._C._AutoDispatchBelowAutograd():
-                self.retained[value] = tensor
-                if not (self._marks_are_off or has_a_mark(tensor)):
-                    value.is_marked = mark(tensor)
-                    self._marked += [tensor] * value.is_marked
-
-    def _mark_again(self) -> None:
-        """Some of PyTorch's kernels take a pointer to write through, and only read."""
-        for each in self._marked:
-            if not has_a_mark(each):
-                mark(each)
-        self._marked.clear()
-
-    def _note_unseen_write(self, storage: Any) -> Value:
-        self.is_impure = True
-        return self._overwrite(storage, None, _OUTSIDE)
-
     def _learn(self, op: Any) -> OpFacts:
         facts = self._facts[id(op)] = facts_of(op)
         return facts
@@ -299,103 +182,6 @@ class Tape(TorchDispatchMode):
                 reads.append(each[0])
             noted.append(each)
         return noted
-
-    def _input(self, tensor: Tensor, storage: UntypedStorage, is_read: bool) -> Input:
-        if tensor.is_neg() or tensor._is_zerotensor():
-            raise NotDense
-        base = tensor._base
-        if base is not None and base.nbytes == tensor.nbytes == storage.nbytes():
-            tensor = base
-        found = self._unwritten.get(id(tensor))
-        if found is None or found.storage() is not storage:
-            if tensor.untyped_storage() is not storage:
-                raise NotDense  # a view of a tensor whose data was since replaced
-            found = self._unwritten[id(tensor)] = Input(tensor)
-            self.inputs.append(found)
-        if is_read and found.is_volatile:
-            # Memory that is borrowed may be NumPy's. Any other had a pointer taken.
-            self._secure(found, Change.POINTER if storage.resizable() else Change.WRITE)
-        return found
-
-    def _secure(self, given: Input, change: Change) -> None:
-        """Keep the steps so far from what may now happen to this input's memory."""
-        if change is Change.WRITE:
-            # Weights that were loaded from a file may borrow its memory, and stay put.
-            may_change = not given.is_weight or given.storage() in state.handed_out
-        else:
-            may_change = (
-                not given.is_matrix
-                if given.is_weight
-                else not given.tensor.requires_grad
-            )
-        self.reads_volatile |= may_change
-        self.finds_volatile |= may_change and id(given.tensor) not in self.arguments
-        if given.minds(change) and not given.is_matrix:
-            self._set_aside(given, given.is_small(self._elements))
-
-    def _set_aside(self, given: Input, is_copied: bool) -> None:
-        self._unwritten.pop(id(given.tensor), None)
-        if is_copied:
-            with aside():
-                given.keep_a_copy()
-        else:
-            given.is_lost = True
-
-    def most_bytes(self) -> int:
-        """Return a bound on what was made and is alive, with copies and checksums."""
-        alive = (
-            each.bytes for each in self.values.values() if each.storage() is not None
-        )
-        copies = (
-            e.tensor.nbytes for e in self.inputs if e.is_copy and e.tensor is not None
-        )
-        return sum(alive) + sum(copies) + MOST_BYTES * len(self.inputs)
-
-    def value_in(self, tensor: Tensor) -> Value | None:
-        storage = tensor.untyped_storage()
-        value = self.values.get(id(storage))
-        return value if value is not None and value.storage() is storage else None
-
-    def _note_results(
-        self, step: Step | None, result: Any, may_alias: bool = False
-    ) -> None:
-        """An op that ``may_alias`` might return an input, and not say so."""
-        results = result if isinstance(result, (tuple, list)) else (result,)
-        for place, each in enumerate(results):
-            if isinstance(each, Tensor) and is_plain(each):
-                storage = each.untyped_storage()
-                known = self.values.get(id(storage))
-                if may_alias and self._inputs_in(storage):
-                    continue
-                if known is None or known.storage() is not storage:
-                    value = self.values[id(storage)] = Value(storage, step, place)
-                    value.is_marked = bool(step) and not has_a_mark(each) and mark(each)
-
-    def _without_marks(self, run: Any, facts: OpFacts, args: Any, kwargs: Any) -> Any:
-        """The op may resize its operands, or run any code on them."""
-        self._marked.clear()
-        operands = list(filter(is_plain, _tensors_in([*args, *kwargs.values()])))
-        marked = []
-        for each in operands:
-            if (value := self.value_in(each)) and value.is_marked:
-                if has_a_mark(each):
-                    marked.append(value)
-                    unmark(value)
-                else:
-                    self._note_unseen_write(each.untyped_storage())
-        self._marks_are_off = True
-        try:
-            result = run(facts, args, kwargs)
-        finally:
-            self._marks_are_off = False
-        for each in operands:
-            if (value := self.value_in(each)) and not has_a_mark(each):
-                is_new = value.step is not None and (
-                    value in marked or value.place in marked
-                )
-                if is_new or value in self.retained:
-                    value.is_marked = mark(each)
-        return result
 
     def _record_with_care(
         self, op: Any, types: Any, facts: OpFacts, args: Any, kwargs: Any
@@ -469,7 +255,7 @@ class Tape(TorchDispatchMode):
             is_alike = torch.equal(trial, tree_leaves(result)[0])
             return result, "" if is_alike else "a draw that raced with another thread's"
         if facts.is_unknown and draw is None:
-            devices = [each.device for each in _tensors_in(args)]
+            devices = [each.device for each in tensors_in(args)]
             draw = default_draw(max(devices, key=str, default=torch.device("cpu")))
             result = facts.call(*args, **kwargs)
             if draw is None or not draw.has_moved:
@@ -488,33 +274,13 @@ class Tape(TorchDispatchMode):
             if self.value_in(each):
                 self._overwrite(each.untyped_storage(), None, facts.name)
             else:
-                is_alone = len(list(_tensors_in(args))) == 1
+                is_alone = len(list(tensors_in(args))) == 1
                 self._before_a_write(each, is_alone and facts.name in IDEMPOTENT)
         result = _first_call(facts, args, kwargs)
         if not facts.is_in_place:
             self.opaque = self.opaque or facts.name
             self._note_results(None, result)
         return result
-
-    def _overwrite(self, storage: Any, step: Step | None, cause: str) -> Value:
-        unmark(old := self.values[id(storage)])
-        new = self.values[id(storage)] = Value(storage, step, old)
-        old.is_last, new.is_exposed = False, old.is_exposed
-        self.retained.pop(old, None)
-        if step is None:
-            self.opaque = self.opaque or cause
-        return new
-
-    def _before_a_write(self, tensor: Tensor, is_idempotent: bool = False) -> None:
-        """The steps that have read this input need it as it is now."""
-        self.writes_to_inputs = True
-        read = self._inputs_in(tensor.untyped_storage())
-        self.would_write_anew |= bool(read) or not is_idempotent
-        for each in read:
-            self._set_aside(each, each.is_small(self._elements))
-
-    def _inputs_in(self, storage: UntypedStorage) -> list[Input]:
-        return [each for each in self._unwritten.values() if each.storage() is storage]
 
 
 # Assigned here, since PyTorch wraps a method of the class's body in a slow guard
@@ -540,22 +306,6 @@ def remove_tapes() -> list[Tape]:
         for each in (each for each in modes if type(each) is not Tape):
             torch._C._push_on_torch_dispatch_stack(each)
     return tapes
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor._is_zerotensor())
-    )
-
-
-def _tensors_in(items: Any) -> Iterator[Tensor]:
-    for each in items:
-        if isinstance(each, Tensor):
-            yield each
-        elif type(each) is list:
-            yield from _tensors_in(each)
 
 
 def _written(facts: OpFacts, args: Any, kwargs: Any) -> list[Tensor]:
