@@ -19,6 +19,8 @@ from uses import (
 import torch
 import torch_overlay
 from torch import nn
+from torch_overlay._step.guard import Guard
+from torch_overlay._ways.graph_call import GraphCall
 
 
 pytestmark = [
@@ -130,3 +132,19 @@ def test_each_device_of_a_model_is_held_to_the_limit(second_gpu, line):
     limit = min(peaks[0]) - 4 * 2**20
     assert_as_on_stock(script, {"memory_limit": limit, **line})
     assert max(peaks[-1]) <= limit
+
+
+def test_the_guard_allows_an_unmeasured_plan_more_than_its_prediction(monkeypatch):
+    asked, stock = [], Guard.make_room
+    monkeypatch.setattr(
+        Guard, "make_room", lambda s, need, *a: asked.append(need) or stock(s, need, *a)
+    )
+    predicted, peak = [], GraphCall._peak
+    monkeypatch.setattr(
+        GraphCall, "_peak", lambda *a: predicted.append(peak(*a)) or predicted[-1]
+    )
+    torch_overlay.apply(memory_limit="1GiB")
+    model = torch.compile(Stack(), backend="aot_eager")
+    loss = model(batch()).sum()
+    assert 1.2 * predicted[0] < asked[0] < 1.3 * predicted[0]
+    loss.backward()

@@ -283,3 +283,44 @@ def test_a_gradient_that_a_loss_has_written_to_is_still_added_to_in_place():
     torch_overlay.apply(memory_limit=NO_ROOM)
     step(), step()
     assert observe(step)[0] < own + table.nbytes / 2
+
+
+@pytest.mark.parametrize("passes, stage", [(1.5, Stage.PLANNED), (3, Stage.AMPLE)])
+def test_memory_is_ample_once_two_passes_would_fit(passes, stage):
+    step, _ = script()
+    torch_overlay.apply(memory_limit=live_bytes() + int(passes * observe(step)[0]))
+    for _ in range(4):
+        step()
+    assert latest_pass().stage is stage
+
+
+@pytest.mark.parametrize("passes, recomputed", [(4, 1), (40, 0)])
+def test_a_first_pass_with_checkpoints_keeps_only_with_plenty_of_room(
+    passes, recomputed
+):
+    limit = passes * observe(script()[0])[0]
+    step, _ = script(each_checkpointed)
+    torch_overlay.apply(memory_limit=live_bytes() + limit)
+    step()
+    assert torch_overlay.status().work.recomputed == pytest.approx(recomputed, abs=0.1)
+
+
+def test_a_script_that_never_updates_gets_its_plans_in_the_end():
+    model, x = Stack(depth=2), batch(1)
+    _optimizer = torch.optim.Adam(model.parameters())
+    torch_overlay.apply(memory_limit="1GiB")
+    waits = []
+    for _ in range(300):
+        model(x).sum().backward()
+        waits.append(state.regions.training.all_schedulers[0].awaits_state)
+    assert waits[100] and not waits[-1]
+
+
+def test_status_is_of_the_latest_pass_even_if_that_was_left_alone():
+    model = Stack(depth=12)
+    torch_overlay.apply(memory_limit=live_bytes() + 20 * 2**20)
+    works = []
+    for rows in (8192, 64, 64, 64):
+        gradients(model, model(batch(rows)).sum())
+        works.append(torch_overlay.status().work.recomputed)
+    assert works[0] > 0 == works[-1]

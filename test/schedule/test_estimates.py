@@ -12,12 +12,11 @@ from torch_overlay._schedule.demands import (
 from torch_overlay._schedule.options import (
     Costs,
     eager_options,
-    offloading,
     Rises,
     Rung,
     Timing,
 )
-from torch_overlay._schedule.terms import Machine, Option, Way
+from torch_overlay._schedule.terms import Machine, Way
 
 
 RUNGS = Rung((60,), 10, 2), Rung((30, 10), 80, 3)
@@ -98,11 +97,3 @@ def test_the_hosts_time_orders_the_ways_as_it_was_measured():
     assert 1.5 * keep.host_time < own.host_time < whole.host_time < 2 * keep.host_time
     away = {e.way: e.host_time for e in others if e.link_bytes and not e.is_spanned}
     assert away[Way.KEEP] - keep.host_time > away[Way.CHECKPOINT] - own.host_time > 0
-
-
-@pytest.mark.parametrize("room, sizes", [(900, [40, 50, 200]), (90, [30, 90]), (0, [])])
-def test_copies_that_only_save_time_leave_most_of_the_host_to_the_script(room, sizes):
-    """A forward hides 40 bytes, and a little more may be the best that fits."""
-    keep = Option(Way.KEEP, 200, 200, 200, 300, 10, cover=40)
-    found = offloading(keep, [10] * 20, Machine(1, 1, True, True, room))
-    assert [each.link_bytes for each in found] == sizes

@@ -1,6 +1,9 @@
 """What the scheduler believes of a part's need, and of the CPU's heap."""
 
+import pytest
+
 from torch_overlay._measure.heap_noise import Heap
+from torch_overlay._schedule.demands import Outline, Outlines
 from torch_overlay._schedule.needs import Needs, Part
 
 
@@ -49,3 +52,21 @@ def test_a_plan_that_took_less_than_predicted_is_trusted_only_at_those_sizes():
     needs.learn(FORWARD, SIZES, -500)
     assert needs.excess(FORWARD, SIZES) == -500
     assert needs.excess(FORWARD, (56, 7, 8)) == 0
+
+
+@pytest.mark.parametrize(
+    "rows, is_bound, is_close",
+    [(101, True, True), (115, True, False), (150, False, False)],
+)
+def test_a_measurement_bounds_only_batches_that_are_near(rows, is_bound, is_close):
+    needs = Needs()
+    needs.learn(FORWARD, (100, 100), 1000)
+    assert needs.of(FORWARD, (rows, rows))[1:] == (is_bound, is_close)
+
+
+def test_ever_new_sizes_take_no_more_memory():
+    needs, outlines = Needs(), Outlines()
+    for rows in range(1, 10_000):
+        needs.of(FORWARD, (rows,))
+        outlines.learn("first", Outline((rows,), 0, (), 0, 0), False)
+    assert len(needs._cache) < 5000 and len(outlines._seen["first"]) < 100

@@ -155,7 +155,10 @@ def test_reaching_the_recompile_limit_is_said():
 def test_a_script_with_no_module_and_no_graph_is_told(script):
     script.compiled = chain
     with said() as messages:
-        script.train(5)
+        script.train(2)  # it may update some other model first
+    assert not messages
+    with said() as messages:
+        script.train(3)
     assert ["memory_limit is unused" in m for m in messages] == [True]
 
 

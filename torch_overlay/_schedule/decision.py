@@ -19,8 +19,6 @@ from .terms import Choice, Limit, Machine, Schedule, Slot
 _MOST_TRIED = 512
 # What the idle one of the host and the device counts for, so that it is not wasted.
 IDLE_WEIGHT = 1 / 32
-# Of the search for the weight of the host's time, in a step that the host bounds.
-_HALVINGS = 3
 # The limit's slack is worth a step that takes this many times as long.
 _PRICE_OF_SLACK = 1.005
 # Its allocator counts tensors alone, where the CPU's heap has other objects too.
@@ -158,14 +156,10 @@ class _Search:
         if not self._machine.is_asynchronous:
             yield self._climb(lowest, caps, 1 / 2)
             return
-        least, most, weight = 0.0, 1.0, IDLE_WEIGHT
-        for count in range(2 + _HALVINGS):
-            yield (found := self._climb(lowest, caps, weight))
-            device, host, _ = _totals(found)
-            least, most = (weight, most) if host > device else (least, weight)
-            if most <= IDLE_WEIGHT or least >= 1 - IDLE_WEIGHT:
-                return
-            weight = (least + most) / 2 if count else 1 - IDLE_WEIGHT
+        yield (found := self._climb(lowest, caps, IDLE_WEIGHT))
+        device, host, _ = _totals(found)
+        if host > device:
+            yield from (self._climb(lowest, caps, w) for w in (1 / 2, 1 - IDLE_WEIGHT))
 
     def _climb(self, start: Items, caps: Sequence[int], host_weight: float) -> Items:
         chosen, slots = list(start), self._slots

@@ -109,7 +109,8 @@ class Parts:
     ) -> None:
         """A schedule knows the CPU's tensors better than its heap shows them."""
         agenda, heap = current.agenda, self._watch.heap
-        if heap and agenda and current.stage is Stage.PLANNED:
+        is_counted = current.stage is Stage.PLANNED and not current.has_bare_calls
+        if heap and agenda and is_counted:
             demand = agenda.menus.outline.demands[slot]
             level = current.opening.start - current.opening.held + self._holdings.held
             level += demand.forward if phase == "forward" else demand.backward

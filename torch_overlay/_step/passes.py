@@ -66,6 +66,7 @@ class Pass:
     loss: str = ""  # how its head ran
     is_over: bool = False  # a backward has begun, so the next forward begins another
     has_checkpoints: bool = False  # of the script's, which we have taken over
+    has_bare_calls: bool = False  # whose saved bytes nothing counts
     tapes_gaps: bool = False  # so that spans can cross the code between blocks
     is_under_the_floor: bool = False  # the guard has taken blocks' inputs
     # What it did to fit.

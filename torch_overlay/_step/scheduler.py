@@ -211,6 +211,7 @@ class Scheduler:
                 return Hold.HOOKED
             # A pass may yet depart, so half of the room holds only what can be freed.
             if agenda.keeps_all and self._is_in_the_lower_half(current, option.forward):
+                current.has_bare_calls = True
                 return Hold.BARE
             if option.way is Way.KEEP and self.stash.tiers.has_the_host:
                 return Hold.HOOKED
@@ -277,6 +278,8 @@ class Scheduler:
         if self._has_forwards_in_backwards and current.is_over and not self.holdings:
             self.watch.begin_pass(current.opening, False, is_a_guess=True)
         surplus = 0 if current.is_over else self._parts.surplus_before_backward(current)
+        if not current.is_over:  # its calls may all be bare, and so report no backward
+            self.finished = current
         current.is_over = True
         self.guard.courier.cancel()
         self.guard.finish_copies()
