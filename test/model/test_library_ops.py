@@ -46,6 +46,7 @@ def define(monkeypatch):
         )
         if has_a_fake and "!" not in schema:
             op.register_fake(lambda x, *_: torch.empty_like(x))
+        op = op._opoverload  # which the Dynamo of 2.6 can trace
         if is_native:
             monkeypatch.setattr(op_facts, "_has_a_python_kernel", lambda op: False)
 
