@@ -90,10 +90,11 @@ def test_a_warm_ups_outline_gives_way_to_the_next():
 
 
 def test_the_hosts_time_orders_the_ways_as_it_was_measured():
-    """Hooks cost least. A whole replay costs more than the script's checkpoint."""
+    """Hooks cost least. Any replay costs more than the script's checkpoint."""
     machine = Machine(1, 1, True, True, link_room=10**6)
     own, keep, little, whole, *others = options_on(machine)
     assert 0 < keep.host_time < little.host_time
-    assert 1.5 * keep.host_time < own.host_time < whole.host_time < 2 * keep.host_time
+    assert 1.5 * keep.host_time < own.host_time < whole.host_time < 2.5 * keep.host_time
+    assert own.host_time < little.host_time
     away = {e.way: e.host_time for e in others if e.link_bytes and not e.is_spanned}
     assert away[Way.KEEP] - keep.host_time > away[Way.CHECKPOINT] - own.host_time > 0

@@ -310,3 +310,12 @@ def test_a_footprint_counts_the_copies_of_small_inputs(script, monkeypatch):
     script.compiled = torch.compile(loss, backend="aot_eager")
     script.train(4)
     assert any(copies)
+
+
+def test_with_ample_memory_a_graphs_backward_is_pytorchs_alone(monkeypatch):
+    script = CompiledChain()
+    torch_overlay.apply(memory_limit="1GiB")
+    script.train(10)
+    monkeypatch.setattr(GraphCall, "_attach", None)
+    script.train(3)
+    assert torch_overlay.status().work.recomputed == 0

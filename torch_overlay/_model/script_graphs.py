@@ -14,6 +14,7 @@ from .._measure.census import bytes_of
 from .._report import step as words
 from .._runtime.engine import is_in_backward
 from .._state import state
+from .._step.passes import Stage
 from .._step.plan_picking import COPIES_TO_COME, pick
 from .._step.traced import Arguments, Plan, Traced
 from .._step.training import Training
@@ -72,6 +73,7 @@ class ScriptGraph:
             assert plan is not None
             kind.label = plan.name
             may_leave = scheduler.stash.tiers.exist and kind.count > 1
+            may_leave &= scheduler.begin(kind, sizes).stage is not Stage.AMPLE
             may_leave &= torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
             # Within a block, it must not also count as that call's.
             may_leave = (may_leave and not traced.is_pinned) or top_hooks() is not None

@@ -8,7 +8,7 @@ from .terms import Machine, Option, Way
 
 # The host's time for each op of a forward, in launches of the least op: as the script
 # runs it and its backward, and what our hooks, a tape, a replay and a checkpoint add.
-_EAGER, _HOOKS, _TAPE, _REPLAY, _CHECKPOINT = 8, 1, 4, 3, 6
+_EAGER, _HOOKS, _TAPE, _REPLAY, _CHECKPOINT = 8, 1, 6, 3, 6
 # And for finding and copying what one call offloads.
 _OFFLOADING = 100
 # A step takes this many times its forward.

@@ -1,5 +1,7 @@
 """Entering each part of a pass: finding what it needs, and telling the guard so."""
 
+from typing import cast
+
 from .._measure.marks import FREEING, Mark
 from .._measure.watch import Watch
 from .._offload.stash import Stash
@@ -8,6 +10,7 @@ from .calls import Call
 from .guard import Guard
 from .holdings import Holdings
 from .passes import Pass, Stage
+from .traced import Plan
 
 
 # Until a plan is measured, the guard allows for this share more than its prediction.
@@ -41,7 +44,8 @@ class Parts:
         watch.note_use(need)
         if part.plan is not None:
             rise = estimate + watch.needs.excess(part, sizes)
-            if self._on_gpu and watch.is_measuring and not need.is_bound:
+            is_new = watch.is_measuring or not cast(Plan, part.plan).has_run
+            if self._on_gpu and is_new and not need.is_bound:
                 rise += int(_UNMEASURED_PLAN * estimate)
         else:
             rise = need.bytes if need.is_bound else max(need.bytes, estimate)

@@ -324,7 +324,7 @@ class Scheduler:
                 part, call.sizes, call.backward_estimate(), slot, call, least
             )
             self.watch.workspace_to_come = 0
-            if self.watch.heap is not None:
+            if call.noise and self.watch.heap is not None:
                 self.watch.heap.note_freed_objects(call.noise)
             if not call.is_between_blocks:
                 current.forwards.again[call.kind] += call.recomputed * call.sizes[0]  # type: ignore[assignment]

@@ -13,7 +13,7 @@ from .._measure import allocator
 from .._measure.census import bytes_of
 from .._runtime.callbacks import untraced
 from .._runtime.engine import node_behind, retains_graph
-from .._step.passes import Turn
+from .._step.passes import Stage, Turn
 from .._step.traced import Arguments, Compiled, Plan
 from .kept_call import KeptCall
 
@@ -27,6 +27,8 @@ class GraphCall(KeptCall):
     ) -> Sequence[Any]:
         """What it saves goes through our hooks only if it ``may_leave`` the device."""
         turn = self._announce(compiled, plan)
+        if not may_leave and self._may_run_bare():
+            return plan.function(*args)
         earliest = torch.autograd._get_sequence_nr()
         if may_leave:
             self.open([each for each in args if isinstance(each, Tensor)])
@@ -73,6 +75,14 @@ class GraphCall(KeptCall):
         )
         estimate = self._peak("forward") + copies
         return self.scheduler.before_forward(kind, self.sizes, estimate, plan)
+
+    def _may_run_bare(self) -> bool:
+        """With ample memory, PyTorch's own plan needs nothing of us in its backward."""
+        current, footprint = self.scheduler.current, self.plan.footprint
+        if current is None or current.stage is not Stage.AMPLE or not self.plan.has_run:
+            return False
+        is_ours = footprint.accumulates_in_place or footprint.logits_width
+        return footprint.is_default and not (is_ours or footprint.has_checkpoints)
 
     def _peak(self, phase: str) -> int:
         current = self.scheduler.current

@@ -460,6 +460,8 @@ def unpack(saved: Saved) -> Tensor:
         call._task = task
         untraced(call.begin_backward)()  # compiled autograd would trace it
     tensor = saved.tensor
+    if tensor is None and call.is_handed_over and not torch.compiler.is_compiling():
+        return call.checkpoint.unpack(saved.holder)
     if tensor is None or tensor._version != saved.version:
         return untraced(call.tensor_for)(saved)
     return tensor
