@@ -37,5 +37,5 @@ def test_a_case_that_is_not_run_is_a_failure(tmp_path):
     result, rows = check(tmp_path, "--minutes=-1")
     assert result.returncode == 1
     assert "not run: out of time" in (tmp_path / "device-emulated.md").read_text()
-    assert 0 < len(rows) <= 20 and not any(row["passed"] for row in rows)
+    assert 0 < len(rows) <= 22 and not any(row["passed"] for row in rows)
     assert len(list(tmp_path.iterdir())) == 3

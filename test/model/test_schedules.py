@@ -20,6 +20,7 @@ import torch
 import torch_overlay
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._cli.probe import observe
+from torch_overlay._schedule.terms import Way
 from torch_overlay._state import state
 from torch_overlay._step.calls import Hold
 from torch_overlay._step.guard import Guard
@@ -59,12 +60,15 @@ def test_status_has_about_the_share_that_runs_again(run, streams):
     """FLOPs are the judge, though they miss the element-wise ops.
 
     A checkpoint runs the first of a block's two matmuls again, a sixth of the step.
+    The profiler also counts the second, which the checkpoint stops as it begins.
     """
     plain = observe(script()[0])[1]
     step, stream = script(run)
     torch_overlay.apply(memory_limit=live_bytes() + streams * stream)
     step(), step()
     share = (observe(step)[1] - plain) / (plain / 6)
+    ways = [each.option.way for each in latest_pass().agenda.schedule.choices]
+    share -= ways.count(Way.CHECKPOINT) / len(ways)
     assert share - 0.05 <= torch_overlay.status().work.recomputed <= share + 0.3
 
 
