@@ -143,6 +143,23 @@ def test_a_hidden_kernel_that_may_have_state_runs_once(define, evidence):
     assert 0 < record.recomputed < 1 and "it keeps the result of _lib" in record.remark
 
 
+@pytest.mark.parametrize("first", [0, 4], ids=["at once", "later"])
+@pytest.mark.parametrize("inside", ["compiles", "differentiates"])
+def test_an_op_may_run_code_that_allows_no_tape(define, inside, first):
+    calls, compiled = [], torch.compile(lambda x: x.sin(), backend="eager")
+    within = compiled if inside == "compiles" else torch.vmap(torch.sin)
+
+    def kernel(x):
+        calls.append(1)
+        if inside == "differentiates" and len(calls) > first:
+            with torch.autograd.forward_ad.dual_level():
+                pass
+        return len(calls) * (within(x) if len(calls) > first else x.cos())
+
+    record_of(script_with(define(kernel), in_turn, calls.clear, calls.__len__))
+    assert not torch._C._len_torch_dispatch_stack()
+
+
 def test_a_native_op_that_draws_is_not_replayed_on_the_cpu(define):
     record = record_of(script_with(define(F.dropout, is_native=True)))
     assert 0 < record.recomputed < 1

@@ -328,3 +328,18 @@ def test_status_is_of_the_latest_pass_even_if_that_was_left_alone():
         gradients(model, model(batch(rows)).sum())
         works.append(torch_overlay.status().work.recomputed)
     assert works[0] > 0 == works[-1]
+
+
+def test_a_call_that_its_checkpoint_took_as_it_ended_is_not_planned_as_free():
+    """The second block runs an op that the first one's trial has not proven."""
+
+    class Varying(Block):
+        def forward(self, x):
+            return super().forward(x.cos() if self is model.blocks[1] else x)
+
+    model, x = Stack(Varying, 8, run=each_checkpointed), batch(4096)
+    step = lambda: gradients(model, model(x).sum())  # noqa: E731
+    torch_overlay.apply(memory_limit=live_bytes() + observe(step)[0])
+    step(), step()
+    first, *others = latest_pass().agenda.slots(0)[1].options
+    assert first.way is Way.CHECKPOINT and others[0].held > 4 * x.nbytes

@@ -50,10 +50,10 @@ def share_of(mib):
     return Share((), (Room("between", CALLS, int(CALLS * mib * MIB)),), True, False)
 
 
-def situation(mib, *plans, costs=None, fuses=True):
+def situation(mib, *plans, costs=None):
     """Return the agenda, kind and call of a pass whose limit is ``mib``."""
     kind = Kind("block", CALLS)
-    traced = Traced(list(plans), None, 0, is_a_blocks=costs is not None, fuses=fuses)
+    traced = Traced(list(plans), None, 0, is_a_blocks=costs is not None)
     call = Compiled(traced, plans, (), SIZES) if plans else None
     outline = Outline(SIZES, 0, (Demand(kind, SIZES, costs),) * CALLS, 0, 0)
     menus = Menus(outline, SIZES, 1, False, Needs(), {}, GPU)
@@ -112,13 +112,6 @@ def test_an_eager_call_must_be_clearly_quicker_than_a_plan(recomputed, way):
     assert {each.option.way for each in agenda.schedule.choices} == {way}
     compiled, eager, *_ = agenda.slots(0)[0].options
     assert eager.host_time / 4 < compiled.host_time < eager.host_time / 2
-
-
-def test_without_fusion_the_later_calls_use_the_room_that_a_plan_leaves():
-    plan = plan_of(20, 0.3, share_of(20))
-    agenda, _, _ = situation(2000, plan, costs=COSTS, fuses=False)
-    ways = [each.option.way for each in agenda.schedule.choices]
-    assert ways == [Way.COMPILED] * 4 + [Way.KEEP] * 4
 
 
 def test_a_plan_that_has_yet_to_run_needs_room_for_its_autotuning():

@@ -6,6 +6,8 @@ import functools
 import torch
 from torch import Tensor
 
+from .callbacks import aside
+
 
 def use_count(address: int) -> int:
     if hasattr(torch._C, "_storage_Use_Count"):
@@ -29,5 +31,7 @@ def is_unknown_to_python(tensor: Tensor) -> bool:
 @functools.cache
 def _objects_count() -> bool:
     """Early releases let go of a storage as its object is last used."""
-    address = (probe := torch.empty(1, device="cpu")).untyped_storage()._cdata
-    return use_count(address) > 1 and probe is not None
+    with aside():
+        probe = torch.empty(1, device="cpu")
+    address = probe.untyped_storage()._cdata
+    return use_count(address) > 1

@@ -26,7 +26,7 @@ from .traced import Compiled, Plan, Traced
 _GUESSES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4)
 # Until it is compiled, PyTorch's default plan is taken to hold this much more.
 _DEFAULT_MARGIN = 1.1
-# Where ops are fused, a call takes this share of an eager one's time on the host.
+# A compiled call takes this share of an eager one's time on the host.
 _COMPILED_HOST_SHARE = 0.4
 # The script asked to compile, so an eager call must save this share of a forward.
 _EAGER_HANDICAP = 1 / 2
@@ -74,14 +74,7 @@ class Menus:
             spanned = {slot for n, slot in enumerate(links[:-1]) if n not in kept}
         found = []
         for slot, (demand, own) in enumerate(zip(demands, compiled)):
-            key = (
-                *demand[:3],
-                own,
-                slot in spanned,
-                guesses,
-                not slot,
-                2 * slot >= len(demands),
-            )
+            key = *demand[:3], own, slot in spanned, guesses, not slot
             if (options := self._made.get(key)) is None:
                 options = self._made[key] = self._options(demand, *key[3:])
             found.append(Slot(options, *(start + each for each in demand[3:])))
@@ -108,7 +101,6 @@ class Menus:
         may_span: bool,
         guesses: bool,
         is_first: bool,
-        is_late: bool,
     ) -> tuple[Option, ...]:
         kind, costs = cast(Kind, demand.kind), self.costs_of(demand)
         inputs = sum(costs.inputs) if costs else 0
@@ -124,8 +116,7 @@ class Menus:
             eager = self._eager_options(
                 demand, costs._replace(has_checkpoint=False), may_span
             )
-            host_time = eager[0].host_time
-            host_time *= _COMPILED_HOST_SHARE if call.traced.fuses else 1
+            host_time = _COMPILED_HOST_SHARE * eager[0].host_time
             plans = [
                 e._replace(host_time=host_time, cover=max(e.cover, costs.timing.cover))
                 for e in plans
@@ -137,9 +128,7 @@ class Menus:
                 - eager[0].device_time
             )
             lead = max(lead, 0) if call.traced.fuses else lead
-            # Without fusion, later calls may use what room the plans leave.
-            if call.traced.fuses or not is_late:
-                lead += _EAGER_HANDICAP * costs.timing.time
+            lead += _EAGER_HANDICAP * costs.timing.time
             eager = [e._replace(device_time=e.device_time + lead) for e in eager]
         return (
             *plans,

@@ -22,7 +22,11 @@ class GapCall(TapedCall):
         """
         if self.tape.is_on:
             depth = torch._C._len_torch_dispatch_stack()
-            if not depth or torch._C._get_dispatch_stack_at(0) is not self.tape:
+            if (
+                self.tape.depth
+                or not depth
+                or torch._C._get_dispatch_stack_at(0) is not self.tape
+            ):
                 return False
             remove_tapes()
             self.tape.stop()

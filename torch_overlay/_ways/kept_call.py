@@ -161,8 +161,8 @@ class KeptCall:
         return Timing(time, 0, time, len(self._saved))
 
     def costs(self) -> Costs | None:
-        """A call that its checkpoint already has cannot choose."""
-        if self.is_handed_over and self._passed is None:
+        """A call whose checkpoint stays as it is cannot choose."""
+        if self.is_handed_over and self.kind.why_left_alone:
             return NOTHING
         saved = {
             id(s)

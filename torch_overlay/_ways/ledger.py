@@ -54,7 +54,7 @@ class Ledger:
         self.writes_to_inputs = False
         self.would_write_anew = False  # to its inputs, in a second run
         self.is_impure = False  # it ran code that may do more than its schema says
-        self.has_wrappers = False  # tensors that are not dense, and hide what they do
+        self.has_wrappers = False  # that hide what they do: subclasses, compiled code
         self.opaque = ""  # the first thing whose result cannot be made again
 
     @property

@@ -11,11 +11,10 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch._C import _dispatch_tls_local_exclude_set, _dispatch_tls_local_include_set
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._runtime.callbacks import keys_named, WATCH_KEY
-from .op_facts import Insides, LAZY, OpFacts, with_the_callers_autocast
+from .op_facts import FOR_PYTHON, Insides, OpFacts, with_keys, with_the_callers_autocast
 from .values import Step
 
 
@@ -23,8 +22,8 @@ if TYPE_CHECKING:
     from .tape import Tape
 
 _MOST_REMEMBERED = 256
-# A mode turns these off. They move versions, report writes and resolve lazy views.
-_REACH_WITHIN = keys_named("ADInplaceOrView", WATCH_KEY) | LAZY
+# Writes within an op must move versions and be reported.
+_REACH_WITHIN = keys_named("ADInplaceOrView", WATCH_KEY) | FOR_PYTHON
 
 
 @dataclass(eq=False)
@@ -47,12 +46,11 @@ def opened(tape: "Tape", op: Any, facts: OpFacts, args: Any, kwargs: Any) -> Any
     torch._C._push_on_torch_dispatch_stack(tape)
     tape.depth += 1
     try:
-        keys = _dispatch_tls_local_include_set(), _dispatch_tls_local_exclude_set()
-        with torch._C._ForceDispatchKeyGuard(keys[0], keys[1] - _REACH_WITHIN):
-            result = within.call(*args, **kwargs)
+        result = with_keys(_REACH_WITHIN, within.call, *args, **kwargs)
     finally:
         tape.depth -= 1
-        torch._C._pop_torch_dispatch_stack(None)
+        if tape.is_on_top:  # code that the op compiles has taken it off
+            torch._C._pop_torch_dispatch_stack(None)
     if facts.is_foreign:
         _compare_courses(tape, facts.name, (args, kwargs), tape.steps[first:])
     return result
@@ -73,6 +71,7 @@ def examined(tape: "Tape", op: Any, facts: OpFacts, args: Any, kwargs: Any) -> A
     operands = {id(t.untyped_storage()) for t in given if torch._C._has_storage(t)}
     has_state = any(id(each.storage()) not in operands for each in own.inputs)
     has_state |= own.has_collectives or any(each.draw for each in own.steps)
+    has_state |= own.has_wrappers
     has_state |= own.writes_to_inputs and not facts.writes
     # A fake kernel tells the compiler that the op may run any number of times.
     is_a_step = is_hidden and facts.has_a_fake and not has_state

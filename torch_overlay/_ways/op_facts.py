@@ -73,7 +73,13 @@ _BOUND = {
     "aten.mul.Tensor": torch.mul,
 }
 
-LAZY = keys_named("Conjugate", "Negative", "ZeroTensor")
+# A mode turns these off, so a ``conj()`` within a kernel would do nothing.
+_LAZY = keys_named("Conjugate", "Negative", "ZeroTensor")
+# A kernel in Python may use ``torch.func`` too.
+FOR_PYTHON = _LAZY | keys_named(
+    *("FuncTorchBatched", "FuncTorchVmapMode", "FuncTorchGradWrapper"),
+    *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"),
+)
 
 # An argument's position and name.
 Formal = tuple[int, str]
@@ -157,7 +163,7 @@ def facts_of(op: Any) -> OpFacts:
         generator, seeded = (len(twin._schema.arguments), "generator"), twin
     is_unordered, allocates = name.rstrip("_") in UNORDERED_SUMS, name in _ALLOCATIONS
     if str(op) not in _BOUND and torch.Tag.pointwise not in op.tags:
-        call = functools.partial(_with_lazy_views, call)
+        call = functools.partial(with_keys, FOR_PYTHON if is_examined else _LAZY, call)
     is_special = writes or draws or is_unordered or allocates or is_foreign
     devices = ("cpu", "cuda") if is_foreign else ()
     return OpFacts(
@@ -221,9 +227,9 @@ def _has_a_plain_schema(op: Any, writes: tuple[Formal, ...]) -> bool:
     return bool(gives) and takes and all(map(_PLAIN_TYPES.fullmatch, given + results))
 
 
-def _with_lazy_views(call: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A mode turns their keys off, so a ``conj()`` within a kernel would do nothing."""
-    keys = _dispatch_tls_local_include_set(), _dispatch_tls_local_exclude_set() - LAZY
+def with_keys(wanted: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call it with these dispatch keys no longer excluded."""
+    keys = _dispatch_tls_local_include_set(), _dispatch_tls_local_exclude_set() - wanted
     with torch._C._ForceDispatchKeyGuard(*keys):
         return call(*args, **kwargs)
 
@@ -280,7 +286,7 @@ def argument(formal: Formal, args: Any, kwargs: Any) -> Any:
 
 def call_unprofiled(op: Any, args: Any, kwargs: Any) -> Any:
     """The script's profiler has seen the op, and would count its FLOPs again."""
-    return _with_lazy_views(_unprofiled, op, args, kwargs)
+    return with_keys(_LAZY, _unprofiled, op, args, kwargs)
 
 
 def _unprofiled(op: Any, args: Any, kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Recording the ATen ops of one call, so that their results can be made again."""
+"""Recording the ops and launches of a call, to make their results again."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable
@@ -60,7 +60,11 @@ class Tape(Ledger, TorchDispatchMode):
         self.is_on = True
 
     def stop(self) -> None:
-        if self.is_on:
+        if self.depth:  # the dispatcher puts it back on the stack as that op returns
+            self.has_wrappers = True
+            if self.is_on_top:
+                torch._C._pop_torch_dispatch_stack(None)
+        elif self.is_on:
             if self.is_on_top:  # Ctrl-C may have come while it was off
                 torch._C._pop_torch_dispatch_stack(None)
             self.is_on = False
