@@ -189,6 +189,39 @@ def test_an_op_that_does_not_repeat_its_bits_costs_only_its_result(define, run):
     assert record.recomputed > 0.6 and "it keeps the result of _lib" in record.remark
 
 
+@pytest.mark.parametrize("elements", [1, 64], ids=["seed", "mask"])
+def test_a_later_result_that_does_not_repeat_is_kept(elements, monkeypatch):
+    """Nothing saves the first result, so only the second can show the noise."""
+    drawn = []
+
+    def kernel(x):
+        drawn.append(
+            noise := torch.full([elements], 1 + os.urandom(1)[0] + len(drawn) / 9)
+        )
+        return x * noise, noise.clone()
+
+    monkeypatch.setattr(op_facts, "_has_a_python_kernel", lambda op: False)
+    name, schema = f"_library_{next(NUMBERS):x}::op", "(Tensor x) -> (Tensor, Tensor)"
+    op = torch.library.custom_op(name, kernel, mutates_args=(), schema=schema)
+    seen = []
+    op.register_autograd(
+        lambda ctx, gradient, _: seen.append(ctx.saved_tensors[0]) or gradient,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
+    )
+
+    class Noisy(Block):
+        def forward(self, x):
+            result, noise = op(self.up(x).tanh().sin())
+            own.append(noise.detach().clone())
+            return x + result[:, :16] * 1e-3
+
+    own = []
+    torch_overlay.apply(**REPLAYED)
+    warmed(Stack(Noisy), 1)
+    torch.testing.assert_close(seen[::-1], own, rtol=0, atol=0)
+    assert blocks_of(torch_overlay.status())[0].recomputed > 0.9
+
+
 def test_on_several_ranks_a_native_op_might_be_a_collective(define, monkeypatch):
     calls = []
     op = define(natively(lambda x: calls.append(1) or x), is_native=True)

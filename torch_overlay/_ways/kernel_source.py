@@ -27,6 +27,7 @@ _CARRIERS = (
 _ABOUT_TYPES = ("dtype", "type", "shape", "numel")
 # Other modules' builtins may read a clock, or signal to another device.
 _LANGUAGE = (".language.core", ".language.math", ".libdevice")
+_NOT_FOLLOWED = (ast.Lambda, ast.NamedExpr, ast.comprehension, ast.Starred)
 _HAVE_EFFECTS = ("device_print", "print", "extern_elementwise")
 
 
@@ -67,9 +68,8 @@ class _Reader:
         )
         self._returned = _NONE
         # An integer may then be an address.
-        access.is_known &= "pointer_type" not in source and not (
-            own.vararg or own.kwarg
-        )
+        access.is_known &= "pointer_type" not in source
+        access.is_known &= not (own.vararg or own.kwarg)
 
     def run(self, names: Names) -> Sources:
         self._block(self._tree.body, names)
@@ -122,15 +122,11 @@ class _Reader:
         if isinstance(node, ast.Name):
             return names.get(node.id, _NONE)
         if isinstance(node, ast.Constant) and node.value is None:
-            return Sources(
-                ["None"]
-            )  # an address from it is in a branch that is not taken
+            # An address that is made from it lies in a branch that is not taken.
+            return Sources(["None"])
         if isinstance(node, ast.Call):
             return self._call(node, names)
-        if isinstance(
-            node, ast.Lambda | ast.NamedExpr | ast.comprehension | ast.Starred
-        ):
-            self.access.is_known = False
+        self.access.is_known &= not isinstance(node, _NOT_FOLLOWED)
         sources = self._all(ast.iter_child_nodes(node), names)
         is_a_type = isinstance(node, ast.Attribute) and node.attr in _ABOUT_TYPES
         return _NONE if is_a_type or isinstance(node, ast.Compare) else sources

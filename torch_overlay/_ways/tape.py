@@ -33,6 +33,7 @@ _STRIDED = torch.strided
 _LINEAR = OpFacts("linear", torch._C._nn.linear, is_pure=True, is_plain=True)
 # An integer from here on may be an address or a handle.
 _LEAST_HANDLE = 2**32
+_MOST_SEED_BYTES = 16
 _SCALARS = frozenset((int, float, bool, type(None)))
 
 
@@ -228,11 +229,21 @@ class Tape(Ledger, TorchDispatchMode):
             self._overwrite(old.storage(), maker, facts.name)
         if not facts.is_in_place:
             self._note_results(maker, result, facts.is_unknown)
+        if facts.is_unknown and isinstance(result, tuple | list):
+            self._keep_seeds(result[1:], step)
         if maker is None:
             self.opaque = self.opaque or fault or facts.name
         if facts.allocates and is_plain(result) and (made := self.value_in(result)):
             made.is_blank = made.bytes > 0
         return result
+
+    def _keep_seeds(self, results: Any, step: Step) -> None:
+        """A seed is often left unset, so a trial could not tell whether it repeats."""
+        for each in filter(is_plain, tensors_in(results)):
+            value = self.value_in(each)
+            if value and value.step is step and 0 < value.bytes <= _MOST_SEED_BYTES:
+                unmark(value)
+                value.step, self.opaque = None, self.opaque or step.facts.name
 
     def _repeats(self, facts: OpFacts, args: Any) -> bool:
         """Say whether a second run would give the same bits, and do no harm."""

@@ -54,12 +54,16 @@ def judge(kind: Kind, tape: Tape, is_trial: bool, is_checkpointed: bool) -> None
 
 
 def checksums_of(holders: Mapping[Value, Any]) -> dict[Value, tuple[Tensor, View]]:
-    """Later results of an op, such as attention's seed, may have bytes left unset."""
+    """Later results of PyTorch's ops, such as attention's seed, may be left unset."""
     return {
         value: (checksum(saved.tensor), saved.view)
         for value, saved in holders.items()
-        if type(value.place) is not int or value.place == 0
+        if type(value.place) is not int or value.place == 0 or _is_an_unknown_ops(value)
     }
+
+
+def _is_an_unknown_ops(value: Value) -> bool:
+    return value.step is not None and value.step.facts.is_unknown
 
 
 class Fault(NamedTuple):
