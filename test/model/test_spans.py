@@ -243,3 +243,20 @@ def test_a_kernel_that_writes_unseen_after_the_last_save_gets_no_span(reruns):
     torch_overlay.apply(memory_limit=live_bytes() + 18 * STREAM)
     torch.testing.assert_close(gradients(model, model(x).sum()), expected)
     assert not reruns
+
+
+def test_an_input_from_a_few_blocks_back_can_be_made_again(only_the_guard):
+    class Skipping(Narrow):
+        def forward(self, x, skip):
+            return super().forward(x * skip)
+
+    def run(blocks, x):
+        results = [x, x]
+        for block in blocks:
+            results.append(block(results[-1], results[-2]))
+        return results[-1]
+
+    torch_overlay.apply(memory_limit="1GiB")
+    result = Stack(Skipping, 4, run=run)(batch())
+    (last,) = state.regions.training.schedulers[result.device].holdings.newest(1)
+    assert sum(each.origin is not None for each in last.tape.inputs) == 2
