@@ -105,7 +105,12 @@ def test_an_op_is_replayed_whatever_its_library(define, kind, run):
     if kind == "filling":
         op = define(fill, True, schema="(Tensor(a!) out, Tensor x) -> ()")
     elif kind == "open":
-        op = define(lambda x: F.linear(x, x[:64].T.contiguous()).reshape(-1, 64) / 8)
+        op = define(
+            lambda x: (
+                F.linear(x, torch.cat(x.narrow(0, 0, 64).chunk(2)).T).reshape(-1, 64)
+                / 8
+            )
+        )
     else:
         op = define(natively(lambda x: 2 * x), kind == "native")
     record = record_of(script_with(op, run))

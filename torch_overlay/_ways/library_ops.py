@@ -14,7 +14,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._runtime.callbacks import keys_named, WATCH_KEY
-from .op_facts import FOR_PYTHON, Insides, OpFacts, with_keys, with_the_callers_autocast
+from .op_facts import (
+    FOR_PYTHON,
+    has_a_kernel,
+    Insides,
+    OpFacts,
+    with_keys,
+    with_the_callers_autocast,
+)
 from .values import Step
 
 
@@ -22,8 +29,6 @@ if TYPE_CHECKING:
     from .tape import Tape
 
 _MOST_REMEMBERED = 256
-# Writes within an op must move versions and be reported.
-_REACH_WITHIN = keys_named("ADInplaceOrView", WATCH_KEY) | FOR_PYTHON
 
 
 @dataclass(eq=False)
@@ -46,7 +51,7 @@ def opened(tape: "Tape", op: Any, facts: OpFacts, args: Any, kwargs: Any) -> Any
     torch._C._push_on_torch_dispatch_stack(tape)
     tape.depth += 1
     try:
-        result = with_keys(_REACH_WITHIN, within.call, *args, **kwargs)
+        result = with_keys(_keys_within(op), within.call, *args, **kwargs)
     finally:
         tape.depth -= 1
         if tape.is_on_top:  # code that the op compiles has taken it off
@@ -81,6 +86,13 @@ def examined(tape: "Tape", op: Any, facts: OpFacts, args: Any, kwargs: Any) -> A
     tape.is_impure |= is_hidden and not is_a_step
     tape.varies = tape.varies or own.varies
     return result
+
+
+@functools.cache
+def _keys_within(op: Any) -> Any:
+    """Writes are reported. They move versions, unless the op has seen to that."""
+    own = () if has_a_kernel(op, "ADInplaceOrView") else ("ADInplaceOrView",)
+    return keys_named(WATCH_KEY, *own) | FOR_PYTHON
 
 
 def _kernel_of(op: Any, args: Any, kwargs: Any) -> Any:

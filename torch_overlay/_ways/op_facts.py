@@ -128,7 +128,7 @@ def facts_of(op: Any) -> OpFacts:
         return OpFacts(str(op), op)
     schema, call = op._schema, _BOUND.get(str(op), op._op)
     library, _, name = schema.name.partition("::")
-    has_kernel = functools.partial(_has_a_kernel, op)
+    has_kernel = functools.partial(has_a_kernel, op)
     is_composite = has_kernel("CompositeImplicitAutograd")
     is_composite &= not any(map(has_kernel, _BACKENDS))
     if name == "_neg_view":  # its flag is not in a view's strides
@@ -197,7 +197,7 @@ def has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def _has_a_kernel(op: Any, key: str) -> bool:
+def has_a_kernel(op: Any, key: str) -> bool:
     is_dispatched = torch._C._dispatch_has_kernel(op.name())
     return is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(
         op.name(), key
@@ -212,7 +212,7 @@ def _has_a_python_kernel(op: Any) -> bool:
 def _has_a_fake(op: Any) -> bool:
     """``custom_op`` gives each op one, which raises until the library has set it."""
     if (defined := custom_ops.OPDEFS.get(op.name())) is None:
-        return _has_a_kernel(op, "Meta")
+        return has_a_kernel(op, "Meta")
     return defined._abstract_fn is not None or not op._schema.returns
 
 
