@@ -69,6 +69,6 @@ def test_the_readmes_script_fits_with_its_line_and_only_so():
     without = re.sub(r"(?m)^torch_overlay.apply.*", "", script)
     assert "OutOfMemoryError" in python("-c", without, **card).stderr
     result = python("-c", script, **card)
-    figures = re.compile(r"[\d.]+|(?<=GiB); .*")
+    figures = re.compile(r"[\d.]+|(?<=GiB)[,;] .*")
     assert figures.sub("", result.stdout) == figures.sub("", status), result.stderr
     assert "Warning" not in result.stderr
