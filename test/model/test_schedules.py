@@ -194,11 +194,8 @@ def test_pricing_a_scan_is_linear_in_its_length():
 
 @pytest.mark.parametrize("holds", [Hold.TAPED, Hold.HOOKED])
 def test_our_objects_do_not_grow_old_in_the_collector(holds, monkeypatch):
-    step, generations, own = (
-        script(each_checkpointed, depth=100)[0],
-        [],
-        gc.get_threshold(),
-    )
+    step = script(each_checkpointed, depth=100)[0]
+    generations, own = [], gc.get_threshold()
     if holds is Hold.HOOKED:
         monkeypatch.setattr("torch_overlay._schedule.options._TAPE", 10**6)
     torch_overlay.apply(memory_limit=NO_ROOM)

@@ -23,7 +23,12 @@ from .further_plans import further_plan, plan_from
 from .input_names import traced_inputs
 from .seam import torch_release
 from .trace import Trace
-from .traced_kernels import is_a_launch, why_not_run_again, wraps_a_kernel
+from .traced_kernels import (
+    is_a_function,
+    is_a_launch,
+    why_not_run_again,
+    wraps_a_kernel,
+)
 
 
 # Eager's backward runs outside the forward's autocast, and a backward that fails to
@@ -108,7 +113,7 @@ def _why_unlike_eager(module: fx.GraphModule, trusts_functions: bool) -> str:
     if len(nodes) > _MOST_NODES:
         return f"its {len(nodes)} ops would take minutes to compile"
     if trusts_functions:
-        nodes = [n for n in nodes if not n.name.startswith("autograd_function")]
+        nodes = [n for n in nodes if not is_a_function(n)]
     if cause := next(filter(None, map(_why_unlike_eager_at, nodes)), ""):
         return cause
     returned = tree_leaves(module.graph.find_nodes(op="output")[0].args)

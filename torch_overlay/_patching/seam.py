@@ -48,9 +48,8 @@ class Seam(NamedTuple):
     need: Need = Need.APPLIED
     # The first release that has it, and the first that no longer does.
     releases: tuple[tuple[int, int], tuple[int, int]] = (0, 0), (99, 0)
-    is_optional: bool = (
-        False  # only some builds have it, a PyTorch with our patches, or Triton
-    )
+    # Only some builds have it, a PyTorch with our patches, or Triton.
+    is_optional: bool = False
 
     @property
     def applies(self) -> bool:

@@ -22,7 +22,7 @@ def is_a_launch(node: fx.Node) -> bool:
 
 def wraps_a_kernel(node: fx.Node) -> bool:
     """Such a Function gives a kernel its derivative, and reads no script's state."""
-    graphs = subgraphs_of(node) if _is_a_function(node) else ()
+    graphs = subgraphs_of(node) if is_a_function(node) else ()
     inner = (each for graph in graphs for each in graph.nodes)
     return any(is_a_launch(each) or _foreign_ops_at(each) for each in inner)
 
@@ -55,11 +55,11 @@ def _in_the_forward(graph: fx.Graph) -> Iterator[fx.Node]:
     for node in graph.nodes:
         yield node
         inner = subgraphs_of(node) if node.op == "call_function" else []
-        for each in inner[: 1 if _is_a_function(node) else None]:
+        for each in inner[: 1 if is_a_function(node) else None]:
             yield from _in_the_forward(each)
 
 
-def _is_a_function(node: fx.Node) -> bool:
+def is_a_function(node: fx.Node) -> bool:
     return node.name.startswith("autograd_function")
 
 

@@ -10,9 +10,7 @@ from .._runtime.callbacks import aside
 from .._runtime.checksums import MOST_BYTES
 from .._state import state
 from .call_inputs import Change, Input
-from .op_facts import (
-    OpFacts,
-)
+from .op_facts import OpFacts
 from .pointer_marks import has_a_mark, mark, unmark
 from .values import Step, Value, View
 

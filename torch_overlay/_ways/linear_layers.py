@@ -1,5 +1,6 @@
 """Telling when a call of ``nn.Linear`` is one op, which a tape records more quickly."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -39,6 +40,17 @@ def has_hooks(attributes: dict[str, Any]) -> bool:
         or attributes["_backward_hooks"]
         or attributes["_backward_pre_hooks"]
     )
+
+
+def hooked_within(module: nn.Module) -> Iterator[dict[str, Any]]:
+    """Yield the ``__dict__`` of each inner module that has hooks."""
+    pending: list[Any] = list(module._modules.values())
+    for each in pending:
+        if each is not None:
+            if has_hooks(own := each.__dict__):
+                yield own
+            if children := own["_modules"]:
+                pending += children.values()
 
 
 def has_global_hooks() -> bool:

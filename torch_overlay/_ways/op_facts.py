@@ -153,7 +153,7 @@ def facts_of(op: Any) -> OpFacts:
     may_exchange = is_foreign and not library.lstrip("_").startswith(KERNEL_LIBRARIES)
     is_python = is_foreign and not is_collective and _has_a_python_kernel(op)
     is_examined = is_python and library not in KERNEL_LIBRARIES
-    is_functional = _has_a_plain_schema(op, writes) and not is_collective
+    is_functional = is_foreign and not is_collective and _has_a_plain_schema(op, writes)
     is_pure = not is_foreign or (is_functional and not is_examined)
     is_pure &= name not in (*_CHANGE_STORAGE, *_HAVE_HIDDEN_STATE)
     draws = torch.Tag.nondeterministic_seeded in op.tags or "dropout_p" in formals

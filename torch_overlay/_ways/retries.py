@@ -49,10 +49,8 @@ def _only_makes_tensors(name: str, schema: torch.FunctionSchema) -> bool:
 
 
 def _kernel_for(free: Callable[[], bool], op: OpOverload) -> Callable[..., Any]:
-    unwatched, draws = (
-        excluding(RETRY_KEY),
-        torch.Tag.nondeterministic_seeded in op.tags,
-    )
+    unwatched = excluding(RETRY_KEY)
+    draws = torch.Tag.nondeterministic_seeded in op.tags
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with unwatched(), torch._C.DisableTorchFunction():

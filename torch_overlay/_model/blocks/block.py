@@ -15,7 +15,7 @@ from ..._step.training import Training
 from ..._ways.changes import watch_if_needed
 from ..._ways.hook_stack import is_run_again, top_hooks
 from ..._ways.kind import Kind
-from ..._ways.linear_layers import has_global_hooks, has_hooks
+from ..._ways.linear_layers import has_global_hooks, hooked_within
 from ..._ways.write_watch import stop_watching
 from ..head.functional import without_products
 from .compiled import CompiledKind, CompileFailed, NotCompiled
@@ -124,11 +124,4 @@ def trained_device(
 
 
 def has_hooks_inside(module: nn.Module) -> bool:
-    pending: list[Any] = list(module._modules.values())
-    for each in pending:
-        if each is not None:
-            if has_hooks(own := each.__dict__):
-                return True
-            if children := own["_modules"]:
-                pending += children.values()
-    return bool(pending) and has_global_hooks()
+    return any(hooked_within(module)) or (bool(module._modules) and has_global_hooks())

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn, Tensor
 
-from ..._ways.linear_layers import has_global_hooks, has_hooks
+from ..._ways.linear_layers import has_global_hooks, hooked_within
 from .plan_choice import NotCompiled
 
 
@@ -32,7 +32,7 @@ def only_collects(block: nn.Module) -> bool:
     return not has_global_hooks() and all(
         not any(own[each] for each in _OTHER_HOOKS)
         and all(map(_collects, own["_forward_hooks"].values()))
-        for own in _hooked_within(block)
+        for own in hooked_within(block)
     )
 
 
@@ -48,7 +48,7 @@ class Collector:
 
     @contextmanager
     def standing_in(self, block: nn.Module) -> Iterator[None]:
-        tables = [own["_forward_hooks"] for own in _hooked_within(block)]
+        tables = [own["_forward_hooks"] for own in hooked_within(block)]
         hooks = [(table, *item) for table in tables for item in table.items()]
         if not hooks:
             yield
@@ -118,15 +118,6 @@ def _unless_known(stock: Callable[..., Any]) -> Callable[..., Any]:
 def _has_flash_attention(block: nn.Module) -> bool:
     configs = (vars(each).get("config") for each in block.children())
     return any("flash" in str(getattr(c, "_attn_implementation", "")) for c in configs)
-
-
-def _hooked_within(block: nn.Module) -> list[dict[str, Any]]:
-    pending: list[Any] = list(block._modules.values())
-    for each in pending:
-        pending += each._modules.values() if each is not None else ()
-    return [
-        vars(each) for each in pending if each is not None and has_hooks(vars(each))
-    ]
 
 
 def _collects(hook: Any) -> bool:
