@@ -426,3 +426,34 @@ def test_what_a_kernels_source_shows():
     assert access_of(roundabout).is_known and not access_of(roundabout).has_atomics
     assert access_of(in_assembly).escaped == {"x"} and access_of(in_assembly).multiplies
     assert not (access_of(waiting).is_known or access_of(clocked).is_known)
+
+
+def test_a_launch_of_a_kernel_with_a_hook_is_no_step(monkeypatch):
+    """A replay would run the hook again."""
+    monkeypatch.setattr(scale, "pre_run_hooks", [lambda *_, **__: None])
+    function = function_of(scale, SIZE=SIZE)
+    script = trained(around(lambda x: function(x, 1.5)))
+    (kind,) = blocks_of(assert_as_on_stock(script, REPLAYED))
+    assert 0 < kind.recomputed < 1 and "dispatcher" in kind.remark
+
+
+def test_a_launch_that_is_given_a_wrapped_tensor_is_no_step():
+    """A replay would read the wrapper's own tensor, which the script has changed."""
+
+    class Wrapping(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            source, target = x.view(torch.int32).clone(), torch.empty_like(x)
+            wrapped = triton.reinterpret(source, tl.float32)
+            scale[(triton.cdiv(x.numel(), SIZE),)](
+                wrapped, target, x.numel(), 2.0, SIZE
+            )
+            source.zero_()
+            return target
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * gradient
+
+    (kind,) = blocks_of(assert_as_on_stock(trained(around(Wrapping.apply)), REPLAYED))
+    assert 0 < kind.recomputed < 1 and "dispatcher" in kind.remark

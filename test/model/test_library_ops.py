@@ -27,6 +27,7 @@ import torch.nn.functional as F
 import torch_overlay
 from torch_overlay._cli.probe import observe
 from torch_overlay._model.blocks import block
+from torch_overlay._runtime import storages
 from torch_overlay._ways import op_facts, tape, verdicts
 
 
@@ -322,3 +323,57 @@ def test_a_checkpoint_takes_what_replays_must_keep():
     torch_overlay.apply(memory_limit=NO_ROOM, offload=False)
     step(), step()
     assert observe(step)[0] <= 1.02 * own
+
+
+@pytest.fixture
+def taped_natively(monkeypatch):
+    """Return what runs a kernel once as a native op, and gives its tape too."""
+    monkeypatch.setattr(op_facts, "_has_a_python_kernel", lambda op: False)
+    library = torch.library.Library(f"_library_{next(NUMBERS):x}", "DEF")
+
+    def run(kernel, returns, x):
+        library.define(f"op(Tensor x) -> {returns}")
+        library.impl("op", kernel, "CompositeExplicitAutograd")
+        (own := tape.Tape()).start()
+        try:
+            return getattr(torch.ops, library.ns).op(x), own
+        finally:
+            own.stop()
+
+    return run
+
+
+def test_an_input_that_a_native_op_returns_is_still_an_input(taped_natively):
+    result, own = taped_natively(lambda x: x, "Tensor", torch.ones(8))
+    assert len(own.steps) == 1 and own.value_in(result) is None
+
+
+@pytest.mark.parametrize("numbers, is_kept", [(2, True), (3, False)])
+def test_a_seed_and_its_offset_are_kept(taped_natively, numbers, is_kept):
+    kernel = lambda x: (x + 1, x.new_zeros(numbers, dtype=torch.int64))  # noqa: E731
+    (result, seed), own = taped_natively(kernel, "(Tensor, Tensor)", torch.ones(8))
+    assert own.value_in(result).step and (own.value_in(seed).step is None) == is_kept
+
+
+def test_a_tape_retains_few_of_the_results_that_run_once():
+    x = torch.ones(64)
+    (own := tape.Tape(elements=x.numel())).start()
+    try:
+        for _ in range(8):
+            once(x).sin()
+    finally:
+        own.stop()
+    assert len(own.retained) == 2
+
+
+@pytest.mark.skipif(
+    not storages._objects_count(), reason="such an object holds nothing"
+)
+def test_a_watched_write_gives_its_storage_no_further_holder():
+    """Autograd would then copy a gradient that it adds to in place."""
+    torch_overlay.apply(**REPLAYED)
+    loss = warmed(Stack(Block), 3)(batch(64)).sum()
+    with torch.no_grad():
+        written = torch.empty(8).fill_(1)
+    assert storages.is_unknown_to_python(written)
+    loss.backward()
