@@ -134,19 +134,27 @@ def test_the_python_of_an_op_with_state_runs_as_often_as_on_stock(define, state,
     assert not record.is_compiled and (line == "compiled" or record.recomputed == 1)
 
 
-@pytest.mark.parametrize("evidence", ["no fake", "a tensor of its own", "a handle"])
+@pytest.mark.parametrize(
+    "evidence", ["no fake", "native, no fake", "a tensor of its own", "a handle"]
+)
 def test_a_hidden_kernel_that_may_have_state_runs_once(define, evidence):
     calls, table = [], torch.ones(())
     scaled = natively(lambda x: calls.append(1) or x * len(calls))
     if evidence == "a handle":
         own = define(scaled, True, schema="(Tensor x, int handle) -> Tensor")
         op = lambda x: own(x, id(calls))  # noqa: E731
-    elif evidence == "no fake":
-        op = define(scaled, has_a_fake=False)
+    elif evidence.endswith("no fake"):
+        op = define(scaled, evidence != "no fake", has_a_fake=False)
     else:
         op = define(lambda x: scaled(x * table))
     record = record_of(script_with(op, in_turn, calls.clear, calls.__len__))
     assert 0 < record.recomputed < 1 and "it keeps the result of _lib" in record.remark
+
+
+def test_a_native_op_needs_no_fake_where_a_checkpoint_would_run_it_again(define):
+    op = define(natively(lambda x: 2 * x), is_native=True, has_a_fake=False)
+    record = record_of(script_with(op, each_checkpointed))
+    assert (record.recomputed, record.remark) == (1, "")
 
 
 @pytest.mark.parametrize("first", [0, 4], ids=["at once", "later"])
@@ -209,6 +217,7 @@ def test_a_later_result_that_does_not_repeat_is_kept(elements, monkeypatch):
     monkeypatch.setattr(op_facts, "_has_a_python_kernel", lambda op: False)
     name, schema = f"_library_{next(NUMBERS):x}::op", "(Tensor x) -> (Tensor, Tensor)"
     op = torch.library.custom_op(name, kernel, mutates_args=(), schema=schema)
+    op.register_fake(lambda x: (torch.empty_like(x), x.new_empty(elements)))
     seen = []
     op.register_autograd(
         lambda ctx, gradient, _: seen.append(ctx.saved_tensors[0]) or gradient,
@@ -335,6 +344,7 @@ def taped_natively(monkeypatch):
         library.define(f"op(Tensor x) -> {returns}")
         library.impl("op", kernel, "CompositeExplicitAutograd")
         (own := tape.Tape()).start()
+        own.is_checkpointed = True
         try:
             return getattr(torch.ops, library.ns).op(x), own
         finally:

@@ -37,6 +37,7 @@ class DroppingCall(KeptCall):
     def open(self, given: Sequence[Tensor] = ()) -> None:
         self.tape: Any = Tape(self.kind.ops, self.sizes[0])
         self.tape.arguments = set(map(id, given))
+        self.tape.is_checkpointed = self.trusts_inputs
         self._copied = 0  # bytes of inputs, since the script changed them
         self._holders: dict[Value, list[weakref.ref[Saved]]] = {}
         self._droppable: set[Value] = set()

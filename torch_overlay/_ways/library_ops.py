@@ -65,6 +65,7 @@ def examined(tape: "Tape", op: Any, facts: OpFacts, args: Any, kwargs: Any) -> A
     """Run the op, and note how its later calls are taped."""
     own = type(tape)(tape.known)
     own.is_examining, own.is_on = True, True
+    own.is_checkpointed = tape.is_checkpointed
     try:
         result = opened(own, op, facts, args, kwargs)
         results = (each for each in tree_leaves(result) if isinstance(each, Tensor))

@@ -114,7 +114,7 @@ class OpFacts:
     makes_one: bool = False  # new tensor, and nothing else
     is_unknown: bool = False  # only its schema and a trial say that it is pure
     may_exchange: bool = False  # tensors with other ranks, for all that is known
-    has_a_fake: bool = False
+    has_a_fake: bool = False  # by which its library lets a compiler run it again
     insides: Insides | None = None
     is_composite: bool = False  # which a tape meets only within an opened op
     own_autocasts: tuple[str, ...] = ()  # the devices for which it has a rule
@@ -171,7 +171,7 @@ def facts_of(op: Any) -> OpFacts:
         call,
         is_unknown=is_foreign and library not in KERNEL_LIBRARIES,
         may_exchange=may_exchange,
-        has_a_fake=is_examined and is_functional and _has_a_fake(op),
+        has_a_fake=is_functional and _has_a_fake(op),
         insides=Insides.UNEXAMINED if is_examined else None,
         is_composite=is_composite,
         own_autocasts=tuple(e for e in devices if has_kernel(f"Autocast{e.upper()}")),

@@ -49,6 +49,7 @@ class Tape(Ledger, TorchDispatchMode):
         self._facts, self.settings = self.known.facts, current_settings()
         self.steps: list[Step] = []
         self.is_on = self.has_collectives = False
+        self.is_checkpointed = False  # so stock PyTorch would run its ops again
         self.depth = 0  # of the opened ops that are running
         self._is_profiled = torch.autograd.profiler._is_profiler_enabled
         # Within the op that comes, which has no rule for it.
@@ -254,7 +255,10 @@ class Tape(Ledger, TorchDispatchMode):
             return not arithmetic.of(args[0].device).is_gpu
         if facts.is_unknown:
             has_a_handle = any(type(e) is int and e >= _LEAST_HANDLE for e in args)
-            if has_a_handle or (facts.may_exchange and has_ranks()):
+            # A trial would itself move any hidden state, so one needs a licence.
+            may_run_again = self.is_checkpointed or facts.has_a_fake
+            is_risky = facts.may_exchange and (has_ranks() or not may_run_again)
+            if has_a_handle or is_risky:
                 self.is_impure = True
                 return False
         return facts.is_pure and facts.name not in self.known.unrepeatable

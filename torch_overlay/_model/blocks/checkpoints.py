@@ -169,6 +169,7 @@ def _tried(site: _Site, function: Any, *args: Any) -> Any:
     if site.can_run_with_gradients is not None:
         return function(*args)
     site.can_run_with_gradients, tape = False, Tape()
+    tape.is_checkpointed = True
     tape.start()
     try:
         result = function(*args)
