@@ -20,7 +20,16 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 # Each may import only itself and those after it.
 LAYERS = [
     *("__main__", "_cli", "__init__", "_api", "_sizing", "_autoload", "_patching"),
-    *("_model", "_ways", "_state", "_step", "_offload", "_measure", "_gradients"),
+    *(
+        "_model",
+        "_ways",
+        "_state",
+        "_step",
+        "_weights",
+        "_offload",
+        "_measure",
+        "_gradients",
+    ),
     *("_runtime", "_report", "_options", "_errors", "_graphs", "_schedule", "solver"),
     "_solver",
 ]

@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 
 # An expandable segment is mapped in pages of this size, by its pool.
-_PAGE_BYTES = {"small": 2 * 2**20, "large": 20 * 2**20}
+PAGE_BYTES = {"small": 2 * 2**20, "large": 20 * 2**20}
 
 
 def backend() -> str:
@@ -82,7 +82,7 @@ def unusable_bytes(device: torch.device) -> int:
 def _stranded(segment: Mapping[str, Any]) -> int:
     page = segment["total_size"]
     if segment["is_expandable"]:
-        page = _PAGE_BYTES[segment["segment_type"]]
+        page = PAGE_BYTES[segment["segment_type"]]
     # A CUDA graph's pool keeps all of its memory.
     is_private = any(segment["segment_pool_id"])
     stranded = end = 0

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import torch
 
-from .allocator import asleep_bytes
+from .allocator import asleep_bytes, PAGE_BYTES
 
 
 # "auto" leaves this share to fragmentation, and to memory that is not tensors.
 ALLOWANCE = Fraction(1, 10)
 # It is rounded down to this share of the device, so that runs find the same plans.
 _GRAIN = Fraction(1, 64)
+# Of a GPU, what even a careful allocator wastes. Of the host, what is never pinned.
+_LEAST_WASTE, _HOST_RESERVE = Fraction(1, 32), Fraction(1, 16)
 
 
 def limit_in_bytes(
@@ -40,6 +42,18 @@ def automatic_limit(total: int, ours: int) -> int:
 def host_bytes() -> int:
     """Return this process's share of what is free on the host."""
     return _cpu_bytes()[1] - _own_bytes(Path("/"))
+
+
+def host_spare() -> int:
+    """Return what this process may yet pin. The system needs the rest."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return host_bytes() - int(_HOST_RESERVE * _cpu_bytes()[0]) // ranks
+
+
+def card_bytes(device: torch.device) -> int:
+    """Return what this process's tensors can take before a GPU runs out."""
+    ours = _gpu_bytes(device)[1]
+    return ours - max(int(_LEAST_WASTE * ours), PAGE_BYTES["large"])
 
 
 def _own_bytes(root: Path) -> int:

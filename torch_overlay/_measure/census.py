@@ -14,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.weak import TensorWeakRef
 
+from .._runtime.storages import is_unknown_to_python
+
 
 class Census:
     """It holds on to what it finds until the storages are taken.
@@ -77,7 +79,7 @@ class Census:
                 storage = part.untyped_storage()
                 if storage.resizable():
                     storages[storage._cdata] = storage
-                else:
+                elif part.is_cpu:
                     size, address = min(part.nbytes, storage.nbytes()), part.data_ptr()
                     borrowed[address] = max(borrowed.get(address, 0), size)
             buckets = sum(_unseen_buckets(each, tensors) for each in replicas)
@@ -99,7 +101,16 @@ class Census:
         return is_frozen, max(sizes, key=sizes.__getitem__, default=4)
 
     def gradient_bytes(self) -> int:
-        return bytes_of(_gradients(self.parameters), self.device)
+        """Those that rest on the host are left out."""
+        with torch._C.DisableTorchFunction():
+            found = (
+                p for e in _gradients(self.parameters) for p in parts_of(e, self.device)
+            )
+            return bytes_of(e for e in found if e.is_cpu or not _is_mapped(e))
+
+
+def _is_mapped(tensor: Tensor) -> bool:
+    return not (is_unknown_to_python(tensor) or tensor.untyped_storage().resizable())
 
 
 def _unseen_buckets(replica: DistributedDataParallel, seen: list[Any]) -> int:

@@ -38,6 +38,20 @@ class Opening(Protocol):
     def sizes(self) -> Sizes: ...
 
 
+class Model(Protocol):
+    """Of a model that rests on the host in part, if that ``is_on``."""
+
+    @property
+    def is_on(self) -> bool: ...
+
+    @property
+    def on_device(self) -> int: ...
+
+    @property
+    def reserve(self) -> int:
+        """The most that it takes of the device in a pass."""
+
+
 @dataclass
 class _Measured:
     meter: Meter
@@ -49,9 +63,10 @@ class _Measured:
     follows_an_update: bool  # so its gradients may yet be cleared
     is_a_guess: bool  # that a backward will run forwards
     marks: list[Mark] = field(default_factory=list)
+    models: list[int] = field(default_factory=list)  # its bytes, at each mark
     made_gradients: int = 0
     has_backward: bool = False
-    has_compiled: bool = False
+    teaches: bool = True  # not after a compile, or once the model has begun to move
 
 
 class Watch:
@@ -69,7 +84,9 @@ class Watch:
         self._allowance = Allowance(device, limit, is_share)
         self.limit, self.slack = limit, self._allowance.slack
         self.gauge = gauge = gauge_for(device)
-        self.is_blind, self.live = gauge.is_blind, gauge.count
+        self.is_blind = gauge.is_blind
+        self.model: Model | None = None
+        self._reserved: int | None = None  # for it, as outlines have that
         self.heap = Heap(gauge, self.slack) if isinstance(gauge, CpuGauge) else None
         self.workspace_to_come = allocator.workspace_to_come(device)
         self._is_metered = not meter.why_unmeasured(device)
@@ -83,6 +100,28 @@ class Watch:
         # The latest part, its sizes, and the live and the highest bytes as it began.
         self._unmeasured: tuple[Part, Sizes, int, int] | None = None
         self._has_updated = False
+
+    def live(self) -> int:
+        """A model that moves counts as its reserve, wherever its tensors are."""
+        if (model := self.model) is None or not model.is_on:
+            return self.gauge.count()
+        return self.gauge.count() - model.on_device + model.reserve
+
+    def follow_the_model(self) -> None:
+        """Call it after the model may have been placed anew."""
+        before = self._reserved
+        self._reserved = now = (
+            self.model.reserve if self.model and self.model.is_on else None
+        )
+        if now == before:
+            return
+        self.lessons += 1
+        if now is not None and before is not None:
+            return self.outlines.shift(now - before)
+        self.outlines = Outlines()
+        self.make_due()
+        if self._measured and self._measured.marks:
+            self._measured.teaches = False
 
     @property
     def usable(self) -> int:
@@ -101,6 +140,10 @@ class Watch:
     @property
     def is_measuring(self) -> bool:
         return self._measured is not None
+
+    @property
+    def has_outlines(self) -> bool:
+        return bool(self.outlines)
 
     @property
     def lacks_state(self) -> bool:
@@ -203,13 +246,14 @@ class Watch:
         if self.heap is not None and live is not None:
             self.heap.compiled(live)
         if self._measured is not None:
-            self._measured.has_compiled = True
+            self._measured.teaches = False
         self.make_due()
         self._credit.note_compile()
 
     def mark(self, mark: Mark) -> None:
         if (measured := self._measured) is not None and measured.meter.mark():
             measured.marks.append(mark)
+            measured.models.append(self.model.on_device if self.model else 0)
             measured.has_backward |= "backward" in (mark.part.kind, mark.part.phase)
             if len(measured.marks) > MOST_MARKS:
                 self.failed(None)
@@ -253,6 +297,7 @@ class Watch:
     def stop(self, unless_under_way: bool = False) -> None:
         if unless_under_way and self._measured and not self._measured.has_backward:
             return
+        self.follow_the_model()
         if (measured := self._take()) is None:
             return self._stop_an_orphan()
         measured.meter.mark()
@@ -267,8 +312,11 @@ class Watch:
             return None
         if measured.benchmarks != allocator.benchmarks_run():
             return self._note_tuning(max(each.peak for each in readings))
-        if not measured.has_compiled:
-            self._learn(measured, marks.as_if_nothing_were_freed(parts))
+        if measured.teaches:
+            self._learn(
+                measured,
+                marks.as_if_nothing_were_freed(self._as_reserved(measured, parts)),
+            )
         before = readings[0].start - measured.gradients - measured.marks[0].held
         after = last.start - measured.census.gradient_bytes()
         mark, reading = max(parts, key=lambda each: each[1].peak)
@@ -338,6 +386,15 @@ class Watch:
             return None
         self._measured = None
         return None if measured.meter.is_lost else measured
+
+    def _as_reserved(self, measured: _Measured, parts: marks.Parts) -> marks.Parts:
+        if (reserve := self._reserved) is None:
+            return parts
+        measured.made_gradients = 0  # they are in the reserve
+        return [
+            (mark, Reading(*(each - own + reserve for each in reading)))
+            for (mark, reading), own in zip(parts, measured.models)
+        ]
 
     def _learn(self, measured: _Measured, parts: marks.Parts) -> None:
         (first, reading), opening = parts[0], measured.opening

@@ -126,6 +126,7 @@ class Regions:
     def _take(
         self, model: nn.Module, blocks: list[nn.Module], is_whole: bool = False
     ) -> None:
+        state.models.meet(model, [] if is_whole else blocks, finding.has_a_head)
         names = {id(each): name for name, each in model.named_modules()}
         inside = {id(each) for block in blocks for each in block.modules()}
         outside = [each for each in model.modules() if id(each) not in inside]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._measure.allocator import backend
+from .._measure.capacity import host_spare
 from .._runtime.checksums import checksum
 from .store import CopyFailed, Space
 
@@ -114,6 +115,8 @@ class _Transfer:
 
 
 def _new_slab() -> Tensor:
+    if host_spare() < _SLAB:  # weights may have taken the room since it was counted
+        raise CopyFailed("it has run out")
     how: Any = {"dtype": torch.uint8, "device": "cpu"}
     with torch.inference_mode(False):
         try:

@@ -16,7 +16,7 @@ from .._model.blocks.block import Block
 from .._model.blocks.gaps import close_the_gap, open_a_gap
 from .._model.blocks.unwinding import unwind
 from .._model.finding import blocks_in
-from .._model.head.list_writes import stop_watching_list_writes
+from .._model.head.list_writes import stop_watching_list_writes, watch_list_writes
 from .._model.head.snapshots import end_sharing
 from .._model.registry import Regions
 from .._options import Options
@@ -29,6 +29,7 @@ from .._ways.hook_stack import is_run_again
 from .._ways.linear_layers import operands_of
 from .._ways.tape import tape_on_top
 from .._ways.write_watch import register_kernels, stop_watching
+from .optimizer_steps import before_a_step
 from .plans import current_training
 from .switch import before_a_first_compile
 
@@ -45,13 +46,15 @@ def begin(options: Options | None) -> None:
         stop_watching()
         stop_watching_list_writes()
     state.regions = state.update_hook = None
+    may_move = options is not None and options.offload is not False
+    state.models.begin(options.memory_limit if options and may_move else None)
     if options and options.memory_limit and (training := current_training()):
         # A script's torch.compile would compile these frames too.
         for each in _NEVER_COMPILED:
             skip_code(each.__code__)
         skip_code(torch.Tensor.numpy.__code__)  # type: ignore[attr-defined]
         register_kernels(before_a_write)
-        training.is_on = True
+        training.is_on, training.models = True, state.models
         state.regions = Regions(options.compile, training)
         state.update_hook = register_optimizer_step_pre_hook(_before_an_update)
 
@@ -62,6 +65,8 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return module._call_impl(*args, **kwargs)
     run = state.run.get()
     is_plain = not regions.forwards.get(id(module), True)
+    if state.models.active and id(module) in state.models.units:
+        is_plain = False
     if is_plain and not (run.is_whole_model if run else regions.training.is_wary):
         tape = tape_on_top() if run and type(module) is nn.Linear else None
         if tape is not None and (operands := operands_of(module, args, kwargs)):
@@ -80,10 +85,27 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         raise
 
 
-def _call(regions: Regions, run: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    if is_under_dynamo() or _is_transformed():
+def _call(
+    regions: Regions,
+    run: Any,
+    module: nn.Module,
+    args: Any,
+    kwargs: Any,
+    has_weights: bool = False,
+) -> Any:
+    if is_under_dynamo():
         return module._call_impl(*args, **kwargs)
-    forward = regions.forward_for(module)
+    is_transformed, models = _is_transformed(), state.models
+    forward = None if is_transformed else regions.forward_for(module)
+    unit = models.active and not has_weights and models.units.get(id(module))
+    if unit and not torch._C._get_tracing_state():
+        if state.list_writes is None:
+            watch_list_writes(end_sharing)
+        return models.call(
+            unit, lambda: _call(regions, run, module, args, kwargs, True)
+        )
+    if is_transformed:
+        return module._call_impl(*args, **kwargs)
     if run is not None and run.is_whole_model:
         run.before_a_module(regions.is_head(module))
     if forward is None:
@@ -217,9 +239,11 @@ def _is_transformed() -> bool:
     )
 
 
-def _before_an_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _before_an_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling() and state.regions is not None:
         untraced(state.regions.before_an_update)(optimizer)
+        if state.models.streamers and not is_under_dynamo():
+            before_a_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
 
 
 _NEVER_COMPILED = (

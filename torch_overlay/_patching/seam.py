@@ -90,10 +90,12 @@ class Seam(NamedTuple):
         owner, name = self._place()
         original = vars(owner).get(name, _ABSENT)
         stand_in: Any = self.replacement
+        is_decorated = isinstance(original, staticmethod | classmethod)
         if self.wrapper:
-            stand_in = _wrapped(getattr(owner, name), self.wrapper)
-        if isinstance(original, staticmethod):
-            stand_in = staticmethod(stand_in)
+            stock = original.__func__ if is_decorated else getattr(owner, name)
+            stand_in = _wrapped(stock, self.wrapper)
+        if is_decorated:
+            stand_in = type(original)(stand_in)
         state.originals[self.target] = original
         setattr(owner, name, stand_in)
 

@@ -134,6 +134,9 @@ def _switch_to(need: Need) -> None:
     if state.observers_running:
         need |= Need.OBSERVED
     check(need)
+    from .loading import prepare
+
+    prepare(Need.BLOCKS in need)
     for seam in _seams():
         if seam.need & need:
             seam.patch()

@@ -16,6 +16,7 @@ from . import (
     dispatch,
     evaluation,
     inductor,
+    loading,
     module_calls,
     our_series,
     partitioner,
@@ -348,6 +349,15 @@ SEAMS = [
         "self",
         tensor_data.before_a_replay,
         need=Need.BLOCKS,
+    ),
+    *(
+        Seam(target, None, wrapper, need=Need.BLOCKS)
+        for target, wrapper in [
+            ("torch.nn.parameter:Parameter.__new__", loading.new_parameter),
+            ("torch.serialization:default_restore_location", loading.restore_location),
+            ("torch.optim.optimizer:Optimizer.load_state_dict", loading.load_state),
+            ("torch.cuda.graphs:CUDAGraph.capture_begin", loading.before_a_capture),
+        ]
     ),
     Seam(
         "torch.cuda.memory:MemPool.__init__",

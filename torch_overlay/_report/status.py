@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .found import ModelRecord
+from .host_use import HostUse
 from .step import StepRecord, Work
 from .text import format_bytes
 
@@ -55,6 +56,7 @@ class Status:
     step: StepRecord | None = None
     models: tuple[ModelRecord, ...] = ()
     work: Work | None = None
+    host: HostUse | None = None
 
     def __str__(self) -> str:
         if not self.active:
@@ -82,7 +84,9 @@ class Status:
         if self.options.get("memory_limit") is None:
             return []
         step = self.step or "no step has been measured yet"
-        return [str(each) for each in (step, self.work, *self.models) if each]
+        return [
+            str(each) for each in (step, self.work, self.host, *self.models) if each
+        ]
 
 
 def _heading(options: dict[str, Any]) -> str:

@@ -220,13 +220,17 @@ class _Search:
 
 def _menu_of(slot: Slot, machine: Machine) -> list[_Item]:
     """An option that offloads may wait for its copies, or hide them."""
-    found = []
+    found, fetch = [], machine.fetched and machine.fetched * machine.link_time
+    least = min(each.device_time for each in slot.options)
     for option in slot.options:
         copy = option.link_bytes and option.link_bytes * machine.link_time
-        timings = [(False, 2 * copy)]
+        # A backward takes twice as long as its forward. Weights come in by the same way
+        # as what it offloaded, and also while it recomputes.
+        first, second = option.cover, 2 * option.cover
+        second += min(fetch, option.device_time - least)
+        timings = [(False, 2 * copy + max(fetch - first, 0) + max(fetch - second, 0))]
         if option.link_bytes and machine.hides_copies:
-            # A backward takes twice as long as its forward.
-            late = max(copy - option.cover, 0) + max(copy - 2 * option.cover, 0)
+            late = max(max(copy, fetch) - first, 0) + max(copy + fetch - second, 0)
             timings.append((True, late))
         for is_hidden, waits in timings:
             sizes = option.held, is_hidden * option.link_bytes, option.forward

@@ -78,6 +78,14 @@ class Outlines:
         if len(seen) > _MOST_SIZES:
             del seen[next(iter(seen))]
 
+    def __bool__(self) -> bool:
+        return bool(self._seen)
+
+    def shift(self, change: int) -> None:
+        """Every pass would now start with so many more bytes."""
+        for seen in self._seen.values():
+            seen |= {key: o._replace(start=o.start + change) for key, o in seen.items()}
+
     def around(self, first: Hashable, sizes: Sizes) -> tuple[Outline | None, ...]:
         """Return the nearest that is smaller, and the nearest that bounds the sizes."""
         seen = [(growth(s, sizes), o) for s, o in self._seen.get(first, {}).items()]

@@ -51,6 +51,7 @@ class Machine(NamedTuple):
     hides_copies: bool = False  # they run beside kernels
     link_room: float = 0  # the bytes that may wait off the device
     least_copy: int = 1
+    fetched: int = 0  # the bytes of resting weights, before each half of each call
 
 
 class Limit(NamedTuple):

@@ -3,6 +3,7 @@
 Before a part of a pass, the guard reads the device's live bytes, adds what that part
 needs, and frees any excess. It drops saved tensors first, the cheapest for their size.
 Blocks' inputs go only if the limit itself would be passed, and not for its slack.
+Weights go last.
 """
 
 import functools
@@ -22,6 +23,7 @@ from .calls import Call
 from .chain import Chain
 from .holdings import Holdings
 from .passes import Pass, Stage
+from .placing import Placing
 
 
 # Before a part that was never measured, as many bytes stay free as could be dropped. A
@@ -36,6 +38,7 @@ class Guard:
         self.chain, self.courier = Chain(stash, self._note_rerun), Courier(stash)
         self.comparisons, self.lock = Comparisons(), threading.RLock()
         self.current: Pass | None = None
+        self.placing: Placing | None = None
 
     def free(self) -> int:
         """Return the room that is left now."""
@@ -61,7 +64,10 @@ class Guard:
                     level = self._watch.level()
                     freed = self._free_inputs(need if firm is None else firm, free)
                     self._watch.note_growth(level, -freed)
-                if not freed:
+                if not (
+                    freed := freed
+                    or self._free_weights(need if firm is None else firm, free)
+                ):
                     return free
                 self._watch.note_drop(freed)
 
@@ -152,6 +158,12 @@ class Guard:
             if not freed and stash.tiers.exist:
                 freed = self._note_offloaded(stash.offload(wanted, not current.is_over))
             return freed or (span(sweeps) if sweeps else 0)
+
+    def _free_weights(self, need: int, free: int) -> int:
+        """Return 1 if any have left. A measured pass leaves their bytes out anyway."""
+        wanted = need - free - self._watch.for_paging
+        is_short = wanted > self._watch.doubt
+        return int(is_short and self.placing is not None and self.placing.free(wanted))
 
     def _most_needed(self, need: int) -> int:
         """Spans are laid out for a block's backward, which needs the most."""

@@ -120,6 +120,9 @@ class Scheduler:
                 agenda = current.agenda = self.agendas.first(
                     opening, None if slot else call
                 )
+                if agenda and not slot and self._places_anew(current, agenda):
+                    opening = current.opening
+                    agenda = current.agenda = self.agendas.first(opening, call)
         choice = None
         if agenda is not None and agenda.kind_at(slot) is kind:
             agenda = current.agenda = self.agendas.revised(agenda, opening, slot, call)
@@ -362,6 +365,9 @@ class Scheduler:
         watch, earlier = self.watch, self.current
         self.holdings.begin_pass()
         watch.end_pass()
+        if (placing := self.guard.placing) is not None:
+            placing.begin_pass(watch.has_outlines)
+            watch.follow_the_model()
         has_worked = earlier is not None and earlier.has_worked
         if (
             earlier is not None
@@ -389,6 +395,15 @@ class Scheduler:
         self.guard.current = current
         watch.calls = lambda: [Demand(t.kind, t.sizes, t.costs) for t in current.turns]
         return current
+
+    def _places_anew(self, current: Pass, agenda: Agenda) -> bool:
+        placing = self.guard.placing
+        if placing is None or not placing.revises(agenda, current.opening):
+            return False
+        self.watch.follow_the_model()
+        self.agendas.forget()
+        current.opening = current.opening._replace(start=self.watch.live())
+        return True
 
     def _was_unlike_its_schedule(self, earlier: Pass) -> bool:
         if (agenda := earlier.agenda) is None or earlier is not self.finished:
@@ -434,7 +449,10 @@ class Scheduler:
         if tiers.exist and not tiers.has_the_host:
             link_time = tiers.time_per_byte(room) / 2
         facts = self.on_gpu, tiers.hide_copies, tiers.room, self.stash.least
-        return Machine(launch_time, link_time, *facts)
+        placing = self.guard.placing
+        return Machine(
+            launch_time, link_time, *facts, placing.fetched if placing else 0
+        )
 
     def _note_no_backward(self) -> None:
         """The graph was freed, as in an evaluation without ``no_grad()``."""

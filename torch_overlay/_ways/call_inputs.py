@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch import nn, Tensor
+from torch import nn, Tensor, UntypedStorage
 
 from .._runtime.checksums import span_of
 from .._state import state
@@ -163,9 +163,16 @@ def _mended(tensor: Tensor | None) -> Tensor | None:
 
 
 def is_volatile(tensor: Tensor) -> bool:
-    """Its memory may change with no op. PyTorch resizes none that it borrows."""
+    """Its memory may change with no op."""
     storage = tensor.untyped_storage()
-    return not storage.resizable() or storage in state.handed_out
+    return is_borrowed(storage) or storage in state.handed_out
+
+
+def is_borrowed(storage: UntypedStorage) -> bool:
+    """PyTorch resizes none that it borrows, and none that rests on the host."""
+    return not (
+        storage.resizable() or (state.models and state.models.is_resting(storage))
+    )
 
 
 def is_matrix(tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 from .._runtime.callbacks import aside
 from .._runtime.checksums import MOST_BYTES
 from .._state import state
-from .call_inputs import Change, Input
+from .call_inputs import Change, Input, is_borrowed
 from .op_facts import OpFacts
 from .pointer_marks import has_a_mark, mark, unmark
 from .values import Step, Value, View
@@ -164,7 +164,9 @@ class Ledger:
             self.inputs.append(found)
         if is_read and found.is_volatile:
             # Memory that is borrowed may be NumPy's. Any other had a pointer taken.
-            self._secure(found, Change.POINTER if storage.resizable() else Change.WRITE)
+            self._secure(
+                found, Change.WRITE if is_borrowed(storage) else Change.POINTER
+            )
         return found
 
     def _secure(self, given: Input, change: Change) -> None:

@@ -1,11 +1,13 @@
 """Making values again from a tape's steps."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._state import state
 from .call_inputs import Input
 from .global_settings import Settings, under
 from .values import seen_as, Step, Value
@@ -63,6 +65,7 @@ class Replay:
         """
         made, last, wanted = dict(self._kept), self._last_reader, self._wanted
         with (
+            self._with_weights(),
             under(self._settings),
             torch._C._InferenceMode(False),
             torch._C._AutoDispatchBelowAutograd(),
@@ -97,6 +100,12 @@ class Replay:
                 torch._C._set_grad_enabled(had_grad)
                 if dtype is not had_dtype:
                     torch.set_default_dtype(had_dtype)
+
+    def _with_weights(self) -> Any:
+        """A trial or a span runs outside its block's turn."""
+        if not (state.models and state.models.active):
+            return contextlib.nullcontext()
+        return state.models.fetching([each.storage() for each in self.inputs])
 
 
 def rebuildable(

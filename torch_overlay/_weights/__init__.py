@@ -1,0 +1,1 @@
+"""Weights, gradients and optimizer state that rest on the host."""

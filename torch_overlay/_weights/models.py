@@ -1,0 +1,237 @@
+"""All GPUs' streamers, and what they are told of the script's models."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn, Tensor, UntypedStorage
+
+from .._measure.census import parts_of
+from .._report import host_use as words
+from .._runtime.callbacks import untraced
+from .._runtime.engine import is_in_backward
+from .._schedule.placement import Role
+from .movable import Movable, Place
+from .residency import LEAST_BYTES, Residency
+from .streamer import Streamer
+from .units import Unit, units_of
+
+
+_SHARDERS = ("torch.distributed.fsdp", "torch.distributed.tensor", "deepspeed")
+
+
+class Models:
+    def __init__(
+        self,
+        fixed: Container[object],
+        aliases: Mapping[int, Tensor],
+        warn: Callable[[str], None],
+    ) -> None:
+        """A write through one of the ``aliases`` moves no weight's version."""
+        self._fixed, self._aliases, self._warn = fixed, aliases, warn
+        self.limit: int | str | None = None  # None while nothing may move
+        self.streamers: dict[torch.device, Streamer] = {}
+        self.units: dict[int, Unit] = {}  # by the id of their module
+        self.active: list[Streamer] = []  # those that are on
+        self.depth = 0  # of the units that are being called
+        self._is_closed = False
+
+    def begin(self, limit: int | str | None) -> None:
+        """Go on under this limit, or else bring back what fits."""
+        self.limit, self._is_closed = limit, False
+        self.units.clear()
+        for device, each in list(self.streamers.items()):
+            with (residency := each.residency).working():
+                each.close()
+                residency.is_closed = False
+                if limit is not None:
+                    residency.configure(limit)
+                    each.is_loading = residency.is_on
+                elif (
+                    residency.is_on
+                    and each.bytes_if_all_stayed() < residency.bounds.card
+                ):
+                    each.turn_off()
+                if limit is None and residency.is_on:
+                    self._warn(words.left_on_the_host(residency.pinned))
+                elif not residency.is_on:
+                    del self.streamers[device]
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Call it after anything that may have turned one on or off."""
+        found = list(self.streamers.values()) if self.limit is not None else []
+        self.active = [each for each in found if each.residency.is_on]
+
+    def streamer(self, device: torch.device) -> Streamer | None:
+        if self.limit is None or device.type != "cuda":
+            return None
+        if device not in self.streamers:
+            (residency := Residency(device, self._fixed, self._warn)).configure(
+                self.limit
+            )
+            residency.is_closed = self._is_closed
+            self.streamers[device] = Streamer(residency, self.units)
+        return self.streamers[device]
+
+    def note_weight(self, weight: Tensor) -> None:
+        """It is new, or has new memory."""
+        with torch._C.DisableTorchFunction():
+            if _is_sharded(weight):
+                return self.leave_to_others()
+            parts = parts_of(weight, None) if torch.cuda.is_initialized() else ()
+            is_large = any(e.is_cuda and e.nbytes >= LEAST_BYTES for e in parts)
+            streamer = self.streamer(weight.device) if is_large else None
+        return self._note(streamer, lambda own: own.roster.add(weight))
+
+    def note_loose(self, found: Tensor | UntypedStorage) -> None:
+        """It may become a weight or an optimizer's state."""
+
+        def add(streamer: Streamer) -> None:
+            note: Any = streamer.residency.of if is_tensor else streamer.residency.add
+            note(found, Role.LOOSE)
+
+        is_tensor = isinstance(found, Tensor)
+        with torch._C.DisableTorchFunction():
+            streamer = self.streamer(found.device)
+        self._note(streamer, add)
+
+    def meet(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        is_head: Callable[..., bool],
+    ) -> None:
+        if self.limit is None:
+            return
+        if any(map(_is_sharded, (*model.modules(), *model.parameters()))):
+            return self.leave_to_others()
+        found = units_of(model, blocks, is_head)
+        self.units.update(found)
+        for key, unit in found.items():
+            forget = functools.partial(self.units.pop, key)
+            unit.module = weakref.ref(unit.module(), forget)  # type: ignore[arg-type]
+        for each in model.parameters():
+            self.note_weight(each)
+        return None
+
+    def leave_to_others(self) -> None:
+        """Sharding, a CUDA graph or another allocator goes by addresses from now on."""
+        self._is_closed = True
+        for each in list(self.streamers.values()):
+            with each.residency.working():
+                each.close()
+                each.residency.is_closed = True
+
+    def call(self, unit: Unit, run: Callable[[], Any]) -> Any:
+        self._enter(unit, is_in_backward())
+        first_node = torch.autograd._get_sequence_nr()
+        self.depth += 1
+        try:
+            result = run()
+        finally:
+            self.depth -= 1
+        hook = untraced(self._before_a_backward, weakref.ref(unit))
+        with torch._C.DisableTorchFunction():
+            for node in _nodes_of(result):
+                if node._sequence_nr() >= first_node:
+                    node.register_prehook(hook)
+        if unit.head is not None and not is_in_backward():
+            self._enter(unit.head, False)
+        return result
+
+    def backward_ended(self) -> None:
+        for each in self.active:
+            with each.residency.working():
+                each.backward_ended()
+
+    def close(self) -> None:
+        for each in self.active:
+            with each.residency.working():
+                each.close()
+
+    def fetching(
+        self, storages: Sequence[UntypedStorage | None]
+    ) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for each in self.active:
+            stack.enter_context(each.fetching(storages))
+        return stack
+
+    def record(self) -> words.HostUse | None:
+        return next(filter(None, (each.record() for each in self.active)), None)
+
+    def movable(self, storage: UntypedStorage) -> Movable | None:
+        streamer = self.streamers.get(storage.device) if self.streamers else None
+        return streamer and streamer.residency.movables.get(id(storage))  # type: ignore[return-value]
+
+    def is_resting(self, storage: UntypedStorage) -> bool:
+        return (found := self.movable(storage)) is not None and found.home is not None
+
+    def note_write(self, storage: UntypedStorage) -> None:
+        """One comes that no mark would show."""
+        if (found := self.movable(storage)) is not None:
+            found.note_write()
+
+    def note_alias(self, storage: UntypedStorage) -> None:
+        """A write through it would move no version."""
+        if (found := self.movable(storage)) and found.place is Place.ARRIVING:
+            found.note_write()
+
+    def before_a_mark(self, storage: UntypedStorage) -> None:
+        """A new mark would hide that the earlier one was lost."""
+        if (found := self.movable(storage)) and found.home is not None:
+            with self.streamers[storage.device].residency.working():
+                if not found.is_marked:
+                    found.note_write()
+
+    def before_a_hand_out(self, storage: UntypedStorage, is_for_a_launch: bool) -> None:
+        """An address that may be kept must be that of its home."""
+        self.note_alias(storage)
+        if not is_for_a_launch and (found := self.movable(storage)) is not None:
+            with (streamer := self.streamers[storage.device]).residency.working():
+                streamer.window.close_for(found)
+
+    def before_a_resize(self, storage: UntypedStorage) -> None:
+        if (found := self.movable(storage)) is not None:
+            with (residency := self.streamers[storage.device].residency).working():
+                residency.bring_back(found, must=True)
+
+    def _note(self, streamer: Streamer | None, add: Callable[[Streamer], Any]) -> None:
+        if streamer is not None and not torch.cuda.is_current_stream_capturing():
+            with streamer.residency.working():
+                add(streamer)
+                streamer.note_growth()
+            self.refresh()
+
+    def _enter(self, unit: Unit, is_backward: bool) -> None:
+        has_grad = torch.is_grad_enabled()
+        for each in self.active:
+            with each.residency.working():
+                for alias in list(self._aliases.values()):
+                    self.note_alias(alias.untyped_storage())
+                if each.is_loading:
+                    each.finish_loading()
+                    self.refresh()
+                if each.residency.is_on:
+                    each.enter(unit, is_backward, has_grad)
+
+    def _before_a_backward(self, known: weakref.ref[Unit], _: Any) -> None:
+        if (unit := known()) is not None:
+            self._enter(unit, True)
+
+
+def _is_sharded(found: object) -> bool:
+    homes = (each.__module__ for each in type(found).__mro__)
+    return any(each.startswith(_SHARDERS) for each in homes) or "ds_id" in vars(found)
+
+
+def _nodes_of(result: Any) -> Iterable[Any]:
+    if isinstance(result, Tensor):
+        return filter(None, [result.grad_fn])
+    items = result.values() if isinstance(result, dict) else result
+    is_a_row = isinstance(result, dict | tuple | list)
+    return {node for each in items for node in _nodes_of(each)} if is_a_row else ()

@@ -1,0 +1,179 @@
+"""Which of one GPU's weights, gradients and state stay on it."""
+
+import collections
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from .._schedule.placement import Load, reserve_for, Role
+from .movable import Movable, Place
+from .residency import LEAST_BYTES, Residency
+from .units import Unit
+
+
+# Until a pass has shown what it needs, the model has this share of the limit.
+_FIRST_SHARE = 1 / 4
+
+
+class Entry(NamedTuple):
+    load: Load
+    movable: Movable | None  # None for a gradient, which comes and goes
+    weight: int = 0  # then, the id of its own
+
+
+class Roster:
+    """Call its methods while the residency is ``working``."""
+
+    def __init__(self, residency: Residency, units: dict[int, Unit]) -> None:
+        self._residency, self._units = residency, units
+        self._weights = weakref.WeakValueDictionary[int, Tensor]()
+        self.optimizers = weakref.WeakSet[Optimizer]()  # that have stepped
+        self._resting_gradients: set[int] = set()  # by the ids of their weights
+        self.reserve = 0  # the bytes that it may take of the device, with the window
+        self.is_settled = False  # by a schedule's times, since anything was added
+
+    def add(self, weight: Tensor) -> list[Movable]:
+        """Return those that hold it, with the scales that bitsandbytes keeps aside."""
+        residency = self._residency
+        role = Role.TRAINED if weight.requires_grad else Role.FROZEN
+        if found := residency.of(weight, role):
+            self._weights[id(weight)] = weight
+            scales = getattr(getattr(weight, "quant_state", None), "absmax", None)
+            found += residency.of(scales, role)
+        return found
+
+    def gradient_of(self, weight: Tensor) -> list[Movable]:
+        if not weight.is_leaf or (gradient := weight.grad) is None:
+            return []
+        return self._residency.of(gradient, Role.GRADIENT)
+
+    def state_in(self, state: Any) -> list[Movable]:
+        of = self._residency.of
+        return [each for leaf in tree_leaves(state) for each in of(leaf, Role.STATE)]
+
+    def leaving_gradients(self, weights: Iterable[Tensor] | None) -> Iterator[Movable]:
+        for weight in list(self._weights.values()) if weights is None else weights:
+            found = self.gradient_of(weight) if id(weight) in self._weights else ()
+            if id(weight) in self._resting_gradients and _is_unshared(weight.grad):
+                yield from found
+
+    def gradients_to_come(self) -> int:
+        trained = (e for e in list(self._weights.values()) if e.requires_grad)
+        return sum(each.nbytes for each in trained if each.grad is None)
+
+    def entries(self) -> list[Entry]:
+        """Return them in the order in which they leave."""
+        places = dict(self._places())
+        self.state_in([list(each.state.values()) for each in self.optimizers])
+        ranked: dict[Any, tuple[float, Entry]] = {}
+        for key, weight in list(self._weights.items()):
+            unit, rank = places.get(key, (-1, 0))
+            for each in self.add(weight):
+                if unit >= 0 or each not in ranked:
+                    ranked[each] = rank, Entry(Load(each.role, each.bytes, unit), each)
+            if weight.requires_grad and weight.nbytes >= LEAST_BYTES:
+                self.gradient_of(weight)
+                load = Load(Role.GRADIENT, weight.nbytes, unit)
+                ranked[key] = rank, Entry(load, None, key)
+        for each in list(self._residency.movables.values()):
+            if each not in ranked and each.role is not Role.GRADIENT:
+                ranked[each] = 0, Entry(Load(each.role, each.bytes), each)
+        order = sorted(ranked.values(), key=lambda each: (each[1].load.role, each[0]))
+        return [entry for _, entry in order]
+
+    def arrange(self, entries: list[Entry], count: int) -> None:
+        """Have the first ``count`` rest, and the others stay."""
+        residency = self._residency
+        self._resting_gradients = {e.weight for e in entries[:count] if not e.movable}
+        residency.send_off(self._movables_of(entries[:count]))
+        for each in self._movables_of(entries[count:]):
+            residency.bring_back(each)
+        residency.drop_spare_homes()
+        self._note_reserve(entries)
+
+    def make_room(self) -> None:
+        """Keep little, since nothing is known yet of what else needs the device."""
+        self.is_settled, entries = False, self.entries()
+        staying = sum(e.load.bytes for e in entries if not self._rests(e))
+        self._shrink(entries, staying - _FIRST_SHARE * self._residency.bounds.limit)
+
+    def free(self, wanted: int) -> int:
+        """Return the bytes that have left the device."""
+        residency, entries = self._residency, self.entries()
+        before = residency.on_device
+        self._shrink(entries, wanted, counts_absent=False)
+        return before - residency.on_device
+
+    def shrink(self, wanted: int) -> int:
+        """Return the bytes by which the reserve has fallen."""
+        before = self.reserve
+        self._shrink(self.entries(), wanted)
+        return max(before - self.reserve, 0)
+
+    def refresh(self) -> None:
+        self._note_reserve(self.entries())
+
+    def resting_bytes(self) -> collections.Counter[Role]:
+        found = collections.Counter[Role]()
+        for each in list(self._residency.movables.values()):
+            if each.home is not None and each.role is not Role.GRADIENT:
+                found[each.role] += each.bytes
+        weights = (self._weights.get(key) for key in self._resting_gradients)
+        found[Role.GRADIENT] = sum(w.nbytes for w in weights if w is not None)
+        return found
+
+    def _places(self) -> Iterator[tuple[int, tuple[int, float]]]:
+        """Yield each weight's id, with its unit's number and its depth among its like.
+
+        By that depth each unit gives up a like share, so that its copies hide.
+        """
+        for number, unit in enumerate(list(self._units.values())):
+            own = [each for each in unit.weights() if self.add(each)]
+            for is_trained in (False, True):
+                alike = [each for each in own if each.requires_grad is is_trained]
+                ends = list(itertools.accumulate(each.nbytes for each in alike))
+                for each, end in zip(alike, ends):
+                    yield id(each), (number, (end - each.nbytes / 2) / ends[-1])
+
+    def _shrink(
+        self, entries: list[Entry], wanted: float, counts_absent: bool = True
+    ) -> None:
+        for entry in (each for each in entries if not self._rests(each)):
+            if wanted <= 0:
+                break
+            if entry.movable is None:
+                self._resting_gradients.add(entry.weight)
+            freed = self._residency.send_off(self._movables_of([entry]))
+            wanted -= entry.load.bytes if counts_absent and not entry.movable else freed
+        self._note_reserve(entries)
+
+    def _note_reserve(self, entries: list[Entry]) -> None:
+        loads: dict[bool, list[Load]] = {True: [], False: []}
+        for each in entries:
+            loads[self._rests(each)].append(each.load)
+        self.reserve = reserve_for(loads[True], loads[False])
+
+    def _rests(self, entry: Entry) -> bool:
+        if entry.movable is None:
+            return entry.weight in self._resting_gradients
+        return entry.movable.place is not Place.DEVICE
+
+    def _movables_of(self, entries: Iterable[Entry]) -> Iterator[Movable]:
+        for each in entries:
+            if each.movable is not None:
+                yield each.movable
+            elif (weight := self._weights.get(each.weight)) is not None:
+                yield from self.gradient_of(weight) if _is_unshared(weight.grad) else ()
+
+
+def _is_unshared(gradient: Tensor | None) -> bool:
+    """A collective may be at work on one that something else holds, as DDP's bucket."""
+    if type(gradient) is not torch.Tensor:
+        return False
+    return gradient._base is None and gradient._use_count() <= 2  # type: ignore[attr-defined]
