@@ -1,9 +1,8 @@
 """Seeing each weight as it reaches a GPU, so that no model needs all of the card."""
 
-import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from .._measure.capacity import host_spare
 from .._report.host_use import too_large_to_load
 from .._state import state
 from .._weights.models import Models
+from .._weights.residency import Residency
 from .._weights.updates import Spilling
 from .module_calls import is_under_dynamo
 from .seam import Need, Seam
@@ -73,34 +73,41 @@ def _warm_up(
     stock: Callable[..., Any], model: nn.Module, devices: Any, *others: Any
 ) -> None:
     """It takes the model's whole size at once, only to make loading quicker."""
-    state.loads_in_turn.set(False)
     places = {torch.device(each) for each in devices.values() if each != "disk"}
-    gpus = [each for each in places if each.type == "cuda"]
-    if len(gpus) == 1:
-        index = torch.cuda.current_device() if gpus[0].index is None else gpus[0].index
-        streamer = state.models.streamer(torch.device("cuda", index))
-        size = _bytes_of(model, devices, *others)
-        if streamer and streamer.residency.can_turn_on:
-            residency = streamer.residency
-            room, spare = residency.bounds.card - residency.live(), host_spare()
-            if size > room + spare:
-                raise torch.OutOfMemoryError(too_large_to_load(size, room, spare))
-            if size > min(room, residency.bounds.limit):
-                state.loads_in_turn.set(True)
-                return None
-    return stock(model, devices, *others)
+    gpus, is_large = [each for each in places if each.type == "cuda"], False
+    if len(gpus) == 1 and (residency := _residency_of(gpus[0].index)):
+        names = {
+            name for name, each in devices.items() if str(each) not in ("cpu", "disk")
+        }
+        size, live = _bytes_of(model, others, names), residency.live()
+        limit, card = residency.bounds
+        if size > card - live + (spare := host_spare()):
+            raise torch.OutOfMemoryError(too_large_to_load(size, card - live, spare))
+        is_large = live + size > limit
+    state.loads_in_turn.set(is_large)
+    if not is_large:
+        stock(model, devices, *others)
 
 
-def _bytes_of(model: nn.Module, devices: Any, *others: Any) -> int:
-    """Before it is loaded, a quantized weight has its whole shape and a wider type."""
-    dtype = next((each for each in others if isinstance(each, torch.dtype)), None)
-    total = 0.0
-    for name, each in model.named_parameters():
-        if str(devices.get(name, "cpu")) not in ("cpu", "disk"):
-            itemsize = min(each.itemsize, dtype.itemsize if dtype else math.inf)
-            is_packed = others[-1] is not None and type(each) is not nn.Parameter
-            total += each.numel() * (1 / 2 if is_packed else itemsize)
-    return int(total)
+def _residency_of(index: int | None) -> Residency | None:
+    """Return None if nothing can rest for that GPU."""
+    index = torch.cuda.current_device() if index is None else index
+    streamer = state.models.streamer(torch.device("cuda", index))
+    return streamer.residency if streamer and streamer.residency.can_turn_on else None
+
+
+def _bytes_of(
+    model: nn.Module, settings: Any, names: Container[str] | None = None
+) -> int:
+    """A weight may have a wider type for now. A packed one takes 4 bits at least."""
+    types = [each.itemsize for each in settings if isinstance(each, torch.dtype)]
+    sizes = (
+        each.numel()
+        * (min([each.itemsize, *types]) if type(each) is nn.Parameter else 1 / 2)
+        for name, each in model.named_parameters()
+        if names is None or name in names
+    )
+    return int(sum(sizes))
 
 
 def _load(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -119,21 +126,16 @@ def _device_map(
 ) -> Any:
     """Layers that "auto" puts on the CPU cannot be trained, and resting ones can."""
     is_ours = isinstance(wanted, str) and not most and torch.cuda.device_count() == 1
-    streamer = state.models.streamer(torch.device("cuda", 0)) if is_ours else None
-    if streamer is not None and streamer.residency.can_turn_on:
-        quantizer = others[-1:] if others else (None,)
-        names = dict.fromkeys(dict(model.named_parameters()), 0)
-        size, residency = (
-            _bytes_of(model, names, *others[:-1], *quantizer),
-            streamer.residency,
-        )
+    if is_ours and (residency := _residency_of(0)):
         # A model that the host cannot hold either may still run from a disk.
-        if size <= host_spare() + residency.bounds.limit // 2:
+        half = residency.room() // 2
+        if half < _bytes_of(model, others) <= half + host_spare():
             return {"": 0}
     return stock(model, wanted, most, *others)
 
 
-def _prequantized(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _quantized(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Only then does a weight have its scales."""
     note_weight(weight := stock(*args, **kwargs))
     return weight
 
@@ -167,7 +169,8 @@ LOADERS = [
             "model, device_map, max_memory, ...",
             _device_map,
         ),
-        ("bitsandbytes.nn.modules:Params4bit.from_prequantized", None, _prequantized),
+        ("bitsandbytes.nn.modules:Params4bit.from_prequantized", None, _quantized),
+        ("bitsandbytes.nn.modules:Params4bit._quantize", None, _quantized),
         (
             "bitsandbytes.optim.optimizer:Optimizer8bit.load_state_dict",
             None,

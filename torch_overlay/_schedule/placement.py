@@ -50,9 +50,10 @@ class Bounds(NamedTuple):
     card: int  # what tensors can take before the device runs out
 
     def call_for_moves(self, peak: int, movable: int, largest: int) -> bool:
-        """A limit that no move would meet is not worth a slower step."""
-        least = max(peak - movable, 0) + _LEAST_WINDOW * largest
-        is_over = peak > (1 + _LEEWAY) * self.limit and least <= self.limit
+        """A slower step must remove most of the excess over the limit."""
+        window, excess = _LEAST_WINDOW * largest, peak - self.limit
+        is_of_use = window <= self.limit and 2 * (movable - window) >= excess
+        is_over = is_of_use and excess > _LEEWAY * self.limit
         return movable > 0 and (is_over or peak > self.card)
 
 

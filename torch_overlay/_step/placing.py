@@ -4,7 +4,9 @@ import math
 
 from .._measure.capacity import host_spare
 from .._measure.watch import Watch
-from .._schedule.placement import Bounds, fetched_by_a_call, lowest_peak, place
+from .._schedule.options import STEP_OVER_FORWARD
+from .._schedule.placement import Bounds, lowest_peak, place, Role
+from .._schedule.terms import Slot
 from .._weights.models import Models
 from .._weights.streamer import Streamer
 from .agenda import Agenda, Opening
@@ -39,6 +41,10 @@ class Placing:
     @property
     def reserve(self) -> int:
         return self._roster.reserve
+
+    @property
+    def is_due(self) -> bool:
+        return self.is_on and not self._roster.is_settled
 
     def begin_pass(self, is_known: bool) -> None:
         """Until a pass is measured, only its gradients are foreseen."""
@@ -125,12 +131,25 @@ class Placing:
             residency.pinned + host_spare(),
             self._passes / (self._updates + 1),
         )
-        found = place(loads, slots, machine, limit, room, math.ceil(passes))
+        # Where the weights' copies are hidden, gradients gain more by staying.
+        orders = entries, sorted(entries, key=lambda e: e.load.role is Role.GRADIENT)
+        how = slots, machine, limit, room, math.ceil(passes)
+        found, entries = min(
+            ((place([e.load for e in each], *how), each) for each in orders),
+            key=lambda each: each[0].time,
+        )
         self._streamer.close()
         roster.arrange(entries, found.count)
-        self.fetched = fetched_by_a_call(loads[: found.count], len(slots))
-        cover = sum(each.options[0].cover for each in slots) / max(len(slots), 1)
-        tokens = math.prod(opening.sizes[1:-1])
-        copy = self.fetched * machine.link_time
-        self._streamer.hidden_from = math.ceil(tokens * copy / cover) if cover else None
+        self.fetched = found.fetched
+        self._streamer.hidden_from = _hidden_from(
+            found.fetched * machine.link_time, slots, opening
+        )
         return None
+
+
+def _hidden_from(copy: float, slots: list[Slot], opening: Opening) -> int | None:
+    """Return the tokens for which a call's forward takes as long as that ``copy``."""
+    steps = sum(min(each.device_time for each in slot.options) for slot in slots)
+    forward = steps / STEP_OVER_FORWARD / max(len(slots), 1)
+    tokens = math.prod(opening.sizes[1:-1])
+    return math.ceil(tokens * copy / forward) if forward and copy else None

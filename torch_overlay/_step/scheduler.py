@@ -384,6 +384,7 @@ class Scheduler:
             watch.optimizer_stepped()
         whole = _AMPLE * watch.needs.bound(Part("pass", opening.key), sizes)
         is_settled = not (watch.is_due(opening) or watch.is_measuring)
+        is_settled &= placing is None or not placing.is_due
         if not (is_ample := is_settled and watch.live() + whole <= watch.usable):
             watch.begin_pass(opening, has_worked)
         stage = Stage.AMPLE if is_ample else Stage.PLANNED

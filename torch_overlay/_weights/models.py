@@ -1,7 +1,6 @@
 """All GPUs' streamers, and what they are told of the script's models."""
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from .._schedule.placement import Role
 from .movable import Movable, Place
 from .residency import LEAST_BYTES, Residency
 from .streamer import Streamer
-from .units import Unit, units_of
+from .units import Called, Unit
 
 
 _SHARDERS = ("torch.distributed.fsdp", "torch.distributed.tensor", "deepspeed")
@@ -34,7 +33,8 @@ class Models:
         self._fixed, self._aliases, self._warn = fixed, aliases, warn
         self.limit: int | str | None = None  # None while nothing may move
         self.streamers: dict[torch.device, Streamer] = {}
-        self.units: dict[int, Unit] = {}  # by the id of their module
+        self._called = Called()
+        self.units = self._called.units
         self.active: list[Streamer] = []  # those that are on
         self.depth = 0  # of the units that are being called
         self._is_closed = False
@@ -42,7 +42,6 @@ class Models:
     def begin(self, limit: int | str | None) -> None:
         """Go on under this limit, or else bring back what fits."""
         self.limit, self._is_closed = limit, False
-        self.units.clear()
         for device, each in list(self.streamers.items()):
             with (residency := each.residency).working():
                 each.close()
@@ -50,15 +49,13 @@ class Models:
                 if limit is not None:
                     residency.configure(limit)
                     each.is_loading = residency.is_on
-                elif (
-                    residency.is_on
-                    and each.bytes_if_all_stayed() < residency.bounds.card
-                ):
-                    each.turn_off()
+                else:
+                    each.bring_back_if_it_fits()
                 if limit is None and residency.is_on:
                     self._warn(words.left_on_the_host(residency.pinned))
                 elif not residency.is_on:
                     del self.streamers[device]
+        self._called.clear()
         self.refresh()
 
     def refresh(self) -> None:
@@ -74,7 +71,7 @@ class Models:
                 self.limit
             )
             residency.is_closed = self._is_closed
-            self.streamers[device] = Streamer(residency, self.units)
+            self.streamers[device] = Streamer(residency, self._called)
         return self.streamers[device]
 
     def note_weight(self, weight: Tensor) -> None:
@@ -109,11 +106,7 @@ class Models:
             return
         if any(map(_is_sharded, (*model.modules(), *model.parameters()))):
             return self.leave_to_others()
-        found = units_of(model, blocks, is_head)
-        self.units.update(found)
-        for key, unit in found.items():
-            forget = functools.partial(self.units.pop, key)
-            unit.module = weakref.ref(unit.module(), forget)  # type: ignore[arg-type]
+        self._called.add(model, blocks, is_head)
         for each in model.parameters():
             self.note_weight(each)
         return None
@@ -123,8 +116,9 @@ class Models:
         self._is_closed = True
         for each in list(self.streamers.values()):
             with each.residency.working():
-                each.close()
+                each.bring_back_if_it_fits()
                 each.residency.is_closed = True
+        self.refresh()
 
     def call(self, unit: Unit, run: Callable[[], Any]) -> Any:
         self._enter(unit, is_in_backward())

@@ -53,11 +53,8 @@ class Pinned:
                 _clear_the_last_error(device)
                 raise CannotPin(f"CUDA could not pin more memory (error {code})")
         self._process = os.getpid()
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, object]:
-        shape, data = tuple(self.bytes.shape), (self._address, False)
-        return {"shape": shape, "typestr": "|u1", "data": data, "version": 2}
+        where = {"shape": (size,), "data": (self._address, False)}
+        self.__cuda_array_interface__ = {"typestr": "|u1", "version": 2, **where}
 
     def mapped(self) -> UntypedStorage:
         """Its memory keeps this object alive, under whichever storage it is."""

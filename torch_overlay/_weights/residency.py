@@ -38,6 +38,7 @@ class Residency:
         self.movables: dict[int, Movable] = {}  # by their storages' ids, oldest first
         self.is_on = False  # so the scheduler sets room aside for the model
         self.is_closed = False  # nothing more may move for good
+        self.has_failed = False  # a check of a copy, so nothing is fetched either
         self.total = self.on_device = self.pinned = self.largest = 0  # bytes
         # Those of gradients that were cleared, by their size.
         self._spare_homes = collections.defaultdict[int, list[Pinned]](list)
@@ -66,6 +67,10 @@ class Residency:
     def live(self) -> int:
         statistics = torch.cuda.memory_stats_as_nested_dict(self.device)
         return statistics["allocated_bytes"]["all"]["current"]
+
+    def room(self) -> int:
+        """Return what the limit leaves for the model."""
+        return self.bounds.limit - self.live() + self.on_device
 
     def is_too_large(self, peak: int) -> bool:
         return self.bounds.call_for_moves(peak, self.total, self.largest)
@@ -114,7 +119,7 @@ class Residency:
         try:
             yield
         except CannotPin as cause:
-            self.is_closed = True
+            self.is_closed = self.has_failed = True
             self._refuse(str(cause), each.bytes)
         finally:
             self.on_device += each.bytes * ((each.place in _ON_THE_DEVICE) - was_here)
@@ -123,7 +128,12 @@ class Residency:
 
     def may_move(self, each: Movable) -> bool:
         storage = each.storage()
-        if self.is_closed or storage is None or storage.nbytes() != each.bytes:
+        if (
+            self.is_closed
+            or self.has_failed
+            or storage is None
+            or storage.nbytes() != each.bytes
+        ):
             return False
         return storage not in self._fixed
 

@@ -14,25 +14,24 @@ from torch.utils._pytree import tree_leaves
 from .._schedule.placement import Load, reserve_for, Role
 from .movable import Movable, Place
 from .residency import LEAST_BYTES, Residency
-from .units import Unit
+from .units import Called
 
 
-# Until a pass has shown what it needs, the model has this share of the limit.
+# Until a pass has shown what it needs, the model has this share of the room.
 _FIRST_SHARE = 1 / 4
 
 
 class Entry(NamedTuple):
     load: Load
     movable: Movable | None  # None for a gradient, which comes and goes
-    weight: int = 0  # then, the id of its own
+    weight: Any = None  # then, its own
 
 
 class Roster:
     """Call its methods while the residency is ``working``."""
 
-    def __init__(self, residency: Residency, units: dict[int, Unit]) -> None:
-        self._residency, self._units = residency, units
-        self._weights = weakref.WeakValueDictionary[int, Tensor]()
+    def __init__(self, residency: Residency, called: Called) -> None:
+        self._residency, self._called = residency, called
         self.optimizers = weakref.WeakSet[Optimizer]()  # that have stepped
         self._resting_gradients: set[int] = set()  # by the ids of their weights
         self.reserve = 0  # the bytes that it may take of the device, with the window
@@ -43,7 +42,6 @@ class Roster:
         residency = self._residency
         role = Role.TRAINED if weight.requires_grad else Role.FROZEN
         if found := residency.of(weight, role):
-            self._weights[id(weight)] = weight
             scales = getattr(getattr(weight, "quant_state", None), "absmax", None)
             found += residency.of(scales, role)
         return found
@@ -58,13 +56,13 @@ class Roster:
         return [each for leaf in tree_leaves(state) for each in of(leaf, Role.STATE)]
 
     def leaving_gradients(self, weights: Iterable[Tensor] | None) -> Iterator[Movable]:
-        for weight in list(self._weights.values()) if weights is None else weights:
-            found = self.gradient_of(weight) if id(weight) in self._weights else ()
+        for weight in self._weights() if weights is None else weights:
+            found = self.gradient_of(weight)
             if id(weight) in self._resting_gradients and _is_unshared(weight.grad):
                 yield from found
 
     def gradients_to_come(self) -> int:
-        trained = (e for e in list(self._weights.values()) if e.requires_grad)
+        trained = (each for each in self._weights() if each.requires_grad)
         return sum(each.nbytes for each in trained if each.grad is None)
 
     def entries(self) -> list[Entry]:
@@ -72,15 +70,15 @@ class Roster:
         places = dict(self._places())
         self.state_in([list(each.state.values()) for each in self.optimizers])
         ranked: dict[Any, tuple[float, Entry]] = {}
-        for key, weight in list(self._weights.items()):
-            unit, rank = places.get(key, (-1, 0))
+        for weight in self._weights():
+            unit, rank = places.get(id(weight), (-1, 0))
             for each in self.add(weight):
                 if unit >= 0 or each not in ranked:
                     ranked[each] = rank, Entry(Load(each.role, each.bytes, unit), each)
             if weight.requires_grad and weight.nbytes >= LEAST_BYTES:
                 self.gradient_of(weight)
                 load = Load(Role.GRADIENT, weight.nbytes, unit)
-                ranked[key] = rank, Entry(load, None, key)
+                ranked[id(weight)] = rank, Entry(load, None, weight)
         for each in list(self._residency.movables.values()):
             if each not in ranked and each.role is not Role.GRADIENT:
                 ranked[each] = 0, Entry(Load(each.role, each.bytes), each)
@@ -90,7 +88,9 @@ class Roster:
     def arrange(self, entries: list[Entry], count: int) -> None:
         """Have the first ``count`` rest, and the others stay."""
         residency = self._residency
-        self._resting_gradients = {e.weight for e in entries[:count] if not e.movable}
+        self._resting_gradients = {
+            id(e.weight) for e in entries[:count] if not e.movable
+        }
         residency.send_off(self._movables_of(entries[:count]))
         for each in self._movables_of(entries[count:]):
             residency.bring_back(each)
@@ -101,7 +101,7 @@ class Roster:
         """Keep little, since nothing is known yet of what else needs the device."""
         self.is_settled, entries = False, self.entries()
         staying = sum(e.load.bytes for e in entries if not self._rests(e))
-        self._shrink(entries, staying - _FIRST_SHARE * self._residency.bounds.limit)
+        self._shrink(entries, staying - _FIRST_SHARE * self._residency.room())
 
     def free(self, wanted: int) -> int:
         """Return the bytes that have left the device."""
@@ -124,16 +124,21 @@ class Roster:
         for each in list(self._residency.movables.values()):
             if each.home is not None and each.role is not Role.GRADIENT:
                 found[each.role] += each.bytes
-        weights = (self._weights.get(key) for key in self._resting_gradients)
-        found[Role.GRADIENT] = sum(w.nbytes for w in weights if w is not None)
+        weights = (e for e in self._weights() if id(e) in self._resting_gradients)
+        found[Role.GRADIENT] = sum(each.nbytes for each in weights)
         return found
+
+    def _weights(self) -> list[Tensor]:
+        """We keep no weak reference to one, which ``swap_tensors`` would refuse."""
+        found = {id(w): w for model in self._called.models for w in model.parameters()}
+        return [each for each in found.values() if self.add(each)]
 
     def _places(self) -> Iterator[tuple[int, tuple[int, float]]]:
         """Yield each weight's id, with its unit's number and its depth among its like.
 
         By that depth each unit gives up a like share, so that its copies hide.
         """
-        for number, unit in enumerate(list(self._units.values())):
+        for number, unit in enumerate(list(self._called.units.values())):
             own = [each for each in unit.weights() if self.add(each)]
             for is_trained in (False, True):
                 alike = [each for each in own if each.requires_grad is is_trained]
@@ -148,7 +153,7 @@ class Roster:
             if wanted <= 0:
                 break
             if entry.movable is None:
-                self._resting_gradients.add(entry.weight)
+                self._resting_gradients.add(id(entry.weight))
             freed = self._residency.send_off(self._movables_of([entry]))
             wanted -= entry.load.bytes if counts_absent and not entry.movable else freed
         self._note_reserve(entries)
@@ -161,15 +166,15 @@ class Roster:
 
     def _rests(self, entry: Entry) -> bool:
         if entry.movable is None:
-            return entry.weight in self._resting_gradients
+            return id(entry.weight) in self._resting_gradients
         return entry.movable.place is not Place.DEVICE
 
     def _movables_of(self, entries: Iterable[Entry]) -> Iterator[Movable]:
         for each in entries:
             if each.movable is not None:
                 yield each.movable
-            elif (weight := self._weights.get(each.weight)) is not None:
-                yield from self.gradient_of(weight) if _is_unshared(weight.grad) else ()
+            elif _is_unshared(each.weight.grad):
+                yield from self.gradient_of(each.weight)
 
 
 def _is_unshared(gradient: Tensor | None) -> bool:

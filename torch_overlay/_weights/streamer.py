@@ -11,11 +11,11 @@ from .._schedule.placement import Role
 from .movable import Movable, Place
 from .residency import Residency
 from .roster import Roster
-from .units import Unit
+from .units import Called, Unit
 from .window import Group, Window
 
 
-# While loading, the model may take this share of the limit before more of it leaves.
+# While loading, the model may take this share of the room before more of it leaves.
 _LOADING_SHARE = 1 / 2
 # The next weight, with its copy in another type, is taken to need so many of the
 # largest so far. That is capped at a share of the card.
@@ -23,8 +23,8 @@ _LOADING_COPIES, _MOST_FOR_LOADING = 2, 1 / 4
 
 
 class Streamer:
-    def __init__(self, residency: Residency, units: dict[int, Unit]) -> None:
-        self.residency, self.roster = residency, Roster(residency, units)
+    def __init__(self, residency: Residency, called: Called) -> None:
+        self.residency, self.roster = residency, Roster(residency, called)
         self.window = Window(residency, self.roster.free)
         self._current: Unit | None = None
         self._head: Unit | None = None  # from the last block until any other
@@ -39,12 +39,15 @@ class Streamer:
         """Call it after a storage was added, which may be one of many to come."""
         residency = self.residency
         if residency.total <= self._most and not self.is_loading:
+            # It stands for another, as in a cast. A placement may have filled the room.
+            if residency.is_on and residency.live() > residency.usable:
+                self.keep_little(True)
             return
         self._most, card = residency.total, residency.bounds.card
         margin = int(min(_LOADING_COPIES * residency.largest, _MOST_FOR_LOADING * card))
         is_full = residency.live() + margin > card
         if not residency.is_on:
-            is_due = is_full or residency.is_too_large(residency.total)
+            is_due = is_full or residency.is_too_large(residency.live())
             self.is_loading = is_full = is_due and residency.turn_on(residency.total)
         if residency.is_on:
             self.keep_little(is_full)
@@ -52,7 +55,7 @@ class Streamer:
     def keep_little(self, is_due: bool = False) -> None:
         """The model is growing, by an amount that nothing shows."""
         self.roster.is_settled, residency = False, self.residency
-        if is_due or residency.on_device > _LOADING_SHARE * residency.bounds.limit:
+        if is_due or residency.on_device > _LOADING_SHARE * residency.room():
             self.roster.make_room()
 
     def finish_loading(self) -> None:
@@ -66,6 +69,14 @@ class Streamer:
 
     def bytes_if_all_stayed(self) -> int:
         return self.residency.live() - self.residency.on_device + self.residency.total
+
+    def bring_back_if_it_fits(self) -> None:
+        self.close()
+        if (
+            self.residency.is_on
+            and self.bytes_if_all_stayed() < self.residency.bounds.card
+        ):
+            self.turn_off()
 
     def turn_off(self) -> None:
         self.close()

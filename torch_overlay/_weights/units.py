@@ -1,5 +1,6 @@
 """The modules whose weights are fetched together, and the order in which they run."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +31,32 @@ class Unit:
         return iter(()) if module is None else module.parameters(self.is_a_block)
 
 
-def units_of(
+class Called:
+    """The models that have been called, for as long as they live."""
+
+    def __init__(self) -> None:
+        self.models = weakref.WeakSet[nn.Module]()
+        self.units: dict[int, Unit] = {}  # by the id of their module
+
+    def add(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        is_head: Callable[[nn.Module], bool],
+    ) -> None:
+        self.models.add(model)
+        for key, unit in _units_of(model, blocks, is_head).items():
+            # The callback has no Python frame, so Dynamo cannot try to compile it.
+            forget, module = functools.partial(self.units.pop, key), unit.module()
+            unit.module = weakref.ref(module, forget)  # type: ignore[arg-type]
+            self.units[key] = unit
+
+    def clear(self) -> None:
+        self.models.clear()
+        self.units.clear()
+
+
+def _units_of(
     model: nn.Module, blocks: Sequence[nn.Module], is_head: Callable[[nn.Module], bool]
 ) -> dict[int, Unit]:
     """Return them by the id of their module. A lookup reads too little to need one."""

@@ -76,7 +76,11 @@ class Window:
         """What finds no room is read in place. Return the room that is left."""
         residency = self._residency
         for each, owners in group.items():
-            if each.place is Place.HOST and each.bytes <= room:
+            if (
+                each.place is Place.HOST
+                and each.bytes <= room
+                and not residency.has_failed
+            ):
                 with (
                     residency.moving(each),
                     contextlib.suppress(torch.OutOfMemoryError),
@@ -90,7 +94,12 @@ class Window:
         for each in group:
             if each.place is Place.ARRIVING:
                 with residency.moving(each):
-                    each.finish_fetching(residency.link)
+                    finish = (
+                        each.abandon_the_fetch
+                        if residency.has_failed
+                        else each.finish_fetching
+                    )
+                    finish(residency.link)
             elif each.place is Place.LEAVING:
                 each.turn_back(residency.link)
 
