@@ -76,6 +76,9 @@ char* reserve(size_t size, cudaMemoryType type) {
 Range release(char* start) {
   finish_all_copies();
   Range range = range_of(start);
+  // Freeing waits for the kernels that used it, so none can race with its next use.
+  auto is_within = [&](const Access& a) { return size_t(a.start - start) < range.size; };
+  for (Stream* each : machine.streams) std::erase_if(each->accesses, is_within);
   if (machine.ranges.erase(start)) munmap(start, range.size);
   resident.remove(start);
   return range;
