@@ -64,19 +64,17 @@ def test_the_scripts_own_optimizer_gives_stocks_bits(name):
     streams(script)
 
 
-@pytest.mark.parametrize(
-    "room, resting",
-    [(28, "state"), (14, "state gradients"), (6, "state gradients trained")],
-)
-def test_state_leaves_first(room, resting):
+@pytest.mark.parametrize("room", [36, 20, 6])
+def test_state_leaves_first_and_status_counts_it(room):
     torch_overlay.apply(memory_limit=limit_with(room * MIB))
     optimizer = optim.AdamW(trained(model := built()), fused=True)
     train(model, 3, optimizer)
     host = torch_overlay.status().host
     moments = [t for each in optimizer.state.values() for t in each.values()]
     assert host.state == sum(each.nbytes for each in moments if rests(each)) > 0
-    assert bool(host.gradients or host.trained) == (resting != "state")
-    assert (host.gradients > 0 and host.trained > 0) or "trained" not in resting
+    assert host.trained == sum(e.nbytes for e in model.parameters() if rests(e))
+    assert host.state == 20 * MIB or not (host.gradients or host.trained)
+    assert room > 6 or (host.gradients and host.trained)
 
 
 @pytest.mark.parametrize("clears", [True, False], ids=["to None", "to zero"])

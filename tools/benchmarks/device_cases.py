@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from benchmarks import (
     device_checks,
     device_copies,
+    device_mapping,
     device_trainer,
     device_uses,
     full_size_runs,
@@ -34,6 +35,11 @@ def _trainer(compiles: bool, bench: Bench) -> Awaitable[Any]:
     return bench.check(
         f"Trainer with PEFT, {'compiled' if compiles else 'eager'}", 6, run
     )
+
+
+def _mapped(bench: Bench) -> Awaitable[Any]:
+    run = functools.partial(device_mapping.checks, bench.machine)
+    return bench.check("mapped memory", 2, run)
 
 
 def _copies(bench: Bench) -> Awaitable[Any]:
@@ -82,6 +88,7 @@ def _graphs(check: device_checks.Check, bench: Bench) -> Awaitable[Any]:
 
 _RACES = {name: Case(race, race.needs) for name, race in races.RACES.items()}
 _USUAL = {
+    "mapped": Case(_mapped, []),
     "trainer": Case(functools.partial(_trainer, False), _FOR_THE_TRAINER),
     "copies": Case(_copies, []),
     "trainer_compiled": Case(functools.partial(_trainer, True), _FOR_THE_TRAINER),

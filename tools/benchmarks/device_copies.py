@@ -61,7 +61,7 @@ def rates(machine: Machine) -> Iterator[Row]:
 
         works = lambda: Copy(store, source).finish_writing(), copy.fetch, multiply, both
         with worker.alone():
-            out, back, alone, beside = (_seconds(each, machine) for each in works)
+            out, back, alone, beside = (seconds_of(each, machine) for each in works)
     yield {
         "case": "copies to the host, timed",
         "passed": True,
@@ -71,7 +71,7 @@ def rates(machine: Machine) -> Iterator[Row]:
     }
 
 
-def _seconds(work: Callable[[], object], machine: Machine) -> float:
+def seconds_of(work: Callable[[], object], machine: Machine) -> float:
     """The first copies are checked, and so are not timed."""
     for _ in range(5):
         work()

@@ -65,6 +65,11 @@ def _compare(bench: Bench, rows: list[Row], peers: list[Row]) -> None:
             bench.report.amend(row["case"], {"ratio": row["seconds"] / min(times)})
 
 
+def _in_24_gb(model: Model, gib: float) -> Race:
+    """The peer has all that it needs. Our limit is what "auto" is on such a card."""
+    return Race(model, gib, ours=(OURS_WITH_LIGER,), limit="19.9GiB")
+
+
 RACES = {
     "llama": Race(LLAMA, 12, (LIGER, LIGERS_LOSS), ALL_OURS, defaults=((DEFAULT, 35),)),
     "lora": Race(LLAMA._replace(adapters="LoRA"), 6, ours=ALL_OURS),
@@ -77,6 +82,9 @@ RACES = {
         LLAMA, 13, (LIGER, LIGER._replace(compiled=True)), (), ((COMPILED, 26),)
     ),
     "experts": Race(Model("experts", 4, 4, 2048), 16, ours=ALL_OURS),
+    "qlora_70b": _in_24_gb(Model("llama-70b", 80, 1, 8192, adapters="QLoRA"), 150),
+    "lora_70b": _in_24_gb(Model("llama-70b", 80, 1, 16_384, adapters="LoRA"), 170),
+    "full_8b": _in_24_gb(Model("llama-8b", 32, 8, 4096), 70),
     "gpt2": Race(Model("gpt2", 4, 16, 1024, is_fp32=True), 13, (CHECKPOINTED,)),
     "vit": Race(Model("vit", 6, 128, is_fp32=True), 3, (CHECKPOINTED,)),
 }

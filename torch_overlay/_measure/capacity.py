@@ -14,7 +14,7 @@ ALLOWANCE = Fraction(1, 10)
 # It is rounded down to this share of the device, so that runs find the same plans.
 _GRAIN = Fraction(1, 64)
 # Of a GPU, what even a careful allocator wastes. Of the host, what is never pinned.
-_LEAST_WASTE, _HOST_RESERVE = Fraction(1, 32), Fraction(1, 16)
+_LEAST_WASTE, HOST_RESERVE = Fraction(1, 32), Fraction(1, 16)
 
 
 def limit_in_bytes(
@@ -47,7 +47,7 @@ def host_bytes() -> int:
 def host_spare() -> int:
     """Return what this process may yet pin. The system needs the rest."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return host_bytes() - int(_HOST_RESERVE * _cpu_bytes()[0]) // ranks
+    return host_bytes() - int(HOST_RESERVE * _cpu_bytes()[0]) // ranks
 
 
 def card_bytes(device: torch.device) -> int:

@@ -9,7 +9,7 @@ from .._graphs.costs.timing import overhead_time
 
 
 # Where there is no room to measure: an H100, with a link of 25 GB/s.
-_USUAL_LINK_TIME = 27_000
+USUAL_LINK_TIME = 27_000
 # The planner's time for a launch is that of an op with its Python and its autograd.
 _LAUNCHES_IN_AN_OP = 4
 _SIDE, _LAUNCHES, _REPEATS = 4096, 32, 3
@@ -40,7 +40,7 @@ class Rates:
             ):
                 self._measured = self._measure(has_link)
         launch = overhead_time(1, 0, on_gpu) / _LAUNCHES_IN_AN_OP
-        return self._measured or (launch, _USUAL_LINK_TIME if has_link else math.inf)
+        return self._measured or (launch, USUAL_LINK_TIME if has_link else math.inf)
 
     def _measure(self, has_link: bool) -> tuple[float, float]:
         matrix, product = torch.zeros(

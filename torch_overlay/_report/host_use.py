@@ -16,6 +16,9 @@ class HostUse:
     # The tokens in a batch from which the weights' copies hide behind its kernels.
     hidden_from: int | None = None
 
+    def __bool__(self) -> bool:
+        return bool(self.frozen or self.state or self.gradients or self.trained)
+
     def __str__(self) -> str:
         names = "frozen weights", "optimizer state", "gradients", "trained weights"
         sizes = self.frozen, self.state, self.gradients, self.trained

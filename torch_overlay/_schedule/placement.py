@@ -8,7 +8,7 @@ import bisect
 import enum
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .decision import schedule
@@ -79,6 +79,11 @@ def fetched_by_a_call(resting: Sequence[Load], calls: int) -> int:
     return sum(each.bytes for each in weights) // max(calls, 1)
 
 
+def update_crossings(resting: Iterable[Load]) -> int:
+    """Return the bytes that an update waits for."""
+    return sum(each.bytes * _CROSSINGS.get(each.role, 0) for each in resting)
+
+
 def lowest_peak(slots: Sequence[Slot], machine: Machine, rest: int) -> int:
     return schedule(slots, machine, Limit(0, rest=rest)).peak
 
@@ -102,7 +107,7 @@ def place(
         fetched = fetched_by_a_call(loads[:count], len(slots))
         left = limit._replace(bytes=limit.bytes - reserve(count), reached=0)
         time = schedule(slots, machine._replace(fetched=fetched), left).time
-        crossings = sum(e.bytes * _CROSSINGS.get(e.role, 0) for e in loads[:count])
+        crossings = update_crossings(loads[:count])
         return Placement(count, fetched, time + crossings * machine.link_time / passes)
 
     most = max(bisect.bisect(gone, host_room) - 1, 0)

@@ -38,7 +38,8 @@ class WhatFits:
         if self:
             limit = typed_size(self.limit)
             parts.insert(1, self._table())
-            parts.append(f'torch_overlay.apply(compile=True, memory_limit="{limit}")')
+            compiles = "compile=True, " * ("compile=True" in self.ways)
+            parts.append(f'torch_overlay.apply({compiles}memory_limit="{limit}")')
         return "\n\n".join(parts)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:

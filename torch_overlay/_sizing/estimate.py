@@ -34,6 +34,11 @@ class Way(enum.Enum):
     COMPILE = "compile=True"
     COMPILED_SPANS = "compile=True, spans"
     OFFLOADING = "compile=True, offloading"
+    ON_THE_HOST = "memory_limit, on the host"
+
+    @property
+    def offloads(self) -> bool:
+        return self in (Way.OFFLOADING, Way.ON_THE_HOST)
 
     @property
     def is_compiled(self) -> bool:
@@ -72,6 +77,7 @@ class Estimator:
     accumulate: int
     ranks: int
     host: int  # the bytes that may be offloaded
+    holds_gradients: bool = True  # and does not send each block's to the host
 
     def pass_peak(self, way: Way, sizes: Sizes, is_eager: bool = False) -> int:
         """Return the least that the forward and backward need, with all that rests."""
@@ -142,7 +148,7 @@ class Estimator:
         time = schedule(slots, _MACHINE, Limit(self.limit)).time if slots else 0
         time += outline.times.total()
         # Copies to the host are taken to overlap.
-        if absent and way is not Way.OFFLOADING:
+        if absent and not way.offloads:
             blocks = len(links := _links(outline))
             reruns = forwards(blocks, blocks - absent - 1) - (blocks - 1)
             time += reruns * sum(run.call.forward_time for run in links) / blocks
@@ -257,7 +263,7 @@ class Estimator:
                     latest, lowest = index, lowest + cost.held
                     continue
                 latest, lowest = index - 1, lowest - cost.held
-                if self.accumulate == 1:
+                if self.accumulate == 1 and self.holds_gradients:
                     fixed += outline.runs[index].gradient_bytes // self.ranks
                 continue
             if event == "head" and has_tiles:
@@ -280,13 +286,13 @@ class Estimator:
     def _most_absent(self, way: Way, outline: Outline) -> int:
         """Return how many blocks can do without their input."""
         links = _links(outline)
-        if way not in (Way.SPANS, Way.COMPILED_SPANS, Way.OFFLOADING) or not links:
+        if not (links and (way.offloads or way in (Way.SPANS, Way.COMPILED_SPANS))):
             return 0
         # A span needs the weights of earlier blocks, which sharding has freed.
         earlier = len(links) - 1  # the last block's input is never made again
         spanned = earlier - fewest_snapshots(earlier, MOST_SWEEPS)
         spanned = max(spanned, 0) if self.ranks == 1 else 0
-        if way is not Way.OFFLOADING:
+        if not way.offloads:
             return spanned
         totals = list(accumulate(run.input_bytes for run in links))
         # The model's own code holds the first, and the running block has its own.

@@ -13,7 +13,7 @@ import torch
 from torch import nn, Tensor
 
 from .._graphs.policy.setting import cost_model
-from .._measure.capacity import automatic_limit
+from .._measure.capacity import automatic_limit, HOST_RESERVE
 from .._offload.tiers import HOST_SHARE
 from .._options import parse_bytes
 from .._patching import switch
@@ -23,6 +23,7 @@ from .answer import WayToTrain, WhatFits
 from .estimate import Estimator, Sizes, Way
 from .explain.tracing import modules_used_by, Traced
 from .largest import largest, next_size
+from .on_the_host import OnTheHost
 from .outline import Outliner, replaced, Step
 from .planned_block import PlannedBlocks
 from .quantized import is_packed, packed_forward
@@ -64,12 +65,15 @@ class Question:
             *(self._limit, self.accumulate, self.ranks),
             int(HOST_SHARE * (self.host or 0)) // self.ranks,
         )
+        self._on_the_host = None
+        if self.host and self._on_gpu and self.ranks == 1:
+            spare = int(self.host * (1 - HOST_RESERVE))
+            self._on_the_host = OnTheHost(self._estimator, self._models, spare)
         self._refusals: dict[Sizes, str] = {}
 
     def answer(self) -> WhatFits:
-        resting = self._estimator.resting
-        if resting.least > self._limit:
-            why = (_shortfall(resting, self._limit, self.size),)
+        if not self._ways():
+            why = (self._shortfall(),)
             return WhatFits(self._limit, *self.given, {}, self._heading(), why, dict)
         with self._in_training():
             self._estimator.outliner.outline(*self.given)  # raises the model's errors
@@ -77,7 +81,7 @@ class Question:
             columns = self._timed(batches), self._timed(lengths)
             ways = {
                 way.value: WayToTrain(
-                    self._estimator.peak(way, self.given),
+                    self._for(way).peak(way, self.given),
                     *(batches[way].batch, columns[0][way]),
                     *(lengths[way].length, columns[1][way]),
                 )
@@ -106,19 +110,41 @@ class Question:
                     )
             yield
 
+    def _for(self, way: Way) -> Estimator:
+        own = self._on_the_host if way is Way.ON_THE_HOST else None
+        return own.estimator if own else self._estimator
+
+    def _time(self, way: Way, sizes: Sizes) -> float:
+        own = self._on_the_host if way is Way.ON_THE_HOST else None
+        return own.time(sizes) if own else self._estimator.time(way, sizes)
+
+    def _ways(self) -> list[Way]:
+        """Return those for which the model itself fits."""
+        absent = {Way.OFFLOADING: self.host, Way.ON_THE_HOST: self._on_the_host}
+        ways = (each for each in Way if absent.get(each, True))
+        return [each for each in ways if self._for(each).resting.least <= self._limit]
+
+    def _shortfall(self) -> str:
+        text = _shortfall(self._estimator.resting, self._limit, self.size)
+        if self._on_the_host is None:
+            return text + " With --host, it may rest there." * (
+                self._on_gpu and self.ranks == 1
+            )
+        need = self._on_the_host.estimator.resting.least - self._limit
+        return (
+            f"{text} With all that the host can spare, it is {format_bytes(need)} over."
+        )
+
     def _search(self, axis: str) -> dict[Way, Sizes]:
         estimator, start = self._estimator, getattr(self.given, axis)
-        ways = list(Way)
-        if not estimator.outliner.outline(*self.given).logits.heads:
-            ways.remove(Way.TILED_LOSS)
-        if not self.host:
-            ways.remove(Way.OFFLOADING)
+        has_a_head = estimator.outliner.outline(*self.given).logits.heads
+        ways = [w for w in self._ways() if has_a_head or w is not Way.TILED_LOSS]
         found = dict.fromkeys(ways, self.given)
         for way in ways if start else ():
             print(
                 f"fit: the largest {axis} for {way.value}", file=sys.stderr, flush=True
             )
-            peak = functools.partial(estimator.pass_peak, way)
+            peak = functools.partial(self._for(way).pass_peak, way)
             # Each way starts from the last one's answer, which is where ours is traced.
             for _ in range(1 + _MOST_RETRACES):
                 size = self._largest(peak, axis, start)
@@ -151,14 +177,14 @@ class Question:
     def _timed(self, column: dict[Way, Sizes]) -> dict[Way, float | None]:
         unit = self._unit(column)
         return {
-            way: None if 0 in sizes else self._estimator.time(way, sizes) / unit
+            way: None if 0 in sizes else self._time(way, sizes) / unit
             for way, sizes in column.items()
         }
 
     def _unit(self, column: dict[Way, Sizes]) -> float:
         """If the first way fits nothing, it is timed as if the least of any did."""
         least = min((each for each in column.values() if 0 not in each), default=None)
-        first = column[Way.PLAIN]
+        first = column.get(Way.PLAIN, Sizes(0, 0))
         sizes = (least or self.given) if 0 in first else first
         return self._estimator.time(Way.PLAIN, sizes)
 
@@ -170,7 +196,7 @@ class Question:
             tried = {round(most**power) for power in powers}
             for way, (top, length) in batches.items():
                 own = sorted(n for n in {*tried, top} if 0 < n <= top)
-                times = (self._estimator.time(way, Sizes(n, length)) for n in own)
+                times = (self._time(way, Sizes(n, length)) for n in own)
                 curves[way.value] = [(n, time / unit) for n, time in zip(own, times)]
         return curves
 
@@ -194,13 +220,19 @@ class Question:
     def _notes(
         self, batches: dict[Way, Sizes], lengths: dict[Way, Sizes]
     ) -> Iterator[str]:
-        estimator, ours = self._estimator, batches[Way.COMPILE]
+        estimator, ours = (
+            self._estimator,
+            batches.get(Way.COMPILE, Sizes(0, self.given.length)),
+        )
         if all(0 in each for each in batches.values()):
-            need = min(estimator.peak(w, ours._replace(batch=1)) for w in batches)
+            need = min(self._for(w).peak(w, ours._replace(batch=1)) for w in batches)
             over = format_bytes(need - self._limit)
             yield f"Even a batch of 1 is over the limit by {over}."
-        else:
+        elif Way.PLAIN in batches:
             yield "Times are for a token, over the first row's."
+        else:
+            yield "Times are for a token, over no recomputation on a larger card."
+        yield from self._what_rests(batches, lengths)
         if ours.batch:
             start = batches[Way.PLAIN].batch or 1
             if batch := self._largest(estimator.unrecomputed_peak, "batch", start):
@@ -210,10 +242,10 @@ class Question:
                     f"whose time is {time / self._unit(batches):.2f}."
                 )
         for column in (lengths if self.given.length else batches,) if self.host else ():
-            if 0 not in (sizes := column[Way.OFFLOADING]):
+            if 0 not in (sizes := column.get(Way.OFFLOADING, Sizes(0, 0))):
                 used = format_bytes(estimator.offloaded(sizes))
-                shape = " x ".join(f"{n:,}" for n in sizes if n)
                 host = format_bytes(self.host or 0)
+                shape = _shape(sizes)
                 yield f"At {shape}, offloading uses {used} of the host's {host}."
         for name, cause in estimator.planned.failures.items():
             yield f"compile=True leaves {name} eager, since {cause}."
@@ -222,11 +254,24 @@ class Question:
         yield from self._ends_of_searches(batches, "batch")
         yield from self._ends_of_searches(lengths, "length")
 
+    def _what_rests(self, *columns: dict[Way, Sizes]) -> Iterator[str]:
+        if self._on_the_host is None or Way.ON_THE_HOST not in columns[0]:
+            return
+        fitting = [each[Way.ON_THE_HOST] for each in columns]
+        shown = [self.given] if fitting[0].batch >= self.given.batch else []
+        for sizes in dict.fromkeys([*shown, fitting[bool(self.given.length)]]):
+            if 0 not in sizes and (use := self._on_the_host.use(sizes)):
+                yield f"At {_shape(sizes)}, {use}."
+
     def _ends_of_searches(self, column: dict[Way, Sizes], axis: str) -> Iterator[str]:
         for size in sorted({getattr(each, axis) or 0 for each in column.values()}):
             above = self.given._replace(**{axis: next_size(size)})
             if cause := self._refusals.get(above):
                 yield f"The search ends at a {axis} of {size:,}. Above it: {cause:.200}"
+
+
+def _shape(sizes: Sizes) -> str:
+    return " x ".join(f"{n:,}" for n in sizes if n)
 
 
 def _under_autocast(loss: Step, dtype: torch.dtype | None, *sizes: Any) -> Tensor:

@@ -130,7 +130,7 @@ class Streamer:
         found = self.roster.resting_bytes()
         found[Role.STATE] += found.pop(Role.LOOSE, 0)
         sizes = [found[each] for each in Role if each is not Role.LOOSE]
-        return HostUse(*sizes, self.hidden_from) if any(sizes) else None  # type: ignore[call-arg, arg-type]
+        return HostUse(*sizes, self.hidden_from) or None  # type: ignore[call-arg, arg-type]
 
     def _group(self, unit: Unit | None, has_gradients: bool) -> Group:
         group: dict[Movable, list[Tensor]] = {}

@@ -22,7 +22,7 @@ _SEPARABLE = {
 _SEPARABLE_LIBRARY = "bitsandbytes.optim."
 # A group of weights takes this share of the limit. Three are on the device at once,
 # each with its gradients and state.
-_GROUP_SHARE = 1 / 64
+GROUP_SHARE = 1 / 64
 # An update is taken to make state of twice its weights' size, and one temporary.
 STATE_COPIES, _TEMPORARIES = 2, 1
 
@@ -103,7 +103,7 @@ class Update:
             each.note_write()
 
     def _divided(self, weights: list[Tensor]) -> Iterator[list[Tensor]]:
-        most = _GROUP_SHARE * self._residency.bounds.limit
+        most = GROUP_SHARE * self._residency.bounds.limit
         group, size = list[Tensor](), 0
         for each in weights:
             if group and size + each.nbytes > most:
