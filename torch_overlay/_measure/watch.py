@@ -138,6 +138,10 @@ class Watch:
         return self._allowance.for_paging
 
     @property
+    def unusable(self) -> int:
+        return self._allowance.unusable
+
+    @property
     def is_measuring(self) -> bool:
         return self._measured is not None
 
@@ -407,7 +411,8 @@ class Watch:
         marks.learn_needs(self.needs, parts)
         whole = marks.highest_if_kept(parts) - reading.start
         self.needs.learn(whole_pass, opening.sizes, whole)
-        if not self._updates:  # the first update makes the state, which then rests
+        # The first update makes the state. One in groups takes what room there is.
+        if not self._updates or self._reserved is not None:
             parts = [each for each in parts if each[0].part.kind != "update"]
         if calls := self.calls():
             moments = marks.moments_in(parts, reading.start - first.held)

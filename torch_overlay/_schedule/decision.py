@@ -17,6 +17,8 @@ from .terms import Choice, Limit, Machine, Schedule, Slot
 
 
 _MOST_TRIED = 512
+# The host's time for fetching one call's weights twice, in launches of the least op.
+_FETCHING = 200
 # What the idle one of the host and the device counts for, so that it is not wasted.
 IDLE_WEIGHT = 1 / 32
 # The limit's slack is worth a step that takes this many times as long.
@@ -221,6 +223,7 @@ class _Search:
 def _menu_of(slot: Slot, machine: Machine) -> list[_Item]:
     """An option that offloads may wait for its copies, or hide them."""
     found, fetch = [], machine.fetched and machine.fetched * machine.link_time
+    fetching = bool(fetch) * _FETCHING * machine.launch_time
     least = min(each.device_time for each in slot.options)
     for option in slot.options:
         copy = option.link_bytes and option.link_bytes * machine.link_time
@@ -234,7 +237,7 @@ def _menu_of(slot: Slot, machine: Machine) -> list[_Item]:
             timings.append((True, late))
         for is_hidden, waits in timings:
             sizes = option.held, is_hidden * option.link_bytes, option.forward
-            times = option.device_time + waits, option.host_time, waits
+            times = option.device_time + waits, option.host_time + fetching, waits
             choice = Choice(option, is_hidden)
             found.append(_Item(*sizes, option.backward, *times, choice))
     return found

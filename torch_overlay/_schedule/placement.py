@@ -61,6 +61,7 @@ class Placement(NamedTuple):
     count: int  # type: ignore[assignment]
     fetched: int  # bytes, for each forward of a call
     time: float
+    fits: bool
 
 
 def reserve_for(resting: Sequence[Load], staying: Sequence[Load]) -> int:
@@ -108,7 +109,8 @@ def place(
         left = limit._replace(bytes=limit.bytes - reserve(count), reached=0)
         time = schedule(slots, machine._replace(fetched=fetched), left).time
         crossings = update_crossings(loads[:count])
-        return Placement(count, fetched, time + crossings * machine.link_time / passes)
+        time += crossings * machine.link_time / passes
+        return Placement(count, fetched, time, reserve(count) <= room)
 
     most = max(bisect.bisect(gone, host_room) - 1, 0)
     least = bisect.bisect(range(most), False, key=lambda n: reserve(n) <= room)

@@ -4,11 +4,14 @@ import math
 
 from .._measure.capacity import host_spare
 from .._measure.watch import Watch
+from .._schedule.decision import schedule
 from .._schedule.options import STEP_OVER_FORWARD
-from .._schedule.placement import Bounds, lowest_peak, place, Role
-from .._schedule.terms import Slot
+from .._schedule.placement import Bounds, lowest_peak, place, Placement, Role
+from .._schedule.terms import Limit, Slot
 from .._weights.models import Models
+from .._weights.roster import Entry
 from .._weights.streamer import Streamer
+from .._weights.updates import least_update
 from .agenda import Agenda, Opening
 
 
@@ -26,9 +29,9 @@ class Placing:
         self._residency.bounds = Bounds(min(watch.limit, card), card)
         watch.model = self
         self.fetched = 0  # bytes, for each forward of a call
-        self._size = 0  # of the largest batch that was placed for
-        self._passes, self._updates = 0, 0
-        self._refused: Agenda | None = None
+        self._size = 0  # of the largest batch that was placed for, or refused
+        self._passes = self._updates = 0
+        self._may_turn_off = True  # once, since an estimate may have turned it on
 
     @property
     def is_on(self) -> bool:
@@ -50,16 +53,15 @@ class Placing:
         """Until a pass is measured, only its gradients are foreseen."""
         self._passes += 1
         self._residency.usable = min(self._watch.usable, self._residency.bounds.limit)
-        if is_known and (self._roster.is_settled or not self.is_on):
+        if is_known and not self.is_due:
             return
         with self._residency.working():
             if self._streamer.is_loading:
                 self._streamer.finish_loading()
             if not self.is_on:
-                coming = (
-                    self._roster.gradients_to_come() + self._watch.workspace_to_come
-                )
-                self._turn_on_for(self._watch.live() + coming)
+                coming = self._roster.gradients_to_come()
+                peak = self._watch.live() + coming + self._watch.workspace_to_come
+                self._turn_on_if(self._calls_for_moves(peak), peak)
             elif is_known:
                 self._roster.refresh()
             else:
@@ -68,83 +70,115 @@ class Placing:
 
     def note_update(self) -> None:
         self._updates += 1
+        if self._updates == 1:  # the state is new
+            self._size = 0
 
     def revises(self, agenda: Agenda, opening: Opening) -> bool:
         """Place the model for this pass, and say whether anything has moved."""
-        peak, limit = agenda.schedule.peak, agenda.limit
-        if not self.is_on:
-            if peak <= limit.bytes or agenda is self._refused:
-                return False
-            self._refused = agenda
-            with self._residency.working():
-                return self._turn_on_for(peak)
-        is_larger = opening.sizes[0] > _LARGER * self._size
-        is_over = peak > limit.bytes and opening.sizes[0] > self._size
-        if self._roster.is_settled and not (is_larger or is_over):
+        peak, size = agenda.schedule.peak, opening.sizes[0]
+        is_over = peak > agenda.limit.bytes and size > self._size
+        if not (is_over or self.is_due or (self.is_on and size > _LARGER * self._size)):
             return False
-        self._size = max(self._size, opening.sizes[0])
+        self._size = max(self._size, size)
         with self._residency.working():
+            if not self.is_on:
+                is_wanted = self._calls_for_moves(peak) or self._moves_are_free(agenda)
+                return self._turn_on_if(is_wanted, peak)
             self._place(agenda, opening)
         self._models.refresh()
         return True
 
     def free(self, wanted: int) -> bool:
         """Say whether that gave room. To turn it on, an estimate must pass the card."""
-        residency, peak = self._residency, self._watch.usable + wanted
-        if not self.is_on and peak <= residency.bounds.card:
+        peak = self._watch.usable + wanted
+        if not self.is_on and peak <= self._bounds.card:
             return False
-        with residency.working():
-            has_freed = (
-                self._roster.shrink(wanted) > 0
-                if self.is_on
-                else self._turn_on_for(peak)
-            )
+        with self._residency.working():
+            if self.is_on:
+                has_freed = self._roster.shrink(wanted) > 0
+            else:
+                has_freed = self._turn_on_if(self._calls_for_moves(peak), peak)
         self._watch.follow_the_model()
         return has_freed
 
-    def _turn_on_for(self, peak: int) -> bool:
-        residency = self._residency
-        coming = self._roster.gradients_to_come()
-        facts = peak, residency.total + coming, residency.largest
-        if not (residency.bounds.call_for_moves(*facts) and residency.turn_on(peak)):
+    @property
+    def _bounds(self) -> Bounds:
+        """What the allocator is seen to waste is not the card's to give."""
+        limit, card = self._residency.bounds
+        return Bounds(limit, max(card - self._watch.unusable, limit))
+
+    def _calls_for_moves(self, peak: int) -> bool:
+        movable = self._residency.total + self._roster.gradients_to_come()
+        return self._bounds.call_for_moves(peak, movable, self._residency.largest)
+
+    def _turn_on_if(self, is_wanted: bool, peak: int) -> bool:
+        if not (is_wanted and self._residency.turn_on(peak)):
             return False
         self._roster.make_room()
         self._models.refresh()
         return True
 
+    def _moves_are_free(self, agenda: Agenda) -> bool:
+        """Say whether frozen weights on the host meet the limit, in no more time."""
+        frozen = [e.load for e in self._roster.entries() if e.load.role is Role.FROZEN]
+        size = sum(each.bytes for each in frozen)
+        if not (size and self._residency.can_turn_on):
+            return False
+        slots = agenda.menus.slots(agenda.start - size, agenda.compiled)
+        limit = agenda.limit._replace(rest=agenda.limit.rest - size)
+        found = place(frozen, slots, agenda.menus.machine, limit, host_spare())
+        return found.fits and found.time <= agenda.schedule.time
+
     def _place(self, agenda: Agenda, opening: Opening) -> None:
-        residency, roster = self._residency, self._roster
-        entries, machine = roster.entries(), agenda.menus.machine
-        loads, start = [each.load for each in entries], agenda.start - roster.reserve
+        entries, machine = self._roster.entries(), agenda.menus.machine
+        start, rest = agenda.start - self.reserve, agenda.menus.outline.rest
         slots = agenda.menus.slots(start, agenda.compiled)
-        limit = agenda.limit._replace(rest=start + agenda.menus.outline.rest)
-        whole = sum(each.bytes for each in loads)
-        peak = whole + lowest_peak(slots, machine, limit.rest)
-        roster.is_settled = True
-        # An optimizer may have yet to make its state.
-        if self._updates and not residency.bounds.call_for_moves(
-            peak, whole, residency.largest
-        ):
-            self.fetched = 0
-            return self._streamer.turn_off()
-        room, passes = (
-            residency.pinned + host_spare(),
-            self._passes / (self._updates + 1),
-        )
+        update = least_update([each.load for each in entries])
+        limit = agenda.limit._replace(rest=start + max(rest, update))
+        room = self._residency.pinned + host_spare()
+        passes = math.ceil(self._passes / (self._updates + 1))
         # Where the weights' copies are hidden, gradients gain more by staying.
         orders = entries, sorted(entries, key=lambda e: e.load.role is Role.GRADIENT)
-        how = slots, machine, limit, room, math.ceil(passes)
         found, entries = min(
-            ((place([e.load for e in each], *how), each) for each in orders),
-            key=lambda each: each[0].time,
+            (
+                (
+                    place([e.load for e in each], slots, machine, limit, room, passes),
+                    each,
+                )
+                for each in orders
+            ),
+            key=lambda each: (not each[0].fits, each[0].time),
         )
+        self._roster.is_settled = True
         self._streamer.close()
-        roster.arrange(entries, found.count)
-        self.fetched = found.fetched
-        self._streamer.hidden_from = _hidden_from(
-            found.fetched * machine.link_time, slots, opening
-        )
+        if self._all_may_stay(
+            entries, agenda, slots, limit._replace(rest=start + rest), found
+        ):
+            self.fetched, self._may_turn_off = 0, False
+            return self._streamer.turn_off()
+        self._roster.arrange(entries, found.count)
+        self.fetched, copy = found.fetched, found.fetched * machine.link_time
+        self._streamer.hidden_from = _hidden_from(copy, slots, opening)
         return None
+
+    def _all_may_stay(
+        self,
+        entries: list[Entry],
+        agenda: Agenda,
+        slots: list[Slot],
+        limit: Limit,
+        found: Placement,
+    ) -> bool:
+        """Before its first update, an optimizer may have state to come."""
+        if not (self._may_turn_off and self._updates):
+            return False
+        whole = sum(each.load.bytes for each in entries)
+        machine = agenda.menus.machine._replace(fetched=0)
+        peak = whole + lowest_peak(slots, machine, limit.rest)
+        if peak <= limit.bytes or self._calls_for_moves(peak):
+            return peak <= limit.bytes
+        staying = schedule(slots, machine, limit._replace(bytes=limit.bytes - whole))
+        return not found.fits or staying.time < found.time
 
 
 def _hidden_from(copy: float, slots: list[Slot], opening: Opening) -> int | None:

@@ -268,6 +268,12 @@ class Scheduler:
         is_sure = how != "tiles" and self.watch.needs.of(part, current.sizes).is_close
         self._parts.enter(part, current.sizes, least=0 if is_sure else estimate)
 
+    def foresee(self, need: int) -> None:
+        """Weights leave if this guess at a first call passes the card."""
+        if self.guard.placing is not None and (wanted := need - self.room()) > 0:
+            with self.lock:
+                self.guard.placing.free(wanted)
+
     def be_cautious(self, need: int) -> None:
         """Make room for it, if the pass is like no measured one."""
         if self.current is not None and self.current.stage is Stage.UNKNOWN:

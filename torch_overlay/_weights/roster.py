@@ -152,10 +152,11 @@ class Roster:
         for entry in (each for each in entries if not self._rests(each)):
             if wanted <= 0:
                 break
-            if entry.movable is None:
-                self._resting_gradients.add(id(entry.weight))
             freed = self._residency.send_off(self._movables_of([entry]))
-            wanted -= entry.load.bytes if counts_absent and not entry.movable else freed
+            if entry.movable is None and (freed or counts_absent):
+                self._resting_gradients.add(id(entry.weight))
+                freed = entry.load.bytes
+            wanted -= freed
         self._note_reserve(entries)
 
     def _note_reserve(self, entries: list[Entry]) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from .._schedule.placement import Load, Role
 from .movable import Movable
 from .streamer import Streamer
 
@@ -45,6 +46,14 @@ def need_of(optimizer: Optimizer, weights: list[Tensor]) -> int:
     is_fused = optimizer.defaults.get("fused")
     passing = 0 if is_fused else sum(each.nbytes for each in weights)
     return STATE_COPIES * new + _TEMPORARIES * passing
+
+
+def least_update(loads: list[Load]) -> int:
+    """Return the bytes of the largest weight, with its gradient and its state."""
+    largest = max(
+        (each.bytes for each in loads if each.role is Role.TRAINED), default=0
+    )
+    return (2 + STATE_COPIES) * largest
 
 
 class Update:

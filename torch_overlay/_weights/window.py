@@ -29,8 +29,10 @@ class Window:
         room = bound - self._residency.live() if away else 0
         if away > room:
             room += self.finish_leaving()
-        if away > room:
-            room += self._free(away - room)
+        if (needed := sum(e.bytes for e in now if e.place is Place.HOST)) > max(
+            room, 0
+        ):
+            room += self._free(needed - room)
         room = self._begin(now, room)
         self._finish(now)
         self._begin(then, room)

@@ -21,6 +21,7 @@ from ..._ways.kind import Kind
 from ..._ways.retries import stop_retrying
 from ..._ways.taped_call import TapedCall
 from ..._ways.write_watch import stop_watching
+from .first_pass import likely_need
 
 
 class EagerRun:
@@ -53,6 +54,11 @@ class EagerRun:
         self.outer: EagerRun | None = state.run.get()
         stop_retrying()
         self._pass = self._scheduler.begin(self.kind, self.sizes)
+        is_first = (
+            self._scheduler.passes == 1 and not self._pass.forwards.run[self.kind]
+        )
+        if is_first and self.module is not None and not self.is_whole_model:
+            self._scheduler.foresee(likely_need(self.module, self._given))
         self._announce()
         self._open()
         state.run.set(self)

@@ -1,4 +1,4 @@
-"""Foreseeing that a first pass fits only if its blocks are compiled.
+"""Foreseeing that a first pass fits only if its blocks are compiled, or weights leave.
 
 A compiled block can run in tiles, so it may need far less than an eager one.
 """
@@ -54,6 +54,12 @@ def guessed_need(block: nn.Module, stream: Tensor, count: int) -> int:
     )
     operands = stream.nbytes // max(stream.shape[-1], 1) * widths
     return _OPERAND_COPIES * operands + count * trained_bytes(block)
+
+
+def likely_need(block: nn.Module, given: Sequence[Tensor]) -> int:
+    """The guess is a bound. Llama's blocks take half of it, with LoRA or without."""
+    stream = stream_among(given)
+    return 0 if stream is None else guessed_need(block, stream, 0) // 2
 
 
 def _widths_of(module: nn.Module) -> tuple[int, ...]:
