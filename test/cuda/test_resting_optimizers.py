@@ -101,6 +101,14 @@ def test_accumulation_clipping_a_scheduler_and_unused_weights(clears):
     streams(script)
 
 
+def test_autocasts_copies_of_the_weights_do_not_pile_up():
+    def loss(model):
+        with torch.autocast("cuda", torch.bfloat16):
+            return loss_of(model)
+
+    streams(lambda: train(built(depth=32), loss=loss), room=6 * MIB)
+
+
 def test_hooks_and_a_closure_run_once_and_see_all_gradients():
     def script():
         model, seen = built(depth=14), []

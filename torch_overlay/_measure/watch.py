@@ -66,7 +66,7 @@ class _Measured:
     models: list[int] = field(default_factory=list)  # its bytes, at each mark
     made_gradients: int = 0
     has_backward: bool = False
-    teaches: bool = True  # not after a compile, or once the model has begun to move
+    has_compiled: bool = False
 
 
 class Watch:
@@ -120,8 +120,6 @@ class Watch:
             return self.outlines.shift(now - before)
         self.outlines = Outlines()
         self.make_due()
-        if self._measured and self._measured.marks:
-            self._measured.teaches = False
 
     @property
     def usable(self) -> int:
@@ -250,7 +248,7 @@ class Watch:
         if self.heap is not None and live is not None:
             self.heap.compiled(live)
         if self._measured is not None:
-            self._measured.teaches = False
+            self._measured.has_compiled = True
         self.make_due()
         self._credit.note_compile()
 
@@ -316,7 +314,7 @@ class Watch:
             return None
         if measured.benchmarks != allocator.benchmarks_run():
             return self._note_tuning(max(each.peak for each in readings))
-        if measured.teaches:
+        if not measured.has_compiled:
             self._learn(
                 measured,
                 marks.as_if_nothing_were_freed(self._as_reserved(measured, parts)),

@@ -64,14 +64,16 @@ class Placement(NamedTuple):
     fits: bool
 
 
-def reserve_for(resting: Sequence[Load], staying: Sequence[Load]) -> int:
+def reserve_for(
+    resting: Sequence[Load], staying: Sequence[Load], looks_ahead: bool = True
+) -> int:
     """Two units are on the device at once, and a third one's gradients are leaving."""
     units, gradients = Counter[int](), Counter[int]()
     for each in resting:
         if each.unit >= 0:
             units[each.unit] += each.bytes
             gradients[each.unit] += each.bytes * (each.role is Role.GRADIENT)
-    window = sum(size for _, size in units.most_common(2))
+    window = sum(size for _, size in units.most_common(1 + looks_ahead))
     return sum(e.bytes for e in staying) + window + max(gradients.values(), default=0)
 
 

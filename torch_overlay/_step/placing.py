@@ -1,6 +1,7 @@
 """Dividing one GPU between a model that is too large for it, and a pass."""
 
 import math
+from collections import deque
 
 from .._measure.capacity import host_spare
 from .._measure.watch import Watch
@@ -12,11 +13,12 @@ from .._weights.models import Models
 from .._weights.roster import Entry
 from .._weights.streamer import Streamer
 from .._weights.updates import least_update
-from .agenda import Agenda, Opening
+from .agenda import Agenda, Agendas, Opening
 
 
-# A batch this many times larger than any before gets a new placement.
-_LARGER = 1.1
+# Moves are slow, so a placement is for the largest of so many passes. It is made anew
+# once that has grown or shrunk this many times.
+_RECENT_PASSES, _LARGER, _SMALLER = 64, 1.1, 1.5
 
 
 class Placing:
@@ -29,7 +31,8 @@ class Placing:
         self._residency.bounds = Bounds(min(watch.limit, card), card)
         watch.model = self
         self.fetched = 0  # bytes, for each forward of a call
-        self._size = 0  # of the largest batch that was placed for, or refused
+        self._recent = deque[Opening](maxlen=_RECENT_PASSES)
+        self._size = 0  # of the batch that was last placed for, or refused
         self._passes = self._updates = 0
         self._may_turn_off = True  # once, since an estimate may have turned it on
 
@@ -45,15 +48,11 @@ class Placing:
     def reserve(self) -> int:
         return self._roster.reserve
 
-    @property
-    def is_due(self) -> bool:
-        return self.is_on and not self._roster.is_settled
-
     def begin_pass(self, is_known: bool) -> None:
         """Until a pass is measured, only its gradients are foreseen."""
         self._passes += 1
         self._residency.usable = min(self._watch.usable, self._residency.bounds.limit)
-        if is_known and not self.is_due:
+        if is_known and (self._roster.is_settled or not self.is_on):
             return
         with self._residency.working():
             if self._streamer.is_loading:
@@ -73,20 +72,36 @@ class Placing:
         if self._updates == 1:  # the state is new
             self._size = 0
 
-    def revises(self, agenda: Agenda, opening: Opening) -> bool:
-        """Place the model for this pass, and say whether anything has moved."""
+    def turns_on_for(self, agenda: Agenda, opening: Opening) -> bool:
+        """Only a measured pass counts, since a bound on a larger one is generous."""
         peak, size = agenda.schedule.peak, opening.sizes[0]
-        is_over = peak > agenda.limit.bytes and size > self._size
-        if not (is_over or self.is_due or (self.is_on and size > _LARGER * self._size)):
+        is_new = not self.is_on and peak > agenda.limit.bytes and size > self._size
+        if not (is_new and self._is_measured(opening)):
             return False
-        self._size = max(self._size, size)
+        self._size = size
         with self._residency.working():
-            if not self.is_on:
-                is_wanted = self._calls_for_moves(peak) or self._moves_are_free(agenda)
-                return self._turn_on_if(is_wanted, peak)
-            self._place(agenda, opening)
+            is_wanted = self._calls_for_moves(peak) or self._moves_are_free(agenda)
+            return self._turn_on_if(is_wanted, peak)
+
+    def revise(self, opening: Opening, agendas: Agendas) -> None:
+        """Place the model anew, if that is due. The guard sees to unmeasured passes."""
+        if not self.is_on:
+            return
+        self._recent.append(opening)
+        sizes = sorted(self._recent, key=lambda each: -each.sizes[0])
+        if (largest := next(filter(self._is_measured, sizes), None)) is None:
+            return
+        ratio = largest.sizes[0] / max(self._size, 1)
+        if self._roster.is_settled and 1 / _SMALLER <= ratio <= _LARGER:
+            return
+        self._size = largest.sizes[0]
+        with self._residency.working():
+            largest = largest._replace(start=self._watch.live(), held=opening.held)
+            if (agenda := agendas.first(largest, None)) is not None:
+                self._place(agenda, largest)
         self._models.refresh()
-        return True
+        self._watch.follow_the_model()
+        agendas.forget()
 
     def free(self, wanted: int) -> bool:
         """Say whether that gave room. To turn it on, an estimate must pass the card."""
@@ -106,6 +121,9 @@ class Placing:
         """What the allocator is seen to waste is not the card's to give."""
         limit, card = self._residency.bounds
         return Bounds(limit, max(card - self._watch.unusable, limit))
+
+    def _is_measured(self, opening: Opening) -> bool:
+        return opening.outlines_in(self._watch.outlines)[1] is not None
 
     def _calls_for_moves(self, peak: int) -> bool:
         movable = self._residency.total + self._roster.gradients_to_come()
@@ -156,6 +174,7 @@ class Placing:
         ):
             self.fetched, self._may_turn_off = 0, False
             return self._streamer.turn_off()
+        self._roster.looks_ahead = found.fits
         self._roster.arrange(entries, found.count)
         self.fetched, copy = found.fetched, found.fetched * machine.link_time
         self._streamer.hidden_from = _hidden_from(copy, slots, opening)

@@ -120,9 +120,8 @@ class Scheduler:
                 agenda = current.agenda = self.agendas.first(
                     opening, None if slot else call
                 )
-                if agenda and not slot and self._places_anew(current, agenda):
-                    opening = current.opening
-                    agenda = current.agenda = self.agendas.first(opening, call)
+                if agenda and not slot and self._sends_the_model_off(current, agenda):
+                    agenda = current.agenda = None
         choice = None
         if agenda is not None and agenda.kind_at(slot) is kind:
             agenda = current.agenda = self.agendas.revised(agenda, opening, slot, call)
@@ -385,12 +384,13 @@ class Scheduler:
         opening = Opening(
             kind, watch.has_gradients(), sizes, 0, self.holdings.held, overlaps
         )
+        if placing is not None:
+            placing.revise(opening, self.agendas)
         # The step of an optimizer that the script compiles shows only by this.
         if watch.awaits_state and self.finished and not opening.has_gradients:
             watch.optimizer_stepped()
         whole = _AMPLE * watch.needs.bound(Part("pass", opening.key), sizes)
         is_settled = not (watch.is_due(opening) or watch.is_measuring)
-        is_settled &= placing is None or not placing.is_due
         if not (is_ample := is_settled and watch.live() + whole <= watch.usable):
             watch.begin_pass(opening, has_worked)
         stage = Stage.AMPLE if is_ample else Stage.PLANNED
@@ -403,12 +403,11 @@ class Scheduler:
         watch.calls = lambda: [Demand(t.kind, t.sizes, t.costs) for t in current.turns]
         return current
 
-    def _places_anew(self, current: Pass, agenda: Agenda) -> bool:
+    def _sends_the_model_off(self, current: Pass, agenda: Agenda) -> bool:
         placing = self.guard.placing
-        if placing is None or not placing.revises(agenda, current.opening):
+        if placing is None or not placing.turns_on_for(agenda, current.opening):
             return False
         self.watch.follow_the_model()
-        self.agendas.forget()
         current.opening = current.opening._replace(start=self.watch.live())
         return True
 

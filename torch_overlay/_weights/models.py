@@ -128,6 +128,9 @@ class Models:
             result = run()
         finally:
             self.depth -= 1
+        # Autocast would keep a copy of every trained weight until it ends.
+        if self.active and torch.is_autocast_enabled("cuda") and unit.is_mostly_cast:
+            torch.clear_autocast_cache()
         hook = untraced(self._before_a_backward, weakref.ref(unit))
         with torch._C.DisableTorchFunction():
             for node in _nodes_of(result):

@@ -197,4 +197,6 @@ class Residency:
             self._spare_homes[each.bytes].append(each.home)
         elif each.home is not None:
             self.pinned -= each.bytes
+        if each.role is Role.TRAINED:  # its model may be going
+            self.drop_spare_homes()
         each.stay()

@@ -35,6 +35,7 @@ class Roster:
         self.optimizers = weakref.WeakSet[Optimizer]()  # that have stepped
         self._resting_gradients: set[int] = set()  # by the ids of their weights
         self.reserve = 0  # the bytes that it may take of the device, with the window
+        self.looks_ahead = True  # False if there is no room for the next unit
         self.is_settled = False  # by a schedule's times, since anything was added
 
     def add(self, weight: Tensor) -> list[Movable]:
@@ -113,7 +114,10 @@ class Roster:
     def shrink(self, wanted: int) -> int:
         """Return the bytes by which the reserve has fallen."""
         before = self.reserve
-        self._shrink(self.entries(), wanted)
+        self._shrink(entries := self.entries(), wanted)
+        if self.reserve >= before:
+            self.looks_ahead = False
+            self._note_reserve(entries)
         return max(before - self.reserve, 0)
 
     def refresh(self) -> None:
@@ -163,7 +167,7 @@ class Roster:
         loads: dict[bool, list[Load]] = {True: [], False: []}
         for each in entries:
             loads[self._rests(each)].append(each.load)
-        self.reserve = reserve_for(loads[True], loads[False])
+        self.reserve = reserve_for(loads[True], loads[False], self.looks_ahead)
 
     def _rests(self, entry: Entry) -> bool:
         if entry.movable is None:

@@ -98,7 +98,8 @@ class Streamer:
             self._head = unit if unit.is_the_head else None
         # After a head comes the backward of the block before it.
         turns = is_backward or (unit.is_the_head and has_grad)
-        then = self._group(unit.before if turns else unit.after, turns)
+        following = unit.before if turns else unit.after
+        then = self._group(following if self.roster.looks_ahead else None, turns)
         if self._head not in (None, unit):  # the loss may yet read it
             then = {**self._group(self._head, False), **then}
         # Where there is a backward, the scheduler keeps the limit.

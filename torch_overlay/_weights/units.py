@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 
@@ -25,6 +26,15 @@ class Unit:
     @property
     def is_the_head(self) -> bool:
         return self.before is not None and self.before.head is self
+
+    @property
+    def is_mostly_cast(self) -> bool:
+        """True where autocast caches most of its weights, and so not for adapters."""
+        sizes = [
+            (e.requires_grad and e.dtype is torch.float32, e.numel())
+            for e in self.weights()
+        ]
+        return 2 * sum(n for is_cast, n in sizes if is_cast) > sum(n for _, n in sizes)
 
     def weights(self) -> Iterator[nn.Parameter]:
         module = self.module()
