@@ -74,6 +74,34 @@ def test_compiled_blocks_are_fetched_for():
     assert run.status.graphs
 
 
+@pytest.mark.parametrize("what", ["each block", "each forward", "the model"])
+def test_a_script_that_compiles_is_fetched_for(what):
+    def script():
+        model = frozen()
+        for each in model.blocks if what != "the model" else ():
+            if what == "each block":
+                each.compile(backend="aot_eager")
+            else:
+                each.forward = torch.compile(each.forward, backend="aot_eager")
+        whole = (
+            torch.compile(model, backend="aot_eager") if what == "the model" else model
+        )
+        found = train(whole, 4)
+        torch.compiler.reset()
+        return found
+
+    assert_streams(script)
+
+
+def test_one_graph_of_all_the_blocks_reads_in_place_and_says_so():
+    def script():
+        found = train(frozen(), loss=torch.compile(loss_of, backend="aot_eager"))
+        torch.compiler.reset()
+        return found
+
+    assert "right but slow" in beside_stock(script).warnings[0]
+
+
 def test_replays_and_spans_fetch_too(reruns, monkeypatch):
     monkeypatch.setattr("torch_overlay._offload.tiers.HOST_SHARE", 0)
     script = lambda: train(frozen(), loss=lambda m: loss_of(m, 1024))  # noqa: E731

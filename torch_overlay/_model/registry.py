@@ -136,7 +136,9 @@ class Regions:
         compiled = filter(
             finding.is_compiled_by_the_script, model.modules() if is_whole else outside
         )
-        if next(compiled, None) is not None and self._backend is None:
+        # Nothing could fetch resting weights within one graph of all the blocks.
+        is_ours = self._backend is not None or state.models.active
+        if next(compiled, None) is not None and not is_ours:
             return
         heads = self._take_heads(list(model.modules()) if is_whole else outside, names)
         if not (heads or is_whole):

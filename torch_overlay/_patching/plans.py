@@ -55,6 +55,18 @@ def compile_graph(
     **kwargs: Any,
 ) -> Any:
     """Dynamo calls a backend through this: once, or for each of DDP's pieces."""
+    graph = _compiled(stock, backend, module, inputs, **kwargs)
+    is_the_scripts = state.block.get() is None and state.models.limit is not None
+    return state.models.around_a_graph(graph, inputs) if is_the_scripts else graph
+
+
+def _compiled(
+    stock: Callable[..., Any],
+    backend: Any,
+    module: fx.GraphModule,
+    inputs: list[Any],
+    **kwargs: Any,
+) -> Any:
     training, frame = current_training(), state.frame.get()
     if training is None or frame is None:
         return stock(backend, module, inputs, **kwargs)

@@ -5,6 +5,12 @@ from dataclasses import dataclass
 from .text import format_bytes
 
 
+READ_IN_PLACE = (
+    "a function that the script compiles reads weights that rest on the host. They are "
+    "read in place, which is right but slow. Leave compiling to apply(compile=True)."
+)
+
+
 @dataclass(frozen=True)
 class HostUse:
     """The bytes that rest on the host."""

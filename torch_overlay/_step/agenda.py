@@ -157,6 +157,10 @@ class Agendas:
             agenda = self._made[key] = Agenda(menus, start, limit, compiled)
         return agenda
 
+    def foreseen(self, opening: Opening) -> Agenda | None:
+        """Return that of a pass yet to begin, if its calls run as they last did."""
+        return self.first(opening, self._as_before(opening, 0))
+
     def revised(
         self, agenda: Agenda, opening: Opening, slot: int, call: Compiled | None
     ) -> Agenda:
@@ -187,14 +191,17 @@ class Agendas:
         own, before = demands[first], self._compiled.get((opening.kind, first))
         found: list[Compiled | None] = []
         for slot, demand in enumerate(demands[first:], first):
-            old, elements = self._compiled.get((opening.kind, slot), (None, 0))
+            old, _ = self._compiled.get((opening.kind, slot), (None, 0))
             is_alike = demand[:2] == own[:2]
             if is_alike and old is not None and call is not None:
                 is_alike = old.traced in (call.traced, before and before[0].traced)
             if is_alike or old is None:
                 found.append(call if is_alike else None)
             else:
-                plans = tuple(old.traced.plans)
-                scale = max(opening.sizes[0], 1) / max(elements, 1)
-                found.append(old._replace(plans=plans, scale=scale))
+                found.append(self._as_before(opening, slot))
         return tuple(found)
+
+    def _as_before(self, opening: Opening, slot: int) -> Compiled | None:
+        old, elements = self._compiled.get((opening.kind, slot), (None, 0))
+        scale = max(opening.sizes[0], 1) / max(elements, 1)
+        return old and old._replace(plans=tuple(old.traced.plans), scale=scale)

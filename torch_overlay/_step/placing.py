@@ -97,7 +97,7 @@ class Placing:
         self._size = largest.sizes[0]
         with self._residency.working():
             largest = largest._replace(start=self._watch.live(), held=opening.held)
-            if (agenda := agendas.first(largest, None)) is not None:
+            if (agenda := agendas.foreseen(largest)) is not None:
                 self._place(agenda, largest)
         self._models.refresh()
         self._watch.follow_the_model()
@@ -120,7 +120,8 @@ class Placing:
     def _bounds(self) -> Bounds:
         """What the allocator is seen to waste is not the card's to give."""
         limit, card = self._residency.bounds
-        return Bounds(limit, max(card - self._watch.unusable, limit))
+        card = max(card - self._watch.unusable, limit)
+        return Bounds(card if self._models.reads_in_place else limit, card)
 
     def _is_measured(self, opening: Opening) -> bool:
         return opening.outlines_in(self._watch.outlines)[1] is not None
@@ -140,7 +141,7 @@ class Placing:
         """Say whether frozen weights on the host meet the limit, in no more time."""
         frozen = [e.load for e in self._roster.entries() if e.load.role is Role.FROZEN]
         size = sum(each.bytes for each in frozen)
-        if not (size and self._residency.can_turn_on):
+        if not (size and self._residency.can_turn_on) or self._models.reads_in_place:
             return False
         slots = agenda.menus.slots(agenda.start - size, agenda.compiled)
         limit = agenda.limit._replace(rest=agenda.limit.rest - size)
@@ -174,7 +175,7 @@ class Placing:
         ):
             self.fetched, self._may_turn_off = 0, False
             return self._streamer.turn_off()
-        self._roster.looks_ahead = found.fits
+        self._roster.looks_ahead = True
         self._roster.arrange(entries, found.count)
         self.fetched, copy = found.fetched, found.fetched * machine.link_time
         self._streamer.hidden_from = _hidden_from(copy, slots, opening)

@@ -1,6 +1,7 @@
 """All GPUs' streamers, and what they are told of the script's models."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -37,11 +38,12 @@ class Models:
         self.units = self._called.units
         self.active: list[Streamer] = []  # those that are on
         self.depth = 0  # of the units that are being called
+        self.reads_in_place = False  # a compiled graph would, which is slow
         self._is_closed = False
 
     def begin(self, limit: int | str | None) -> None:
         """Go on under this limit, or else bring back what fits."""
-        self.limit, self._is_closed = limit, False
+        self.limit, self._is_closed, self.reads_in_place = limit, False, False
         for device, each in list(self.streamers.items()):
             with (residency := each.residency).working():
                 each.close()
@@ -109,6 +111,11 @@ class Models:
         self._called.add(model, blocks, is_head)
         for each in model.parameters():
             self.note_weight(each)
+        for streamer in list(self.streamers.values()):
+            has_grad = torch.is_grad_enabled()
+            with streamer.residency.working():
+                streamer.before_a_first_call(has_grad)
+        self.refresh()
         return None
 
     def leave_to_others(self) -> None:
@@ -139,6 +146,25 @@ class Models:
         if unit.head is not None and not is_in_backward():
             self._enter(unit.head, False)
         return result
+
+    def around_a_graph(self, graph: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        """Fetch for one that the script compiles, if it lies within a unit."""
+        weights = (e for e in inputs if isinstance(e, nn.Parameter) and e.is_cuda)
+        if self.depth or all(e.numel() * e.itemsize < LEAST_BYTES for e in weights):
+            return graph
+        is_a_units = len(self._called.owners_of(inputs)) == 1
+        self.reads_in_place |= not is_a_units
+
+        @functools.wraps(graph)
+        def call(*args: Any) -> Any:
+            if self.active and not is_a_units and any(map(self._rests, args)):
+                self._warn(words.READ_IN_PLACE)
+            elif self.active and not self.depth:
+                for unit in self._called.owners_of(args):
+                    return self.call(unit, lambda: graph(*args))
+            return graph(*args)
+
+        return call
 
     def backward_ended(self) -> None:
         for each in self.active:
@@ -196,6 +222,10 @@ class Models:
         if (found := self.movable(storage)) is not None:
             with (residency := self.streamers[storage.device].residency).working():
                 residency.bring_back(found, must=True)
+
+    def _rests(self, given: Any) -> bool:
+        is_plain = type(given) is nn.Parameter
+        return is_plain and self.is_resting(given.untyped_storage())
 
     def _note(self, streamer: Streamer | None, add: Callable[[Streamer], Any]) -> None:
         if streamer is not None and not torch.cuda.is_current_stream_capturing():

@@ -67,6 +67,19 @@ class Streamer:
         else:
             self.turn_off()
 
+    def before_a_first_call(self, has_grad: bool) -> None:
+        """Turn on now for what the card surely cannot hold, so that it is known."""
+        if self.is_loading:
+            self.finish_loading()
+        residency = self.residency
+        peak = residency.live() + has_grad * self.roster.gradients_to_come()
+        if (
+            not residency.is_on
+            and peak > residency.bounds.card
+            and residency.turn_on(peak)
+        ):
+            self.roster.make_room()
+
     def bytes_if_all_stayed(self) -> int:
         return self.residency.live() - self.residency.on_device + self.residency.total
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -47,6 +47,7 @@ class Called:
     def __init__(self) -> None:
         self.models = weakref.WeakSet[nn.Module]()
         self.units: dict[int, Unit] = {}  # by the id of their module
+        self._owners = weakref.WeakValueDictionary[int, Unit]()  # by a weight's
 
     def add(
         self,
@@ -60,6 +61,11 @@ class Called:
             forget, module = functools.partial(self.units.pop, key), unit.module()
             unit.module = weakref.ref(module, forget)  # type: ignore[arg-type]
             self.units[key] = unit
+            self._owners.update(dict.fromkeys(map(id, unit.weights()), unit))
+
+    def owners_of(self, given: Iterable[object]) -> set[Unit]:
+        weights = (each for each in given if isinstance(each, nn.Parameter))
+        return set(filter(None, map(self._owners.get, map(id, weights))))
 
     def clear(self) -> None:
         self.models.clear()
