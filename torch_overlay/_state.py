@@ -119,7 +119,7 @@ class State:
         self.list_writes: Any = None  # the library of kernels that watch them
         self.follows_forks = False
         # The weights on each GPU. Those that rest on the host may outlast the overlay.
-        self.models: Any = None
+        self.weights: Any = None
         self.loads_in_turn = ContextVar("loads_in_turn", default=False)
         self.clear()
 
@@ -176,7 +176,7 @@ class State:
                 training.record() if training else None,
                 self.regions.records() if self.regions else (),
                 training.work() if training else None,
-                self.models.record() if self.models else None,
+                self.weights.record() if self.weights else None,
             )
 
 

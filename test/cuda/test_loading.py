@@ -128,7 +128,7 @@ def with_lora(model):
 @pytest.mark.parametrize("is_saved", [False, True], ids=["as it loads", "saved"])
 def test_four_bits_rest_with_their_scales(folder, tmp_path, is_saved, monkeypatch):
     pytest.importorskip("bitsandbytes")
-    for each in ("residency", "roster", "models"):
+    for each in ("residency", "roster", "weights"):
         monkeypatch.setattr(f"torch_overlay._weights.{each}.LEAST_BYTES", 2**12)
     bits = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)}
     if is_saved:

@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import multiprocessing
+import signal
 
 import pytest
 from larger import (
@@ -177,11 +178,36 @@ def test_training_goes_on_after_sampling_two_forwards_and_an_exception():
     assert_streams(script)
 
 
+@pytest.mark.parametrize("count", [8, 9, 10, 11])
+def test_ctrl_c_just_after_a_swap_loses_no_later_write(monkeypatch, count):
+    stock, calls, stops = torch.UntypedStorage._swap_data_ptr_, itertools.count(), []
+
+    def swap(*storages):
+        stock(*storages)
+        if next(calls) == count:
+            signal.raise_signal(signal.SIGINT)
+
+    def script():
+        train(model := frozen())
+        with torch.no_grad(), monkeypatch.context() as patch:
+            patch.setattr(torch.UntypedStorage, "_swap_data_ptr_", swap)
+            try:
+                model(torch.ones(1, WIDTH).cuda())
+            except KeyboardInterrupt as error:
+                stops.append(type(error))
+            for each in model.parameters():
+                each.mul_(0.9)
+        return train(model)
+
+    beside_stock(script)
+    assert stops
+
+
 def test_fetches_never_pile_up_and_take_no_new_streams(monkeypatch):
     streams = []
     torch_overlay.apply(memory_limit=limit_with(ROOM))
     train(model := frozen())
-    link, reserved = vars(state.models.active[0].residency.link), []
+    link, reserved = vars(state.weights.active[0].residency.link), []
     before = dict(link["_streams"])
     for each in model.blocks:
         each.register_forward_hook(

@@ -1,6 +1,7 @@
 import functools
 import json
 import math
+import re
 from itertools import product
 from pathlib import Path
 
@@ -187,6 +188,40 @@ def test_spans_and_the_host_take_a_deep_model_further(capsys):
     assert little.ways[f"{OURS}, offloading"].length == spans
     assert "of the host's 1.00 GiB" in str(much)
     assert "fit: the largest length for" in capsys.readouterr().err
+
+
+def on_a_small_gpu(host, is_frozen=False):
+    """Its weights take 20 MiB."""
+    model = Model(600)
+    for each in model.parameters():
+        each.requires_grad_(not is_frozen or each.dim() == 1)
+
+    def loss(batch, length):
+        tokens = torch.zeros(batch, length, dtype=torch.long)
+        return F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+
+    target = torch_overlay.Target("cuda", "aot_eager")
+    return target.what_fits(model, "12MiB", length=16, loss=loss, host=host)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_model_that_is_larger_than_the_card_fits_with_a_host(is_frozen):
+    fits = on_a_small_gpu("1GiB", is_frozen)
+    ((name, way),) = fits.ways.items()
+    assert name == "memory_limit, on the host" and way.batch and way.batch_time > 1
+    kind = "frozen weights" if is_frozen else "optimizer state"
+    assert re.search(
+        rf"on the host: .* of {kind}.* hidden from [\d,]+ tokens", str(fits)
+    )
+    assert "compile=True" not in str(fits)
+
+
+@pytest.mark.parametrize(
+    "host, said",
+    [(None, "With --host, it may rest"), ("8MiB", "host can spare, it is")],
+)
+def test_without_enough_of_a_host_it_does_not(host, said):
+    assert not (fits := on_a_small_gpu(host)) and said in str(fits)
 
 
 def test_a_gpus_dropout_saves_a_byte_for_each_element():

@@ -126,7 +126,7 @@ class Regions:
     def _take(
         self, model: nn.Module, blocks: list[nn.Module], is_whole: bool = False
     ) -> None:
-        state.models.meet(model, [] if is_whole else blocks, finding.has_a_head)
+        state.weights.meet(model, [] if is_whole else blocks, finding.has_a_head)
         names = {id(each): name for name, each in model.named_modules()}
         inside = {id(each) for block in blocks for each in block.modules()}
         outside = [each for each in model.modules() if id(each) not in inside]
@@ -137,7 +137,7 @@ class Regions:
             finding.is_compiled_by_the_script, model.modules() if is_whole else outside
         )
         # Nothing could fetch resting weights within one graph of all the blocks.
-        is_ours = self._backend is not None or state.models.active
+        is_ours = self._backend is not None or state.weights.active
         if next(compiled, None) is not None and not is_ours:
             return
         heads = self._take_heads(list(model.modules()) if is_whole else outside, names)

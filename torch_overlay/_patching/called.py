@@ -99,6 +99,7 @@ CALLED = [
 ATTRIBUTES = {
     "tensors and storages": "_base _cdata _fix_weakref _has_symbolic_sizes_strides "
     "_indices _is_zerotensor _lazy_clone _post_accumulate_grad_hooks _values "
+    "_swap_data_ptr_ _use_count "
     "_version",
     "modules": "_backward_hooks _backward_pre_hooks _buffers _call_impl "
     "_compiled_call_impl _forward_hooks _forward_pre_hooks _is_replica _modules "

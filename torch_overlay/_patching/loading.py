@@ -12,9 +12,9 @@ from torch._dynamo.eval_frame import skip_code
 from .._measure.capacity import host_spare
 from .._report.host_use import too_large_to_load
 from .._state import state
-from .._weights.models import Models
 from .._weights.residency import Residency
 from .._weights.updates import Spilling
+from .._weights.weights import Weights
 from .module_calls import is_under_dynamo
 from .seam import Need, Seam
 
@@ -23,9 +23,9 @@ _LOADS_IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def prepare(is_wanted: bool) -> None:
-    """Call it before any seam is patched, since those use ``state.models``."""
-    if state.models is None:
-        state.models = Models(state.handed_out, state.aliases, state.warn_once)
+    """Call it before any seam is patched, since those use ``state.weights``."""
+    if state.weights is None:
+        state.weights = Weights(state.handed_out, state.aliases, state.warn_once)
     for seam in () if is_wanted else LOADERS:
         seam.restore()
 
@@ -38,34 +38,34 @@ def new_parameter(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def note_weight(weight: Tensor) -> None:
-    if state.models.limit is None or is_under_dynamo():
+    if state.weights.limit is None or is_under_dynamo():
         return
     # A loader first builds its model with no values, so it is imported by now.
     for seam in LOADERS:
         is_new = not seam.is_patched and seam.target.partition(":")[0] in sys.modules
         if is_new and seam.applies and not seam.difference():
             seam.patch()
-    state.models.note_weight(weight)
+    state.weights.note_weight(weight)
 
 
 def restore_location(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """``torch.load`` puts each storage back on the device that it was saved from."""
     storage = stock(*args, **kwargs)
     if isinstance(storage, torch.UntypedStorage):
-        state.models.note_loose(storage)
+        state.weights.note_loose(storage)
     return storage
 
 
 def load_state(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """An optimizer puts all of its state on the device before it keeps any."""
-    if not state.models.streamers:
+    if not state.weights.streamers:
         return stock(*args, **kwargs)
-    with Spilling(state.models.note_loose):
+    with Spilling(state.weights.note_loose):
         return stock(*args, **kwargs)
 
 
 def before_a_capture(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    state.models.leave_to_others()
+    state.weights.leave_to_others()
     return stock(*args, **kwargs)
 
 
@@ -92,7 +92,7 @@ def _warm_up(
 def _residency_of(index: int | None) -> Residency | None:
     """Return None if nothing can rest for that GPU."""
     index = torch.cuda.current_device() if index is None else index
-    streamer = state.models.streamer(torch.device("cuda", index))
+    streamer = state.weights.streamer(torch.device("cuda", index))
     return streamer.residency if streamer and streamer.residency.can_turn_on else None
 
 

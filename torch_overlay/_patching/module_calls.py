@@ -12,6 +12,7 @@ from torch._dynamo.eval_frame import skip_code
 from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._measure.allocator import is_capturing
 from .._model.blocks.block import Block
 from .._model.blocks.gaps import close_the_gap, open_a_gap
 from .._model.blocks.unwinding import unwind
@@ -47,14 +48,14 @@ def begin(options: Options | None) -> None:
         stop_watching_list_writes()
     state.regions = state.update_hook = None
     may_move = options is not None and options.offload is not False
-    state.models.begin(options.memory_limit if options and may_move else None)
+    state.weights.begin(options.memory_limit if options and may_move else None)
     if options and options.memory_limit and (training := current_training()):
         # A script's torch.compile would compile these frames too.
         for each in _NEVER_COMPILED:
             skip_code(each.__code__)
         skip_code(torch.Tensor.numpy.__code__)  # type: ignore[attr-defined]
         register_kernels(before_a_write)
-        training.is_on, training.models = True, state.models
+        training.is_on, training.weights = True, state.weights
         state.regions = Regions(options.compile, training)
         state.update_hook = register_optimizer_step_pre_hook(_before_an_update)
 
@@ -65,7 +66,7 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return module._call_impl(*args, **kwargs)
     run = state.run.get()
     is_plain = not regions.forwards.get(id(module), True)
-    if state.models.active and id(module) in state.models.units:
+    if state.weights.active and id(module) in state.weights.units:
         is_plain = False
     if is_plain and not (run.is_whole_model if run else regions.training.is_wary):
         tape = tape_on_top() if run and type(module) is nn.Linear else None
@@ -95,13 +96,13 @@ def _call(
 ) -> Any:
     if is_under_dynamo():
         return module._call_impl(*args, **kwargs)
-    is_transformed, models = _is_transformed(), state.models
+    is_transformed, weights = _is_transformed(), state.weights
     forward = None if is_transformed else regions.forward_for(module)
-    unit = models.active and not has_weights and models.units.get(id(module))
-    if unit and not torch._C._get_tracing_state():
+    unit = weights.active and not has_weights and weights.units.get(id(module))
+    if unit and not (torch._C._get_tracing_state() or is_capturing()):
         if state.list_writes is None:
             watch_list_writes(end_sharing)
-        return models.call(
+        return weights.call(
             unit, lambda: _call(regions, run, module, args, kwargs, True)
         )
     if is_transformed:
@@ -235,14 +236,14 @@ def _is_transformed() -> bool:
         or torch._C._get_tracing_state()
         or forward_ad._current_level >= 0
         or nn.Module.__call__ is not nn.Module._wrapped_call_impl  # as under torch.fx
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or is_capturing()
     )
 
 
 def _before_an_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling() and state.regions is not None:
         untraced(state.regions.before_an_update)(optimizer)
-        if state.models.streamers and not is_under_dynamo():
+        if state.weights.streamers and not is_under_dynamo():
             before_a_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
 
 

@@ -25,9 +25,9 @@ def before_a_step(optimizer: Optimizer, has_closure: bool) -> None:
     """A closure may be what makes the gradients, so nothing is known before it."""
     if (cell := _cell_of(optimizer)) is None:
         return
-    for each in state.models.streamers.values():
+    for each in state.weights.streamers.values():
         each.roster.optimizers.add(optimizer)
-    if has_closure or state.models.active or _streamer_for(optimizer):
+    if has_closure or state.weights.active or _streamer_for(optimizer):
         stock = getattr(cell.cell_contents, "stock", cell.cell_contents)
         stand_in: Any = functools.partial(_step, cell, stock)
         stand_in.stock, cell.cell_contents = stock, stand_in
@@ -46,7 +46,7 @@ def _cell_of(optimizer: Optimizer) -> CellType | None:
 
 def _streamer_for(optimizer: Optimizer) -> Streamer | None:
     """Return the one whose device cannot take the update at once."""
-    for streamer in list(state.models.streamers.values()):
+    for streamer in list(state.weights.streamers.values()):
         residency = streamer.residency
         live = 0 if residency.is_on else residency.live()
         most = live + (STATE_COPIES + 1) * residency.total
@@ -77,7 +77,7 @@ def _step(
             return _in_groups(stock, optimizer, *args, **kwargs)
         return _at_once(stock, optimizer, *args, **kwargs)
     finally:
-        state.models.refresh()
+        state.weights.refresh()
 
 
 def _in_groups(stock: Callable[..., Any], optimizer: Any, closure: Any = None) -> Any:
@@ -96,11 +96,11 @@ def _at_once(
     stock: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """It works on mapped memory, and what it makes may go there too."""
-    mode = Spilling(state.models.note_loose)
+    mode = Spilling(state.weights.note_loose)
 
     def prepare() -> None:
         mode.is_paused = _streamer_for(optimizer) is None
-        for each in state.models.active:
+        for each in state.weights.active:
             with each.residency.working():
                 each.window.distrust_arrivals()
                 if not is_in_backward():
@@ -120,7 +120,7 @@ def _at_once(
     prepare()
     with mode:
         result = stock(optimizer, *args, **kwargs)
-    for each in state.models.active:
+    for each in state.weights.active:
         with each.residency.working():
             Update(each, optimizer).note_state(list(optimizer.state))
     return result

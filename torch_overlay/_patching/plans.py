@@ -56,8 +56,8 @@ def compile_graph(
 ) -> Any:
     """Dynamo calls a backend through this: once, or for each of DDP's pieces."""
     graph = _compiled(stock, backend, module, inputs, **kwargs)
-    is_the_scripts = state.block.get() is None and state.models.limit is not None
-    return state.models.around_a_graph(graph, inputs) if is_the_scripts else graph
+    is_the_scripts = state.block.get() is None and state.weights.limit is not None
+    return state.weights.around_a_graph(graph, inputs) if is_the_scripts else graph
 
 
 def _compiled(

@@ -69,7 +69,7 @@ def note_pool(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """A pool with its own allocator, as in vLLM, allows no expandable segments."""
     if training := current_training():
         training.has_own_pools = True
-    state.models.leave_to_others()
+    state.weights.leave_to_others()
     if state.segments is not None:
         state.segments.withdraw()
     stock(*args, **kwargs)

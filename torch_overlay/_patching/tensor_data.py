@@ -34,7 +34,7 @@ class DataAttribute:
         if tensor is not None and not _is_traced():
             changes.note_alias(alias, isinstance(tensor, torch.nn.Parameter))
             if storage := _movable_storage(alias):
-                state.models.note_alias(storage)
+                state.weights.accesses.note_alias(storage)
         return alias
 
     def __set__(self, tensor: Any, data: Any) -> None:
@@ -53,7 +53,7 @@ def before_a_hand_out(
 ) -> Any:
     if not torch.compiler.is_compiling() and isinstance(tensor, torch.Tensor):
         if storage := _movable_storage(tensor):
-            state.models.before_a_hand_out(storage, is_for_a_launch=False)
+            state.weights.accesses.before_a_hand_out(storage, is_for_a_launch=False)
         changes.before_a_hand_out(tensor, Change.WRITE)
     return stock(tensor, *args, **kwargs)
 
@@ -93,7 +93,7 @@ def before_a_resize(
         if not is_tensor or torch._C._has_storage(own):
             end_sharing(own.untyped_storage() if is_tensor else own)
         if storage := _movable_storage(own) if isinstance(own, torch.Tensor) else own:
-            state.models.before_a_resize(storage)
+            state.weights.accesses.before_a_resize(storage)
         if isinstance(own, torch.UntypedStorage):
             changes.before_a_resize(own)
     return stock(own, *args, **kwargs)
@@ -102,6 +102,7 @@ def before_a_resize(
 def before_a_replay(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """A CUDA graph may write to a weight by its address, as a captured update does."""
     end_sharing()
+    state.weights.close()
     stock(*args, **kwargs)
 
 
@@ -116,21 +117,21 @@ def _note_pointer(tensor: Any) -> None:
 
 def _only_reads(storage: torch.UntypedStorage) -> bool:
     """A pointer to write through would have the storage copied back to the host."""
-    models, caller = state.models, _caller()
-    is_a_launch = models.depth or is_in_backward() or state.is_launching.get()
+    accesses, caller = state.weights.accesses, _caller()
+    is_a_launch = state.weights.depth or is_in_backward() or state.is_launching.get()
     is_a_librarys = caller.startswith(KERNEL_LIBRARIES)
-    models.before_a_hand_out(storage, bool(is_a_launch or is_a_librarys))
-    return is_a_librarys and models.movable(storage).role is Role.FROZEN
+    accesses.before_a_hand_out(storage, bool(is_a_launch or is_a_librarys))
+    return is_a_librarys and accesses.movable(storage).role is Role.FROZEN
 
 
 def _movable_storage(tensor: Any) -> torch.UntypedStorage | None:
-    if not state.models.active:
+    if not state.weights.active:
         return None
     with torch._C.DisableTorchFunction():
         if not changes.has_storage(tensor) or is_unknown_to_python(tensor):
             return None
         storage = tensor.untyped_storage()
-    return storage if state.models.movable(storage) else None
+    return storage if state.weights.accesses.movable(storage) else None
 
 
 def _caller() -> str:

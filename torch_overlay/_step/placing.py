@@ -9,10 +9,10 @@ from .._schedule.decision import schedule
 from .._schedule.options import STEP_OVER_FORWARD
 from .._schedule.placement import Bounds, lowest_peak, place, Placement, Role
 from .._schedule.terms import Limit, Slot
-from .._weights.models import Models
 from .._weights.roster import Entry
 from .._weights.streamer import Streamer
 from .._weights.updates import least_update
+from .._weights.weights import Weights
 from .agenda import Agenda, Agendas, Opening
 
 
@@ -24,8 +24,8 @@ _RECENT_PASSES, _LARGER, _SMALLER = 64, 1.1, 1.5
 class Placing:
     """While it is on, the watch counts the model's reserve in place of its bytes."""
 
-    def __init__(self, models: Models, streamer: Streamer, watch: Watch) -> None:
-        self._models, self._streamer, self._watch = models, streamer, watch
+    def __init__(self, weights: Weights, streamer: Streamer, watch: Watch) -> None:
+        self._weights, self._streamer, self._watch = weights, streamer, watch
         self._residency, self._roster = streamer.residency, streamer.roster
         card = self._residency.bounds.card
         self._residency.bounds = Bounds(min(watch.limit, card), card)
@@ -65,7 +65,7 @@ class Placing:
                 self._roster.refresh()
             else:
                 self._roster.make_room()
-        self._models.refresh()
+        self._weights.refresh()
 
     def note_update(self) -> None:
         self._updates += 1
@@ -99,7 +99,7 @@ class Placing:
             largest = largest._replace(start=self._watch.live(), held=opening.held)
             if (agenda := agendas.foreseen(largest)) is not None:
                 self._place(agenda, largest)
-        self._models.refresh()
+        self._weights.refresh()
         self._watch.follow_the_model()
         agendas.forget()
 
@@ -121,7 +121,7 @@ class Placing:
         """What the allocator is seen to waste is not the card's to give."""
         limit, card = self._residency.bounds
         card = max(card - self._watch.unusable, limit)
-        return Bounds(card if self._models.reads_in_place else limit, card)
+        return Bounds(card if self._weights.reads_in_place else limit, card)
 
     def _is_measured(self, opening: Opening) -> bool:
         return opening.outlines_in(self._watch.outlines)[1] is not None
@@ -134,14 +134,14 @@ class Placing:
         if not (is_wanted and self._residency.turn_on(peak)):
             return False
         self._roster.make_room()
-        self._models.refresh()
+        self._weights.refresh()
         return True
 
     def _moves_are_free(self, agenda: Agenda) -> bool:
         """Say whether frozen weights on the host meet the limit, in no more time."""
         frozen = [e.load for e in self._roster.entries() if e.load.role is Role.FROZEN]
         size = sum(each.bytes for each in frozen)
-        if not (size and self._residency.can_turn_on) or self._models.reads_in_place:
+        if not (size and self._residency.can_turn_on) or self._weights.reads_in_place:
             return False
         slots = agenda.menus.slots(agenda.start - size, agenda.compiled)
         limit = agenda.limit._replace(rest=agenda.limit.rest - size)

@@ -14,7 +14,7 @@ from .._options import Options
 from .._report import step as words
 from .._report.step import StepRecord, Work
 from .._runtime.engine import is_in_backward
-from .._weights.models import Models
+from .._weights.weights import Weights
 from .placing import Placing
 from .repeats import RepeatCounter
 from .scheduler import Scheduler
@@ -37,7 +37,7 @@ class Training:
         self._by_thread: dict[int, Schedulers] = {}
         self._in_backward: Schedulers = {}  # whose backward began last
         self.all_schedulers: list[Scheduler] = []
-        self.models: Models | None = None
+        self.weights: Weights | None = None
         self.is_on = False  # its options are in force, with a limit
         self.has_own_pools = False  # of a GPU's memory, which may be put to sleep
         self.counter, self._paged = RepeatCounter(), PagedState()
@@ -64,8 +64,8 @@ class Training:
             watch = Watch(device, size, isinstance(limit, str), self)
             self.all_schedulers.append(scheduler := Scheduler(watch, offload))
             own[device] = scheduler
-            if self.models and (streamer := self.models.streamer(device)):
-                scheduler.guard.placing = Placing(self.models, streamer, watch)
+            if self.weights and (streamer := self.weights.streamer(device)):
+                scheduler.guard.placing = Placing(self.weights, streamer, watch)
             if offload is True and not scheduler.stash.tiers.exist:
                 watch.warnings.append(words.nowhere_to_offload(device))
         return scheduler
@@ -88,8 +88,8 @@ class Training:
                 scheduler.backward_begins(creates_graph)
 
     def backward_ended(self, error: BaseException | None) -> None:
-        if self.models and self.models.active and not is_in_backward():
-            self.models.backward_ended()
+        if self.weights and self.weights.active and not is_in_backward():
+            self.weights.backward_ended()
         if self.all_schedulers and not is_in_backward():
             for scheduler in self._served().values():
                 scheduler.backward_ended(error)

@@ -171,7 +171,8 @@ def is_volatile(tensor: Tensor) -> bool:
 def is_borrowed(storage: UntypedStorage) -> bool:
     """PyTorch resizes none that it borrows, and none that rests on the host."""
     return not (
-        storage.resizable() or (state.models and state.models.is_resting(storage))
+        storage.resizable()
+        or (state.weights and state.weights.accesses.is_resting(storage))
     )
 
 

@@ -103,9 +103,9 @@ class Replay:
 
     def _with_weights(self) -> Any:
         """A trial or a span runs outside its block's turn."""
-        if not (state.models and state.models.active):
+        if not (state.weights and state.weights.active):
             return contextlib.nullcontext()
-        return state.models.fetching([each.storage() for each in self.inputs])
+        return state.weights.fetching([each.storage() for each in self.inputs])
 
 
 def rebuildable(

@@ -46,7 +46,7 @@ class Pinned:
         # Linux copies pinned pages at once in a fork, as for a data loader's worker.
         memory.madvise(mmap.MADV_DONTFORK)
         self.bytes, self._device = torch.frombuffer(memory, dtype=torch.uint8), device
-        self._address = torch._C.TensorBase.data_ptr(self.bytes)
+        self._address = self.bytes.untyped_storage().data_ptr()
         with torch.cuda.device(device):
             register = torch.cuda.cudart().cudaHostRegister
             if code := int(register(self._address, size, _PORTABLE_AND_MAPPED)):

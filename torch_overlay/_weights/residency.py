@@ -13,6 +13,7 @@ from .._measure.capacity import card_bytes, host_spare, limit_in_bytes
 from .._measure.census import parts_of
 from .._report import host_use as words
 from .._runtime.callbacks import aside
+from .._runtime.interrupts import uninterrupted
 from .._schedule.placement import Bounds, Role
 from .movable import Link, Movable, Place
 from .pinned import CannotPin, Pinned, why_unmappable
@@ -117,7 +118,8 @@ class Residency:
             bool(each.home),
         )
         try:
-            yield
+            with uninterrupted():
+                yield
         except CannotPin as cause:
             self.is_closed = self.has_failed = True
             self._refuse(str(cause), each.bytes)

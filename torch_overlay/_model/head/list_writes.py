@@ -58,7 +58,7 @@ def _run(
         tensors: list[Tensor] = args[place]
         with torch._C.DisableTorchFunction():
             for each in filter(_is_cow_tensor, filter(torch._C._has_storage, tensors)):
-                state.models.note_write(storage := each.untyped_storage())
+                state.weights.accesses.note_write(storage := each.untyped_storage())
                 report(storage)
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     return op.redispatch(keys & below, *args, **kwargs)

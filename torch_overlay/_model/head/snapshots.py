@@ -28,8 +28,8 @@ class Snapshots:
 
     def take(self, weight: Tensor, shares: bool) -> Tensor:
         """Autograd tracks the snapshot."""
-        if shares and state.models.active:
-            state.models.before_a_mark(weight.untyped_storage())
+        if shares and state.weights.active:
+            state.weights.accesses.before_a_mark(weight.untyped_storage())
         copy = _Snapshot.apply(weight, self._is_tied, shares)
         if shares:
             self._sharers.add(copy.untyped_storage())

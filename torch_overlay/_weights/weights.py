@@ -1,4 +1,4 @@
-"""All GPUs' streamers, and what they are told of the script's models."""
+"""The weights of all GPUs: noting each as it comes, and each call that reads some."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from .._report import host_use as words
 from .._runtime.callbacks import untraced
 from .._runtime.engine import is_in_backward
 from .._schedule.placement import Role
-from .movable import Movable, Place
+from .accesses import Accesses
 from .residency import LEAST_BYTES, Residency
 from .streamer import Streamer
 from .units import Called, Unit
@@ -23,7 +23,7 @@ from .units import Called, Unit
 _SHARDERS = ("torch.distributed.fsdp", "torch.distributed.tensor", "deepspeed")
 
 
-class Models:
+class Weights:
     def __init__(
         self,
         fixed: Container[object],
@@ -34,6 +34,7 @@ class Models:
         self._fixed, self._aliases, self._warn = fixed, aliases, warn
         self.limit: int | str | None = None  # None while nothing may move
         self.streamers: dict[torch.device, Streamer] = {}
+        self.accesses = Accesses(self.streamers)
         self._called = Called()
         self.units = self._called.units
         self.active: list[Streamer] = []  # those that are on
@@ -187,45 +188,9 @@ class Models:
     def record(self) -> words.HostUse | None:
         return next(filter(None, (each.record() for each in self.active)), None)
 
-    def movable(self, storage: UntypedStorage) -> Movable | None:
-        streamer = self.streamers.get(storage.device) if self.streamers else None
-        return streamer and streamer.residency.movables.get(id(storage))  # type: ignore[return-value]
-
-    def is_resting(self, storage: UntypedStorage) -> bool:
-        return (found := self.movable(storage)) is not None and found.home is not None
-
-    def note_write(self, storage: UntypedStorage) -> None:
-        """One comes that no mark would show."""
-        if (found := self.movable(storage)) is not None:
-            found.note_write()
-
-    def note_alias(self, storage: UntypedStorage) -> None:
-        """A write through it would move no version."""
-        if (found := self.movable(storage)) and found.place is Place.ARRIVING:
-            found.note_write()
-
-    def before_a_mark(self, storage: UntypedStorage) -> None:
-        """A new mark would hide that the earlier one was lost."""
-        if (found := self.movable(storage)) and found.home is not None:
-            with self.streamers[storage.device].residency.working():
-                if not found.is_marked:
-                    found.note_write()
-
-    def before_a_hand_out(self, storage: UntypedStorage, is_for_a_launch: bool) -> None:
-        """An address that may be kept must be that of its home."""
-        self.note_alias(storage)
-        if not is_for_a_launch and (found := self.movable(storage)) is not None:
-            with (streamer := self.streamers[storage.device]).residency.working():
-                streamer.window.close_for(found)
-
-    def before_a_resize(self, storage: UntypedStorage) -> None:
-        if (found := self.movable(storage)) is not None:
-            with (residency := self.streamers[storage.device].residency).working():
-                residency.bring_back(found, must=True)
-
     def _rests(self, given: Any) -> bool:
         is_plain = type(given) is nn.Parameter
-        return is_plain and self.is_resting(given.untyped_storage())
+        return is_plain and self.accesses.is_resting(given.untyped_storage())
 
     def _note(self, streamer: Streamer | None, add: Callable[[Streamer], Any]) -> None:
         if streamer is not None and not torch.cuda.is_current_stream_capturing():
@@ -239,7 +204,7 @@ class Models:
         for each in self.active:
             with each.residency.working():
                 for alias in list(self._aliases.values()):
-                    self.note_alias(alias.untyped_storage())
+                    self.accesses.note_alias(alias.untyped_storage())
                 if each.is_loading:
                     each.finish_loading()
                     self.refresh()
