@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from support import python
 
 
@@ -9,6 +10,7 @@ def test_status_says_that_this_pytorch_is_supported():
     assert "is supported" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_demo_needs_no_compiler():
     result = python("-m", "torch_overlay", "demo", CXX="/no/compiler")
     assert result.returncode == 0, result.stderr

@@ -91,6 +91,7 @@ def test_run_behaves_as_python_does(tmp_path, command):
     "flags, output",
     [(["--no-replace-dp"], "solver calls 0\n" * 2), ([], "solver calls 1\n" * 2)],
 )
+@pytest.mark.slow
 def test_run_reaches_the_script_and_its_children(tmp_path, installed, flags, output):
     (tmp_path / "train.py").write_text(TRAIN)
     command = ["-m", "torch_overlay", "run", *flags, "train.py", "spawn"]

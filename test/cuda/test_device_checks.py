@@ -16,6 +16,7 @@ def check(out, *flags):
     return result, json.loads((out / "device-emulated.json").read_text())["rows"]
 
 
+@pytest.mark.slow
 def test_mapped_memory_is_tried_first(tmp_path):
     result, rows = check(tmp_path, "--cases", USUAL[0])
     assert result.returncode == 0, result.stdout + result.stderr[-3000:]

@@ -20,7 +20,11 @@ from torch import nn
 from torch_overlay._patching import loading
 
 
-pytestmark = [needs_the_swap, pytest.mark.filterwarnings("ignore:torch_overlay")]
+pytestmark = [
+    needs_the_swap,
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:torch_overlay"),
+]
 transformers = pytest.importorskip("transformers")
 ROOM = 8 * MIB
 

@@ -25,7 +25,7 @@ import torch_overlay
 from torch import nn, optim
 
 
-pytestmark = needs_the_swap
+pytestmark = [needs_the_swap, pytest.mark.slow]
 ROOM = 8 * MIB
 # Clipping, the checks of first copies and the saving of results read in place.
 streams = functools.partial(assert_streams, room=ROOM, in_place=0.6)

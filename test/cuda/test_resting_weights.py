@@ -365,6 +365,37 @@ def test_after_revert_what_cannot_come_back_still_works(monkeypatch):
     del model
 
 
+@pytest.mark.parametrize("between", [{"offload": False}, {"memory_limit": "70GiB"}])
+def test_other_options_may_come_between(between):
+    def script():
+        train(model := frozen())
+        if options := torch_overlay.status().options:
+            with torch_overlay.applied(
+                **{"memory_limit": options["memory_limit"], **between}
+            ):
+                train(model, 1)
+                assert not any(map(rests, model.parameters()))
+        else:
+            train(model, 1)
+        found = train(model, 4)
+        assert any(map(rests, model.parameters())) == bool(options)
+        return found
+
+    run = beside_stock(script)
+    assert run.counts.mapped < 0.1 * run.counts.to_device
+
+
+def test_weights_that_leave_late_in_a_pass_are_fetched_for_its_backward(emulated):
+    torch_overlay.apply(memory_limit=limit_with(20 * MIB))
+    loss = loss_of(model := frozen(), 256)
+    (scheduler,) = state.regions.training.all_schedulers
+    assert scheduler.guard.placing._turn_on_if(True, 0)
+    before = emulated.counts()
+    loss.backward()
+    took = emulated.counts() - before
+    assert any(map(rests, model.parameters())) and took.mapped < took.to_device / 2
+
+
 def test_pinned_memory_is_what_rests_and_goes_with_the_model(emulated):
     before = emulated.counts().pinned
     torch_overlay.apply(memory_limit=limit_with(ROOM))
@@ -396,7 +427,7 @@ def test_a_failed_pin_leaves_no_error_for_the_next_kernel(monkeypatch):
         return stock(taken.data_ptr() if is_refused else address, size, flags)
 
     monkeypatch.setattr(runtime, "cudaHostRegister", register)
-    run = beside_stock(lambda: train(frozen()))
+    run = beside_stock(lambda: train(frozen(), 1))
     assert "CUDA could not pin more memory" in run.warnings[0]
 
 

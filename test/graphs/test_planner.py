@@ -98,6 +98,7 @@ def test_the_simulation_matches_a_played_out_step(seed, saved):
     assert (plan.peak, plan.cost) == played_out(graph, saved)
 
 
+@pytest.mark.slow
 @seeded
 @given(st.integers(0, 10**6))
 def test_a_lower_budget_never_gives_a_higher_peak(seed):

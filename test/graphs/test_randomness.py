@@ -118,6 +118,7 @@ def test_dropout_at_every_budget(planner, backend, budget):
         *(slow(each, "inductor") for each in ["attention"]),
     ],
 )
+@pytest.mark.slow
 def test_every_kind_of_draw(planner, kind, backend):
     torch_overlay.apply(planner=planner)
     for budget, rows in [(0, 256), (0.3, 8)]:

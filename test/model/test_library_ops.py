@@ -301,6 +301,7 @@ def test_a_small_result_that_runs_once_is_kept_for_what_follows_it():
 
 @pytest.mark.parametrize("offloads", [False, True])
 @pytest.mark.parametrize("run", [in_turn, each_checkpointed])
+@pytest.mark.slow
 def test_such_blocks_go_under_their_checkpoints_peak(run, offloads, tmp_path):
     def peak_of(model):
         step = lambda: gradients(model, model(x).square().mean())  # noqa: E731

@@ -20,6 +20,7 @@ from torch_overlay._cli.models import build
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_a_llama_trains_as_in_eager(backend):
     torch_overlay.apply()
     trained = []

@@ -205,6 +205,7 @@ def on_a_small_gpu(host, is_frozen=False):
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.slow
 def test_a_model_that_is_larger_than_the_card_fits_with_a_host(is_frozen):
     fits = on_a_small_gpu("1GiB", is_frozen)
     ((name, way),) = fits.ways.items()

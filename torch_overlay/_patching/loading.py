@@ -58,7 +58,7 @@ def restore_location(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 def load_state(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """An optimizer puts all of its state on the device before it keeps any."""
-    if not state.weights.streamers:
+    if not state.weights.is_in_use:
         return stock(*args, **kwargs)
     with Spilling(state.weights.note_loose):
         return stock(*args, **kwargs)

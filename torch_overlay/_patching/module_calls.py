@@ -243,7 +243,7 @@ def _is_transformed() -> bool:
 def _before_an_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling() and state.regions is not None:
         untraced(state.regions.before_an_update)(optimizer)
-        if state.weights.streamers and not is_under_dynamo():
+        if state.weights.is_in_use and not is_under_dynamo():
             before_a_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
 
 

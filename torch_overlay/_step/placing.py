@@ -27,8 +27,6 @@ class Placing:
     def __init__(self, weights: Weights, streamer: Streamer, watch: Watch) -> None:
         self._weights, self._streamer, self._watch = weights, streamer, watch
         self._residency, self._roster = streamer.residency, streamer.roster
-        card = self._residency.bounds.card
-        self._residency.bounds = Bounds(min(watch.limit, card), card)
         watch.model = self
         self.fetched = 0  # bytes, for each forward of a call
         self._recent = deque[Opening](maxlen=_RECENT_PASSES)
@@ -51,7 +49,9 @@ class Placing:
     def begin_pass(self, is_known: bool) -> None:
         """Until a pass is measured, only its gradients are foreseen."""
         self._passes += 1
-        self._residency.usable = min(self._watch.usable, self._residency.bounds.limit)
+        card = self._residency.bounds.card
+        self._residency.bounds = Bounds(min(self._watch.limit, card), card)
+        self._residency.usable = min(self._watch.usable, card)
         if is_known and (self._roster.is_settled or not self.is_on):
             return
         with self._residency.working():
@@ -121,7 +121,7 @@ class Placing:
         """What the allocator is seen to waste is not the card's to give."""
         limit, card = self._residency.bounds
         card = max(card - self._watch.unusable, limit)
-        return Bounds(card if self._weights.reads_in_place else limit, card)
+        return Bounds(card if self._weights.moves_reluctantly else limit, card)
 
     def _is_measured(self, opening: Opening) -> bool:
         return opening.outlines_in(self._watch.outlines)[1] is not None
@@ -141,7 +141,10 @@ class Placing:
         """Say whether frozen weights on the host meet the limit, in no more time."""
         frozen = [e.load for e in self._roster.entries() if e.load.role is Role.FROZEN]
         size = sum(each.bytes for each in frozen)
-        if not (size and self._residency.can_turn_on) or self._weights.reads_in_place:
+        if (
+            not (size and self._residency.can_turn_on)
+            or self._weights.moves_reluctantly
+        ):
             return False
         slots = agenda.menus.slots(agenda.start - size, agenda.compiled)
         limit = agenda.limit._replace(rest=agenda.limit.rest - size)

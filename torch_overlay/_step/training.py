@@ -172,6 +172,8 @@ class Training:
                 each.ident for each in threading.enumerate()
             }
             self._by_thread[key] = self._by_thread.pop(min(ended, default=key), {})
+            if self.weights and len(self._by_thread) > 1:
+                self.weights.moves_reluctantly = True
         return self._by_thread[key]
 
     def _served(self) -> Schedulers:

@@ -304,6 +304,8 @@ class KeptCall:
         self.kind.eager_backwards += self.plan is None
         if torch.is_grad_enabled() and self.plan is None:
             self.kind.bar_compiling("the script differentiates its backward")
+        if self.block is not None and state.weights.active:
+            state.weights.before_a_backward(self.block())
         self.scheduler.before_backward(self)
         self.restore()
         # The pass often peaks after its last block, and then holds no checksums.

@@ -48,6 +48,9 @@ class Residency:
     def configure(self, limit: int | str) -> None:
         size, card = limit_in_bytes(limit, self.device), card_bytes(self.device)
         self.bounds, self._refusal = Bounds(min(size, card), card), ""
+        self.has_failed = False
+        vars(self).pop("link", None)  # a new one checks its first copies
+        self.largest = max((e.bytes for e in list(self.movables.values())), default=0)
         self.usable = self.bounds.limit  # less what the allocator is seen to waste
 
     @functools.cached_property

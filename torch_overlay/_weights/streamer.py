@@ -35,6 +35,12 @@ class Streamer:
             False  # it was turned on for that, and no module has run since
         )
 
+    def restart(self, limit: int | str) -> None:
+        self.close()
+        self.residency.configure(limit)
+        self._most, self.hidden_from = 0, None
+        self.is_loading, self.roster.looks_ahead = self.residency.is_on, True
+
     def note_growth(self) -> None:
         """Call it after a storage was added, which may be one of many to come."""
         residency = self.residency

@@ -39,25 +39,28 @@ class Weights:
         self.units = self._called.units
         self.active: list[Streamer] = []  # those that are on
         self.depth = 0  # of the units that are being called
-        self.reads_in_place = False  # a compiled graph would, which is slow
+        # A compiled graph would read in place, or several threads train. So only the
+        # card's own size makes anything move.
+        self.moves_reluctantly = False
         self._is_closed = False
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.streamers) and self.limit is not None
 
     def begin(self, limit: int | str | None) -> None:
         """Go on under this limit, or else bring back what fits."""
-        self.limit, self._is_closed, self.reads_in_place = limit, False, False
-        for device, each in list(self.streamers.items()):
+        self.limit, self._is_closed, self.moves_reluctantly = limit, False, False
+        for each in list(self.streamers.values()):
             with (residency := each.residency).working():
-                each.close()
                 residency.is_closed = False
                 if limit is not None:
-                    residency.configure(limit)
-                    each.is_loading = residency.is_on
-                else:
-                    each.bring_back_if_it_fits()
-                if limit is None and residency.is_on:
+                    each.restart(limit)
+                    continue
+                each.bring_back_if_it_fits()
+                residency.is_closed = True
+                if residency.is_on:
                     self._warn(words.left_on_the_host(residency.pinned))
-                elif not residency.is_on:
-                    del self.streamers[device]
         self._called.clear()
         self.refresh()
 
@@ -139,7 +142,7 @@ class Weights:
         # Autocast would keep a copy of every trained weight until it ends.
         if self.active and torch.is_autocast_enabled("cuda") and unit.is_mostly_cast:
             torch.clear_autocast_cache()
-        hook = untraced(self._before_a_backward, weakref.ref(unit))
+        hook = untraced(self._on_a_gradient, unit.module)
         with torch._C.DisableTorchFunction():
             for node in _nodes_of(result):
                 if node._sequence_nr() >= first_node:
@@ -154,7 +157,7 @@ class Weights:
         if self.depth or all(e.numel() * e.itemsize < LEAST_BYTES for e in weights):
             return graph
         is_a_units = len(self._called.owners_of(inputs)) == 1
-        self.reads_in_place |= not is_a_units
+        self.moves_reluctantly |= not is_a_units
 
         @functools.wraps(graph)
         def call(*args: Any) -> Any:
@@ -166,6 +169,11 @@ class Weights:
             return graph(*args)
 
         return call
+
+    def before_a_backward(self, module: nn.Module | None) -> None:
+        """Its forward left no hook if it came before anything rested."""
+        if (unit := self.units.get(id(module))) is not None:
+            self._enter(unit, True)
 
     def backward_ended(self) -> None:
         for each in self.active:
@@ -211,9 +219,8 @@ class Weights:
                 if each.residency.is_on:
                     each.enter(unit, is_backward, has_grad)
 
-    def _before_a_backward(self, known: weakref.ref[Unit], _: Any) -> None:
-        if (unit := known()) is not None:
-            self._enter(unit, True)
+    def _on_a_gradient(self, module: weakref.ref[nn.Module], _: Any) -> None:
+        self.before_a_backward(module())
 
 
 def _is_sharded(found: object) -> bool:
