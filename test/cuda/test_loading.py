@@ -130,7 +130,9 @@ def with_lora(model):
 
 
 @pytest.mark.parametrize("is_saved", [False, True], ids=["as it loads", "saved"])
-def test_four_bits_rest_with_their_scales(folder, tmp_path, is_saved, monkeypatch):
+def test_four_bits_rest_with_their_scales(
+    folder, tmp_path, is_saved, monkeypatch, emulated
+):
     pytest.importorskip("bitsandbytes")
     for each in ("residency", "roster", "weights"):
         monkeypatch.setattr(f"torch_overlay._weights.{each}.LEAST_BYTES", 2**12)
@@ -138,15 +140,18 @@ def test_four_bits_rest_with_their_scales(folder, tmp_path, is_saved, monkeypatc
     if is_saved:
         pretrained(folder, device_map=0, **bits).save_pretrained(tmp_path)
         folder, bits = tmp_path, {}
-    scales = []
+    scales, traffic = [], []
 
     def after(model):
         states = (getattr(each, "quant_state", None) for each in model.parameters())
         scales[:] = [rests(each.absmax) for each in states if each]
-        return with_lora(model)
+        before = emulated.counts()
+        found = with_lora(model)
+        traffic[:] = [emulated.counts() - before]
+        return found
 
     assert_loads(lambda: pretrained(folder, device_map="auto", **bits), 3 * MIB, after)
-    assert any(scales)
+    assert any(scales) and traffic[0].to_host < traffic[0].to_device / 2
 
 
 def test_it_is_saved_as_on_stock(folder, tmp_path):

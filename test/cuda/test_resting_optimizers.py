@@ -1,6 +1,7 @@
 """Optimizer state, gradients and trained weights on the host, beside stock's bits."""
 
 import functools
+import itertools
 
 import pytest
 from larger import (
@@ -97,6 +98,20 @@ def test_accumulation_clipping_a_scheduler_and_unused_weights(clears):
             norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
             optimizer.step(), scheduler.step(), optimizer.zero_grad(clears)
         return norms, values_of(model)
+
+    streams(script)
+
+
+def test_a_gradient_may_be_written_to_while_it_is_leaving():
+    def halve(weight, _):
+        torch.cuda.synchronize()
+        weight.grad.mul_(0.5)
+
+    def script():
+        model = built(depth=14)
+        for each, later in itertools.pairwise(model.blocks):
+            each.norm.bias.register_hook(functools.partial(halve, later.up.weight))
+        return train(model)
 
     streams(script)
 
@@ -232,7 +247,11 @@ def test_ddp(tmp_path, has_views, is_frozen, monkeypatch):
         wrapped = nn.parallel.DistributedDataParallel(
             model, bucket_cap_mb=0.1, gradient_as_bucket_view=has_views
         )
-        return train(wrapped, 3, optim.AdamW(trained(model)))
+        found = train(wrapped, 3, optim.AdamW(trained(model)))
+        loss_of(wrapped).backward()
+        # A collective may be at work on a bucket.
+        assert not (has_views and any(rests(each.grad) for each in trained(model)))
+        return found
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)

@@ -1,6 +1,7 @@
 """Frozen weights on the host. Copies are late, and each released one is poisoned."""
 
 import copy
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -32,6 +33,7 @@ import torch_overlay
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch_overlay._state import state
+from torch_overlay._ways.call_inputs import is_volatile
 from torch_overlay._weights import movable, pinned, residency
 
 
@@ -228,9 +230,14 @@ def in_a_hook(model, write):
 
 
 def to_the_next_block(model, write):
+    """Its copy has been made by then, and is not yet in use."""
+
+    def hook(weight, *_):
+        torch.cuda.synchronize()
+        write(weight)
+
     for each, following in itertools.pairwise(model.blocks):
-        weight = following.up.weight
-        each.register_forward_hook(lambda *_, w=weight: write(w) and None)
+        each.register_forward_hook(functools.partial(hook, following.up.weight))
 
 
 WRITES = {
@@ -267,9 +274,10 @@ def test_a_write_through_an_old_alias_is_seen():
 def test_memory_that_is_handed_out_or_resized_stays_valid(place):
     def script():
         model = frozen()
-        with torch.no_grad():
-            loss_of(model)
+        train(model)
         block = model.blocks[place]
+        with torch.no_grad():
+            model.blocks[-1](torch.ones(1, WIDTH).cuda())
         shared = torch.from_dlpack(block.up.weight)
         storage = block.down.weight.untyped_storage()
         storage.resize_(2 * storage.nbytes())
@@ -277,7 +285,7 @@ def test_memory_that_is_handed_out_or_resized_stays_valid(place):
         shared.mul_(2)
         return train(model), shared.cpu()
 
-    beside_stock(script)
+    beside_stock(script, 3 * MIB)
 
 
 class Language(nn.Module):
@@ -312,6 +320,27 @@ def test_the_embedding_and_the_head_rest_too(is_tied, calls_its_head):
 
     assert_streams(script, 7 * MIB // 2, 0.1)
     assert all(resting)
+
+
+def test_a_write_to_a_head_whose_logits_are_deferred_is_not_lost():
+    def script():
+        model = Language(False, True).cuda()
+        for each in model.parameters():
+            each.requires_grad_(each.dim() == 1)
+        model.head.register_forward_pre_hook(
+            lambda head, _: WRITES["data"](head.weight) or None
+        )
+        for _ in range(3):
+            with torch.no_grad():
+                model(torch.randint(2048, [256]).cuda())
+        return values_of(model)
+
+    assert beside_stock(script, 5 * MIB).counts.to_host > 8 * MIB
+
+
+def test_a_resting_tensor_is_not_taken_for_one_that_numpy_may_change():
+    torch_overlay.apply(memory_limit=limit_with(ROOM))
+    assert not is_volatile(next(filter(rests, frozen().parameters())))
 
 
 def test_an_adapter_is_added_late_and_merged():
