@@ -267,7 +267,7 @@ def test_a_write_through_an_old_alias_is_seen():
         with torch.no_grad():
             return [loss_of(model) for _ in range(2)]
 
-    beside_stock(script)
+    assert beside_stock(script).counts.to_device > DEPTH * MIB
 
 
 @pytest.mark.parametrize("place", [0, -1], ids=["resting", "fetched"])
@@ -335,7 +335,7 @@ def test_a_write_to_a_head_whose_logits_are_deferred_is_not_lost():
                 model(torch.randint(2048, [256]).cuda())
         return values_of(model)
 
-    assert beside_stock(script, 5 * MIB).counts.to_host > 8 * MIB
+    assert beside_stock(script, 3 * MIB).counts.to_host > 8 * MIB
 
 
 def test_a_resting_tensor_is_not_taken_for_one_that_numpy_may_change():
