@@ -32,6 +32,7 @@ import torch.nn.functional as F
 import torch_overlay
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from torch_overlay._schedule import placement
 from torch_overlay._state import state
 from torch_overlay._ways.call_inputs import is_volatile
 from torch_overlay._weights import movable, pinned, residency
@@ -124,6 +125,54 @@ def test_nothing_moves_if_that_is_forbidden_or_cannot_help(options):
     torch_overlay.apply(**{"memory_limit": limit_with(ROOM), **options})
     train(model := frozen())
     assert not any(map(rests, model.parameters())) and not torch_overlay.status().host
+
+
+def test_a_teacher_that_requires_gradients_is_not_taken_to_get_them(emulated):
+    def script():
+        teacher, student = built(), built(depth=4)
+
+        def loss(model):
+            with torch.no_grad():
+                scale = loss_of(teacher)
+            return scale * loss_of(model)
+
+        return train(student, loss=loss)
+
+    assert beside_stock(script, 17 * MIB).counts.to_device < 13 * MIB
+
+
+@pytest.mark.usefixtures("emulated", "without_values")
+@pytest.mark.filterwarnings("ignore:torch_overlay")
+@pytest.mark.parametrize("case", ["hidden", "a small batch", "generates", "two models"])
+def test_a_step_just_over_its_limit_moves_weights_only_for_free(case, monkeypatch):
+    monkeypatch.setattr(placement, "_LEEWAY", 1)
+    rows, start = 256 if case == "a small batch" else 2**15, limit_with(0)
+
+    def script():
+        with torch.device("cuda"):
+            model = Stack(Block, 24, 2048, each_checkpointed).bfloat16()
+            other = nn.Sequential(nn.Linear(512, 512)) if case == "two models" else None
+        for each in model.parameters():
+            each.requires_grad_(each.dim() == 1)
+        x = torch.empty(rows, 2048, dtype=torch.bfloat16, device="cuda")
+        with torch.no_grad():
+            model(x[:1]) if case == "generates" else None
+        optimizer = torch.optim.SGD(trained(model))
+        for _ in range(3):
+            torch.cuda.reset_peak_memory_stats()
+            model(x).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+        return (
+            torch.cuda.max_memory_allocated() - start,
+            torch_overlay.status().host,
+            other,
+        )
+
+    with torch_overlay.applied(memory_limit=1):
+        lowest = script()[0]
+    torch_overlay.apply(memory_limit=limit_with(int(0.9 * lowest)))
+    peak, host, _ = script()
+    assert bool(host) == (peak <= 0.9 * lowest) == (case == "hidden")
 
 
 def test_a_model_that_fits_after_a_cast_comes_back():

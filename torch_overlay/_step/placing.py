@@ -141,10 +141,11 @@ class Placing:
         """Say whether frozen weights on the host meet the limit, in no more time."""
         frozen = [e.load for e in self._roster.entries() if e.load.role is Role.FROZEN]
         size = sum(each.bytes for each in frozen)
-        if (
-            not (size and self._residency.can_turn_on)
-            or self._weights.moves_reluctantly
-        ):
+        # A schedule knows nothing of generation, or of a model that it does not train.
+        is_unknown = self._weights.moves_reluctantly or self._weights.has_inference
+        if is_unknown or not (size and self._roster.is_all_in_training()):
+            return False
+        if not self._residency.can_turn_on:
             return False
         slots = agenda.menus.slots(agenda.start - size, agenda.compiled)
         limit = agenda.limit._replace(rest=agenda.limit.rest - size)

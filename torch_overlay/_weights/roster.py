@@ -63,12 +63,22 @@ class Roster:
                 yield from found
 
     def gradients_to_come(self) -> int:
-        trained = (each for each in self._weights() if each.requires_grad)
-        return sum(each.nbytes for each in trained if each.grad is None)
+        trained = self._trained()
+        return sum(
+            e.nbytes for e in self._weights() if id(e) in trained and e.grad is None
+        )
+
+    def is_all_in_training(self) -> bool:
+        """Say whether each weight is of a model that is called with gradients."""
+        own = {m for w in self._in_training() for m in self.add(w)}
+        movables = list(self._residency.movables.values())
+        return all(
+            e in own or e.role not in (Role.FROZEN, Role.TRAINED) for e in movables
+        )
 
     def entries(self) -> list[Entry]:
         """Return them in the order in which they leave."""
-        places = dict(self._places())
+        places, trained = dict(self._places()), self._trained()
         self.state_in([list(each.state.values()) for each in self.optimizers])
         ranked: dict[Any, tuple[float, Entry]] = {}
         for weight in self._weights():
@@ -76,7 +86,11 @@ class Roster:
             for each in self.add(weight):
                 if unit >= 0 or each not in ranked:
                     ranked[each] = rank, Entry(Load(each.role, each.bytes, unit), each)
-            if weight.requires_grad and weight.nbytes >= LEAST_BYTES:
+            if (
+                weight.requires_grad
+                and id(weight) in trained
+                and weight.nbytes >= LEAST_BYTES
+            ):
                 self.gradient_of(weight)
                 load = Load(Role.GRADIENT, weight.nbytes, unit)
                 ranked[id(weight)] = rank, Entry(load, None, weight)
@@ -136,6 +150,23 @@ class Roster:
         """We keep no weak reference to one, which ``swap_tensors`` would refuse."""
         found = {id(w): w for model in self._called.models for w in model.parameters()}
         return [each for each in found.values() if self.add(each)]
+
+    def _in_training(self) -> Iterator[Tensor]:
+        models = (
+            e for e in self._called.models if id(e) in self._called.with_gradients
+        )
+        return (each for model in models for each in model.parameters())
+
+    def _trained(self) -> set[int]:
+        """Return the ids of those that get gradients, which a teacher's do not."""
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        stepped = (each for group in groups for each in group["params"])
+        likely = stepped if groups else self._in_training()
+        likely_ids = {id(each) for each in likely if each.requires_grad}
+        found = likely_ids | self._resting_gradients
+        return found | {
+            id(e) for e in self._weights() if e.is_leaf and e.grad is not None
+        }
 
     def _places(self) -> Iterator[tuple[int, tuple[int, float]]]:
         """Yield each weight's id, with its unit's number and its depth among its like.

@@ -31,9 +31,7 @@ class Streamer:
         self._is_backward = False
         self._most = 0  # of the movable bytes so far
         self.hidden_from: int | None = None
-        self.is_loading = (
-            False  # it was turned on for that, and no module has run since
-        )
+        self.is_loading = False  # it is on for that, and no module has run since
 
     def restart(self, limit: int | str) -> None:
         self.close()
@@ -73,17 +71,15 @@ class Streamer:
         else:
             self.turn_off()
 
-    def before_a_first_call(self, has_grad: bool) -> None:
+    def before_a_first_call(self) -> None:
         """Turn on now for what the card surely cannot hold, so that it is known."""
         if self.is_loading:
             self.finish_loading()
-        residency = self.residency
-        peak = residency.live() + has_grad * self.roster.gradients_to_come()
-        if (
-            not residency.is_on
-            and peak > residency.bounds.card
-            and residency.turn_on(peak)
-        ):
+        residency, card = self.residency, self.residency.bounds.card
+        if residency.is_on or (live := residency.live()) + residency.total <= card:
+            return
+        peak = live + self.roster.gradients_to_come()
+        if peak > card and residency.turn_on(peak):
             self.roster.make_room()
 
     def bytes_if_all_stayed(self) -> int:

@@ -47,6 +47,7 @@ class Called:
     def __init__(self) -> None:
         self.models = weakref.WeakSet[nn.Module]()
         self.units: dict[int, Unit] = {}  # by the id of their module
+        self.with_gradients: set[int] = set()  # ids of the models that were called so
         self._owners = weakref.WeakValueDictionary[int, Unit]()  # by a weight's
 
     def add(
@@ -56,6 +57,11 @@ class Called:
         is_head: Callable[[nn.Module], bool],
     ) -> None:
         self.models.add(model)
+        (
+            self.with_gradients.add
+            if torch.is_grad_enabled()
+            else self.with_gradients.discard
+        )(id(model))
         for key, unit in _units_of(model, blocks, is_head).items():
             # The callback has no Python frame, so Dynamo cannot try to compile it.
             forget, module = functools.partial(self.units.pop, key), unit.module()

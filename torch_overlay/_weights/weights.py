@@ -42,6 +42,7 @@ class Weights:
         # A compiled graph would read in place, or several threads train. So only the
         # card's own size makes anything move.
         self.moves_reluctantly = False
+        self.has_inference = False  # a block has run without gradients
         self._is_closed = False
 
     @property
@@ -51,6 +52,7 @@ class Weights:
     def begin(self, limit: int | str | None) -> None:
         """Go on under this limit, or else bring back what fits."""
         self.limit, self._is_closed, self.moves_reluctantly = limit, False, False
+        self.has_inference = False
         for each in list(self.streamers.values()):
             with (residency := each.residency).working():
                 residency.is_closed = False
@@ -73,9 +75,8 @@ class Weights:
         if self.limit is None or device.type != "cuda":
             return None
         if device not in self.streamers:
-            (residency := Residency(device, self._fixed, self._warn)).configure(
-                self.limit
-            )
+            residency = Residency(device, self._fixed, self._warn)
+            residency.configure(self.limit)
             residency.is_closed = self._is_closed
             self.streamers[device] = Streamer(residency, self._called)
         return self.streamers[device]
@@ -116,11 +117,15 @@ class Weights:
         for each in model.parameters():
             self.note_weight(each)
         for streamer in list(self.streamers.values()):
-            has_grad = torch.is_grad_enabled()
             with streamer.residency.working():
-                streamer.before_a_first_call(has_grad)
+                streamer.before_a_first_call()
         self.refresh()
         return None
+
+    def note_training(self, module: nn.Module | None) -> None:
+        """Its model may first have been called without gradients."""
+        if (unit := self.units.get(id(module))) is not None:
+            self._called.with_gradients.add(unit.model)
 
     def leave_to_others(self) -> None:
         """Sharding, a CUDA graph or another allocator goes by addresses from now on."""

@@ -38,6 +38,7 @@ class Block:
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or is_run_again():
+            state.weights.has_inference |= not torch.is_grad_enabled()
             return module.forward(*args, **kwargs)
         if _len_torch_function_stack():
             with without_products():

@@ -53,6 +53,7 @@ class EagerRun:
     def __enter__(self) -> "EagerRun":
         self.outer: EagerRun | None = state.run.get()
         stop_retrying()
+        state.weights.note_training(self.module)
         self._pass = self._scheduler.begin(self.kind, self.sizes)
         is_first = (
             self._scheduler.passes == 1 and not self._pass.forwards.run[self.kind]
