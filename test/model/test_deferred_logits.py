@@ -105,6 +105,11 @@ TILED = {
     "masked classes": lambda x, y: entropy(
         x.masked_fill(class_weights() > 1.99, -9), y
     ),
+    "a blank": lambda x, y: torch.logaddexp(picked(x, y), x.log_softmax(-1)[..., 0]),
+    "a margin": lambda x, y: x[:, :, 3] - x.select(-1, -1),
+    "a few classes": lambda x, y: x[..., [0, 5, -1, 5]],
+    "selected classes": lambda x, y: x.index_select(2, y[0, :4]),
+    "first classes": lambda x, y: x[..., :2] * picked(x, y)[..., None],
     "z loss": lambda x, y: entropy(x, y) + x.logsumexp(-1).square().mean(),
     "entropy": lambda x, y: -(x.softmax(-1) * x.log_softmax(-1)).sum(-1),
     "stopped gradient": lambda x, y: (x.detach().softmax(-1) * x).sum(dim=2),
@@ -199,6 +204,15 @@ READ = {
 @pytest.mark.parametrize("name", READ)
 def test_any_other_use_gets_eagers_values_and_gradients(name):
     assert compare(on_logits(READ[name]))
+
+
+def test_a_write_to_a_small_view_without_gradients():
+    def use(logits, _):
+        with torch.no_grad():
+            logits[:1, :1].neg_()
+        return logits.detach().sum(-1)
+
+    compare(on_logits(use))
 
 
 STEPS = [

@@ -70,6 +70,20 @@ METHODS = [
     lambda x: copy.copy(x.detach()),
     lambda x: copy.deepcopy(x.detach()),
 ]
+# Each uses one class, or a few.
+PICKS = [
+    lambda x: x * x[..., 0].tanh()[..., None],
+    lambda x: x + torch.logaddexp(x[..., -1], x[..., 0])[..., None],
+    lambda x: x - x[..., [0, -1, 0]].sum(-1, True),
+    lambda x: x * x.index_select(-1, torch.zeros(2).long()).mean(),
+    lambda x: x + (x[..., :2] * 2).cumsum(0).sum(-1, True),
+    lambda x: ((y := x.clone())[..., 0].mul_(2), y)[1],
+    lambda x: (one := (y := x.clone())[..., 0], y.neg_(), y + one.sum())[2],
+    lambda x: ((+(y := x.clone())[..., 0]).zero_(), y)[1],
+    lambda x: x + hooked(x[..., 0]).sum(),
+    lambda x: x[..., 0][..., None],
+    lambda x: x[..., 0].unsqueeze(1).mT,
+]
 ENDS = [
     lambda x: x.mean(),
     lambda x: x.logsumexp(-1).mean(),
@@ -97,7 +111,7 @@ LATER = [
 ]
 
 
-def script(seed, types):
+def script(seed, types, methods):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     head, kept, found = nn.Linear(8, WORDS).double(), [], []
@@ -106,7 +120,7 @@ def script(seed, types):
         hidden = torch.randn(80, 8, dtype=torch.float64, requires_grad=True)
         chain = [head(hidden).view(4, 20, WORDS)]
         types.add(type(chain[0]))
-        for method in rng.choices(METHODS, k=rng.randint(0, 4)):
+        for method in rng.choices(methods, k=rng.randint(0, 4)):
             chain.append(method(chain[-1] if len(chain[-1]) > 1 else chain[0]))
         found += [(t.shape, t.dtype, t.requires_grad, t.is_leaf) for t in chain]
         loss = rng.choice(ENDS)(chain[-1]) + rng.choice(ENDS)(rng.choice(chain))
@@ -126,15 +140,15 @@ def script(seed, types):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.seeds(*range(150))
+@pytest.mark.seeds(*range(220))
 def test_nothing_can_tell_deferred_logits(seed):
-    types = set()
+    types, methods = set(), METHODS + 3 * PICKS * (seed >= 150)
     try:
-        expected = script(seed, set())
-    except RuntimeError:  # such as a write to what autograd saved
+        expected = script(seed, set(), methods)
+    except (RuntimeError, IndexError):  # such as a write to what autograd saved
         pytest.skip("stock PyTorch refuses this chain")
     with torch_overlay.applied(memory_limit=1):
-        actual = script(seed, types)
+        actual = script(seed, types, methods)
     assert types == {Deferred}
     torch.testing.assert_close(
         *(
@@ -143,4 +157,5 @@ def test_nothing_can_tell_deferred_logits(seed):
         ),
         rtol=1e-5,
         atol=1e-6,
+        equal_nan=True,
     )

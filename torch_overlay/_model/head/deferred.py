@@ -21,10 +21,17 @@ from ..._runtime.engine import retains_graph
 from ..._state import state
 from ..._ways.hook_stack import is_in_a_checkpoint, is_run_again
 from .expression import has_changed, Product, Source, without_gradient
+from .few_classes import on_a_few_classes
 from .history import Call, now, replayed
 from .recipes import make_values, Memory, Recipe
 from .reductions import REDUCTIONS
-from .row_rules import classes_mask, extended, functional_of, Trained, Wide
+from .row_rules import (
+    classes_mask,
+    extended,
+    functional_of,
+    Trained,
+    Wide,
+)
 from .safe_calls import name_of, needs_no_values
 from .tiles import SECOND_BACKWARD, Subject
 
@@ -64,15 +71,13 @@ class Deferred(Tensor):
                 return _on_values(func, args, kwargs)
             if func in _WATCHES or kwargs.get("inputs") is not None:
                 _watch(func, args, kwargs)
-            elif func is Tensor.__setitem__ and type(args[2]) in (int, float):
-                if (mask := classes_mask(*args[:2])) is not None:
-                    args[0].masked_fill_(mask, args[2])
-                    return None
-            elif (result := _across_a_stack(func, args, kwargs)) is not None:
-                return result
-            elif reduce := REDUCTIONS.get(func):
-                given = tree_map_only(Deferred, _subject_or_self, (args, kwargs))
-                if (result := reduce(func, *given)) is not None:
+            is_a_fill = func is Tensor.__setitem__ and type(args[2]) in (int, float)
+            if is_a_fill and (mask := classes_mask(*args[:2])) is not None:
+                args[0].masked_fill_(mask, args[2])
+                return None
+            picked = functools.partial(on_a_few_classes, Deferred, _subject_or_self)
+            for rule in (_across_a_stack, picked, _reduced):
+                if (result := rule(func, args, kwargs)) is not None:
                     return result
             return func(*args, **kwargs)
 
@@ -299,7 +304,8 @@ def _deferred_write(op: Any, args: Any, kwargs: Any) -> Tensor | None:
     target, functional = args[0], functional_of(op)
     if not (isinstance(target, Deferred) and functional):
         return None
-    if (made := _deferred_result(functional, args, kwargs)) is None:
+    # A small result is computed at once, and is then no record of a write.
+    if not isinstance(made := _deferred_result(functional, args, kwargs), Deferred):
         return None
     if (made.shape, made.dtype) != (target.shape, target.dtype):
         return None
@@ -317,6 +323,12 @@ def _deferred_write(op: Any, args: Any, kwargs: Any) -> Tensor | None:
     own.wide = new.wide._replace(meta=own.wide.meta)
     own.is_tracked, own.is_stale = new.is_tracked, new.is_stale
     return target
+
+
+def _reduced(func: Any, args: Any, kwargs: Any) -> Any:
+    if (reduce := REDUCTIONS.get(func)) is None:
+        return None
+    return reduce(func, *tree_map_only(Deferred, _subject_or_self, (args, kwargs)))
 
 
 def _across_a_stack(func: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -360,6 +372,8 @@ def _subject_or_self(tensor: Deferred) -> Any:
     recipe = tensor._recipe
     is_trained = tensor.requires_grad and torch.is_grad_enabled()
     if recipe.values is not None or recipe.is_stale or not tensor.numel():
+        return tensor
+    if recipe.wide.is_one_class:
         return tensor
     is_watched = any(source.is_watched for source in recipe.sources)
     expression, axis, _ = recipe.wide

@@ -43,12 +43,27 @@ class Recipe:
         return not self.is_stale and 0 < self.wide.meta.nbytes <= held
 
     @property
+    def most_picked(self) -> int:
+        """So many classes take no more than the hidden states do."""
+        return self.sources[0].hidden.shape[1]
+
+    @property
+    def has_few_classes(self) -> bool:
+        if self.values is not None or self.is_stale:
+            return False
+        _, axis, meta = self.wide
+        count = 1 if self.wide.is_one_class else meta.shape[axis]
+        return axis >= meta.dim() - 1 and 0 < count <= self.most_picked
+
+    @property
     def is_lower_by_tiles(self) -> bool:
         """A replay of its ops would hold whole logits that it has no need of."""
         meta, (first, *others) = self.wide.meta, self.sources
         is_own = 0 < meta.nbytes == meta.untyped_storage().nbytes()
         is_part = 2 * meta.numel() < len(first.hidden) * len(first.weight)
-        is_dense = meta.is_contiguous() and not self.is_stale
+        is_dense = meta.is_contiguous() and not (
+            self.is_stale or self.wide.is_one_class
+        )
         return is_own and is_dense and (is_part or bool(others))
 
     def by_tiles(self) -> Tensor:

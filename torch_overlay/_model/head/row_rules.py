@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..._graphs.rewrites.layouts import POINTWISE_LOSSES
 from .expression import Apply, Expression, Operand, parts_of, Product, with_rows_moved
@@ -29,6 +30,11 @@ class Wide(NamedTuple):
     axis: int  # of the classes
     meta: Tensor  # has its sizes, strides and dtype
 
+    @property
+    def is_one_class(self) -> bool:
+        """That was selected, so the tensor lacks the axis."""
+        return self.axis == self.meta.dim()
+
 
 class Trained(NamedTuple):
     """A real operand that needs a gradient."""
@@ -48,8 +54,31 @@ def functional_of(op: Any) -> Any:
 
 def classes_mask(tensor: Any, index: Any) -> Tensor | None:
     """Return the classes that an index picks, if it picks them in every row."""
-    if not isinstance(index, tuple) or len(index) < 2 or type(index[-1]) is bool:
+    if not _picks_in_every_row(tensor, index):
         return None
+    mask = torch.zeros(tensor.shape[-1], dtype=torch.bool, device=tensor.device)
+    mask[index[-1]] = True
+    return mask
+
+
+def classes_picked(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """Return the numbers of the classes that a call copies out of every row."""
+    if kwargs or not args or not isinstance(tensor := args[0], Tensor):
+        return None
+    if func in (torch.index_select, Tensor.index_select) and len(args) == 3:
+        is_plain = type(args[2]) is Tensor and args[2].device == tensor.device
+        is_last = args[1] in (-1, tensor.dim() - 1) and is_plain and args[2].dim() == 1
+        return args[2] if is_last and args[2].dtype is torch.int64 else None
+    if func is not Tensor.__getitem__ or not _picks_in_every_row(tensor, args[1]):
+        return None
+    if type(last := args[1][-1]) not in (list, Tensor) or not len(last):
+        return None
+    return torch.arange(tensor.shape[-1], device=tensor.device)[last]
+
+
+def _picks_in_every_row(tensor: Any, index: Any) -> bool:
+    if not isinstance(index, tuple) or len(index) < 2 or type(index[-1]) is bool:
+        return False
     *rows, last = index
     is_whole = all(
         each is ... or (type(each) is slice and each == slice(None)) for each in rows
@@ -58,11 +87,7 @@ def classes_mask(tensor: Any, index: Any) -> Tensor | None:
     is_last = len(rows) <= tensor.dim() if has_gap else len(index) == tensor.dim()
     is_flat = isinstance(last, (int, slice)) or getattr(last, "ndim", None) == 1
     is_flat |= isinstance(last, list) and all(isinstance(n, int) for n in last)
-    if not (is_whole and is_last and is_flat):
-        return None
-    mask = torch.zeros(tensor.shape[-1], dtype=torch.bool, device=tensor.device)
-    mask[last] = True
-    return mask
+    return is_whole and is_last and is_flat
 
 
 def extended(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -72,6 +97,9 @@ def extended(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return None
     if any(isinstance(each, (Tensor, Wide)) for each in kwargs.values()):
         return None
+    if any(isinstance(e, Wide) and e.is_one_class for e in tree_leaves(args, _is_wide)):
+        is_undone = kind is _ATEN.unsqueeze and args[1] in (-1, first.axis)
+        return first._replace(meta=_on_meta(op, args, kwargs)) if is_undone else None
     if kind in _ALIASES:
         return first._replace(meta=_on_meta(op, args, kwargs))
     if kind in _ELEMENT_WISE or torch.Tag.pointwise in op.tags:
@@ -112,6 +140,10 @@ def operand_for(tensor: Tensor, shape: Sequence[int], axis: int) -> Operand:
     if full.numel() == full.shape[axis]:
         return Operand(full.reshape(1, -1), False)
     return Operand(full.expand(*shape[:axis], -1, *shape[axis + 1 :]), True)
+
+
+def _is_wide(item: Any) -> bool:
+    return isinstance(item, Wide)
 
 
 def _on_meta(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -197,6 +229,10 @@ def _picked(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     made = _on_meta(op, args, kwargs)
     rank = wide.meta.dim() + (op.overloadpacket is _ATEN.unsqueeze)
     if dim % rank == rank - 1:
+        if op.overloadpacket is _ATEN.select and rank > 1:
+            first = args[2] % wide.meta.shape[-1]
+            column = Apply(_ATEN.slice.Tensor, [wide.expression, 1, first, first + 1])
+            return Wide(column, wide.axis, made)
         if op.overloadpacket is not _ATEN.slice:
             return None
         return Wide(Apply(op, [wide.expression, 1, *args[2:]]), wide.axis, made)

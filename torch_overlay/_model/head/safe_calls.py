@@ -31,6 +31,9 @@ _THROUGH_OPS = frozenset(
 _OPERATORS = (
     "add sub mul div truediv floordiv mod pow matmul and or xor eq ne lt le gt ge"
 )
+_PURE = frozenset(
+    "cat cumsum logcumsumexp logsumexp mean neg square stack sum where".split()  # noqa: SIM905
+)
 # They are ops, but about memory.
 _ABOUT_MEMORY = ("is_set_to", "set_", "is_pinned", "pin_memory", "record_stream")
 # Their functions are written with tensors' own methods and ops.
@@ -42,6 +45,27 @@ def needs_no_values(func: Any) -> bool:
     if isinstance(func, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
         return True
     return getattr(func, "__module__", None) in _MODULES or _is_known(name_of(func))
+
+
+def only_reads(func: Any) -> bool:
+    """Say whether its result is surely new, and its operands stay as they are."""
+    is_torchs = (getattr(func, "__module__", None) or "torch").startswith("torch")
+    return is_torchs and _is_pure(name_of(func))
+
+
+@functools.cache
+def _is_pure(name: str) -> bool:
+    if name.startswith("__"):
+        return name.strip("_").removeprefix("r") in _OPERATORS.split()
+    packet = getattr(torch.ops.aten, name, None)
+    if name in _PURE or not isinstance(packet, torch._ops.OpOverloadPacket):
+        return name in _PURE
+    ops = [getattr(packet, each) for each in packet.overloads()]
+    # A composite op may return its operand, as ``positive`` does.
+    is_composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    pointwise = [each for each in ops if torch.Tag.pointwise in each.tags]
+    is_own = pointwise and not pointwise[0].has_kernel_for_dispatch_key(is_composite)
+    return bool(is_own) and not name.endswith("_")
 
 
 def name_of(func: Any) -> str:
