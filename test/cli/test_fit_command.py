@@ -152,3 +152,10 @@ def test_its_lora_takes_what_pefts_does(dropout, tmp_path):
     ]
     peaks = [[way.peak for way in each.values()] for each in found]
     assert peaks[0] == pytest.approx(peaks[1], rel=0.02)
+
+
+def test_it_says_that_stacked_experts_stay_unquantized(fit):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+    config = CONFIG | experts | {"architectures": [], "model_type": "qwen3_moe"}
+    _, printed = fit("2MiB", "--lora", 8, "--bits", 4, config=config)
+    assert "Its experts stay unquantized, as under bitsandbytes: 12.00 MiB." in printed

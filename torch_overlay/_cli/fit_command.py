@@ -8,6 +8,7 @@ from typing import Any
 
 from .._api import Target
 from .._options import dtype_name, one_of, parse_bytes, parse_count
+from .._report.text import format_bytes
 
 
 _DEFAULT_LENGTH = 2048
@@ -105,11 +106,12 @@ def _answer(arguments: argparse.Namespace) -> bool:
         quantization["bnb_4bit_compute_dtype"] = dtype_name(
             arguments.autocast or dtype, "--dtype", "float32"
         )
+    experts = 0
     if quantization:
         packing = packing_of(quantization)
         if not rank:
             raise ValueError("quantized weights cannot be trained: pass --lora RANK")
-        from_config.quantize(model, packing, "bits" in quantization)
+        experts = from_config.quantize(model, packing, "bits" in quantization)
         about.append(f"and {packing.bits} bits,")
     if rank:
         from_config.add_lora(model, rank, dropout)
@@ -117,6 +119,9 @@ def _answer(arguments: argparse.Namespace) -> bool:
         if dropout:
             about.append(f"and dropout {dropout:g},")
     print(*about, f"and {arguments.optimizer.strip()}.", flush=True)
+    if experts:
+        size_of_them = format_bytes(experts)
+        print(f"Its experts stay unquantized, as under bitsandbytes: {size_of_them}.")
     if has_length and has_a_tower(model):
         images = 1 if images is None else images
         print(f"Images in each sequence, within its length: {images}.")

@@ -100,15 +100,18 @@ def build(config: Any, dtype: torch.dtype) -> Any:
         ) from None
 
 
-def quantize(model: nn.Module, packing: Packing, has_packed_experts: bool) -> None:
-    """Pack the blocks' linear layers. bitsandbytes leaves experts as they are."""
-    has_experts = any(
-        w.dim() == 3 and "expert" in n for n, w in model.named_parameters()
-    )
-    if has_experts and has_packed_experts:
+def quantize(model: nn.Module, packing: Packing, has_packed_experts: bool) -> int:
+    """Pack the blocks' linear layers, and return the bytes of experts that are left.
+
+    bitsandbytes leaves them as they are, where they are stacked in one tensor.
+    """
+    named = model.named_parameters()
+    experts = sum(w.nbytes for n, w in named if w.dim() == 3 and "expert" in n)
+    if experts and has_packed_experts:
         raise ValueError("quantized experts cannot be estimated")
     for parent, name, layer in _linear_layers(model):
         parent.add_module(name, PackedLinear(layer, _widths_of(layer), packing))
+    return experts
 
 
 class _Adapted(nn.Module):
