@@ -13,7 +13,6 @@ from .._graphs.graph.nodes import is_checkpointed, was_traced_in_backward
 from .._graphs.graph.ops import op_name
 from .._graphs.graph.sizes import Sizes
 from .._graphs.policy.setting import configured_estimator
-from .._graphs.rewrites import tile_op
 from .._graphs.rewrites.custom_costs import has_a_cost
 from .._state import state
 from .traced_kernels import only_moves_bytes
@@ -69,7 +68,7 @@ def unvalued_op_warnings(
 
 
 def _remedy(node: fx.Node, peak_planned: bool) -> str | None:
-    if (name := op_name(node)) == tile_op.NAME:
+    if (name := op_name(node)).startswith("torch_overlay::"):
         return None
     if peak_planned and only_moves_bytes(node):
         return None

@@ -82,9 +82,14 @@ class Variants:
         sizes = self._joint.sizes
         wide = (sizes.dense_bytes(n.meta["val"]) for n in mlps_in(self._joint))
         mlps = self._has_mlps and max(wide) >= _FELT_SHARE * room
-        variant = self._lowest_by(lambda f: f.planning.planner.cut_plans[0].peak, mlps)
-        cut_plan = variant.planning.planner.cut_plans[0]
-        return self._finish(variant, variant.planning.choice_of(cut_plan, None))
+
+        def plan(variant: Variant) -> Plan:
+            return variant.planning.planner.cut_plans[0]
+
+        variant = self._lowest_by(lambda each: plan(each).peak, mlps, False)
+        if mlps and plan(variant).phases.peak > room:
+            variant = self._lowest_by(lambda each: plan(each).peak, mlps)
+        return self._finish(variant, variant.planning.choice_of(plan(variant), None))
 
     def choose_saving_at_most(self, limit: int, saved_bytes: int) -> PeakChoice:
         variant = self._within(limit)
@@ -112,13 +117,16 @@ class Variants:
                 kept.append((variant, plan))
         return [*kept, default]
 
-    def rewritten(self, tile_bytes: int, mlps: bool) -> Iterator[Variant]:
+    def rewritten(
+        self, tile_bytes: int, mlps: bool, head_groups: bool = True
+    ) -> Iterator[Variant]:
         """Yield the tiled variants, starting with the one that reruns no matmul."""
         is_tiled, ways = False, [TileOptions(tile_bytes, False, mlps)]
         if self._has_heads:
             ways.insert(0, TileOptions(tile_bytes, True, mlps))
         elif mlps:
             ways.append(TileOptions(tile_bytes, False, True, whole_block=True))
+            ways += [ways[-1]._replace(head_groups=True)] * head_groups
         for options in ways if self._has_heads or mlps else ():
             if options not in self._made:
                 self._made[options] = self._make_tiled(options)
@@ -128,11 +136,13 @@ class Variants:
         if not is_tiled and self._compact is not self._joint:
             yield self._variant_of(Tiled(self._compact, 0, 0, self.refusal), False)
 
-    def _lowest_by(self, peak: Callable[[Variant], int], mlps: bool) -> Variant:
+    def _lowest_by(
+        self, peak: Callable[[Variant], int], mlps: bool, head_groups: bool = True
+    ) -> Variant:
         best = self.plain
         for variant in (
             *self.rewritten(0, False),
-            *(self.rewritten(0, True) if mlps else ()),
+            *(self.rewritten(0, True, head_groups) if mlps else ()),
         ):
             best = variant if peak(variant) < _WORTHWHILE * peak(best) else best
         return best
@@ -152,13 +162,16 @@ class Variants:
         best = self._quickest(limit, False, math.inf)
         if best is None and self._has_mlps:
             best = self._quickest(limit, True, math.inf)
+            best = best or self._quickest(limit, True, math.inf, head_groups=True)
         return best or self.lowest()
 
-    def _quickest(self, limit: int, mlps: bool, least: float) -> Variant | None:
+    def _quickest(
+        self, limit: int, mlps: bool, least: float, head_groups: bool = False
+    ) -> Variant | None:
         """Return a rewritten variant that fits in less time than ``least``, if any."""
         best, on_gpu = None, self._costs.is_gpu(self._joint.limited_devices[0])
         for share in _GPU_TILE_SHARES if on_gpu else _CPU_TILE_SHARES:
-            for variant in self.rewritten(int(share * limit), mlps):
+            for variant in self.rewritten(int(share * limit), mlps, head_groups):
                 if variant.extra_time >= least:
                     continue
                 if (plan := variant.planning.planner.within(limit)).peak <= limit:

@@ -16,10 +16,7 @@ from .scope import Scope
 
 
 def ends_by_stage(editor: Editor, scope: Scope) -> Iterator[list[fx.Node]]:
-    """Yield the ends of each loop: the backward's in order, and then the seed's.
-
-    The forward's other stages stay as they are. Little else is held while they run.
-    """
+    """Yield the ends of each loop: the backward's in order, and then the forward's."""
     nodes, dependent = list(editor.graph.nodes), tangent_dependents(editor.graph)
     stages: dict[fx.Node, tuple[bool, int]] = {}
     barriers = 0
@@ -47,7 +44,9 @@ def ends_by_stage(editor: Editor, scope: Scope) -> Iterator[list[fx.Node]]:
         if node in members and (node in dependent or editor.in_forward(node))
         if node in scope.ends or any(needs_it_whole(user, node) for user in node.users)
     ]
-    for stage in (*sorted({stages[n] for n in matmuls if n in dependent}), own):
+    backward = sorted({stages[node] for node in matmuls if node in dependent})
+    forward = {stages[node] for node in matmuls if editor.in_forward(node)}
+    for stage in (*backward, *sorted(forward, reverse=True)):
         # An earlier stage's gradients are given, where the forward's are made again.
         for node in dependent & scope.wide.keys():
             if stages[node] < stage:

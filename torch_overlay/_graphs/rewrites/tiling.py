@@ -17,8 +17,10 @@ from ..policy.setting import replay_devices
 from ..rules.constraints import Constraints, find_constraints
 from .early_gradients import scale_later
 from .editor import CannotTile, Editor
+from .head_groups import split_by_heads
 from .layouts import MATMULS, op_of
 from .loop import Loop
+from .masks import split_dropouts
 from .program import parse, Program
 from .row_ops import Translator
 from .scope import Scope
@@ -51,6 +53,7 @@ class TileOptions(NamedTuple):
     mlps: bool = False
     fits_bytes: bool = False  # tiles take those, however many there then are
     whole_block: bool = False  # around its largest MLP, as far as rows stay apart
+    head_groups: bool = False  # for the backward of a whole block's attention
 
 
 class _Outcome(NamedTuple):
@@ -66,8 +69,11 @@ def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
     seeds = heads + (mlps_in(joint) if options.mlps else [])
     seeds = seeds[:1] if options.whole_block else seeds
     while seeds:
-        editor, outcomes = Editor(joint), {}
+        editor, outcomes, seed = Editor(joint), {}, seeds[0]
         try:
+            groups = options.head_groups and split_by_heads(editor)
+            if options.head_groups and not groups:
+                raise CannotTile("it has no attention whose heads can be parted")
             for seed in seeds:
                 # It may have been tiled with an earlier matmul.
                 if not (copy := editor.copy_of(seed))._erased:
@@ -80,6 +86,10 @@ def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
             words = _described(outcomes, joint.sizes) + refusals[:1]
             if options.whole_block:
                 words[0] += WHOLE_BLOCK
+            if groups:
+                words.insert(
+                    1, f"attention's backward runs in {groups} groups of heads"
+                )
             return Tiled(editor.finish(), flops, time, "; ".join(words))
         except (CannotTile, *_BUGS) as error:
             cause = (
@@ -138,7 +148,11 @@ def _tile_scope(
     editor: Editor, seed: fx.Node, options: TileOptions, costs: CostModel
 ) -> _Outcome:
     sizes = editor.sizes
+    if options.whole_block:
+        split_dropouts(editor, editor.graph.nodes)
     scope = Scope(seed, sizes, options.whole_block)
+    while split_dropouts(editor, map(op_of, scope.refusals)):
+        scope = Scope(seed, sizes)
     _read_sizes_elsewhere(editor, scope)
     if not options.whole_block:
         # A gradient may join the scope only through an op that has been split.
