@@ -1,6 +1,7 @@
 """Trials of a call's replays, and making its results again for a span."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -84,16 +85,38 @@ class ProvenCall(DroppingCall):
             if self._rereads is not None and self._rereads.have_changed():
                 return self.forget_the_forward()
             expected = checksums_of({each: self._holder_of(each) for each in wanted})
-        # The script's checkpoint can stand in if the trial fails, so it needs no room.
         is_short = self.scheduler.free() < _TRIAL_COPIES * self._largest
-        if self.checkpoint is not None and is_short and self._prepare():
+        if not (is_short and self._prepare()):
+            fault = fault_of(replay, expected, kept)
+        elif self.checkpoint is None:
+            self._try_a_result_early(kept)
+            fault = self._fault_from_the_end(wanted, expected, kept)
+        else:  # it can stand in if the trial fails
             kept.clear()
             self._step_down(len(self._ladder().rungs))
-        if fault := fault_of(replay, expected, kept):
+            fault = fault_of(replay, expected, kept)
+        if fault:
             return self._give_way_to(fault)
         self.is_proven = True
         kind.proven.update(each.facts for each in steps)
         self._try_a_result_early(kept)
+
+    def _fault_from_the_end(
+        self, wanted: set[Value], expected: Any, kept: dict[Value, Tensor]
+    ) -> Fault | None:
+        """Drop each value once it is proven, so as to hold no more than the forward."""
+
+        def index_of(value: Value) -> int:
+            return value.step.index  # type: ignore[union-attr]
+
+        for _, group in groupby(sorted(wanted, key=index_of, reverse=True), index_of):
+            own = {each: kept.pop(each) for each in group}
+            if fault := fault_of(self._replay(set(own), kept), expected, own):
+                self.restore()  # from values that are all still there
+                return fault
+            self._let_go_of(own)
+        self._step_down(len(self._ladder().rungs))
+        return None
 
     def _give_way_to(self, fault: Fault) -> None:
         """Only a library's op that is at fault runs once. Otherwise, all do."""
