@@ -21,7 +21,8 @@ _FEWEST_CLASSES = 512  # of a head
 def blocks_in(model: nn.Module) -> list[nn.Module]:
     """Return the outermost members of containers that repeat and are not mere stages.
 
-    A type repeats if the model has two of it. Its members may differ in width.
+    A type repeats if the model has two of it. Its members may differ in width. A lone
+    layer in a list of such blocks is one too.
     """
     adapters = set(_adapters_of_heads(model))
     members = [each for module in model.modules() for each in _members(module)]
@@ -40,13 +41,24 @@ def blocks_in(model: nn.Module) -> list[nn.Module]:
         return max(deep.values(), default=0) > 1
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
+        own = {
+            each for each in module.children() if each in kinds and not is_stage(each)
+        }
         for child in module.children():
-            if child in kinds and not is_stage(child):
-                yield child
-            else:
-                yield from search(child)
+            inner = [child] if child in own else list(search(child))
+            is_among_them = own and isinstance(module, nn.ModuleList) and not inner
+            yield from [child] if is_among_them and _may_be_a_block(child) else inner
 
     return list(dict.fromkeys(search(model)))
+
+
+def lone_layers_in(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    """Yield the outermost modules beside the blocks that could run as one does."""
+    for child in (each for each in module.children() if each not in blocks):
+        if blocks.isdisjoint(child.modules()) and _may_be_a_block(child):
+            yield child
+        else:
+            yield from lone_layers_in(child, blocks)
 
 
 def owners_of(blocks: list[nn.Module], model: nn.Module) -> Iterator[nn.Module]:
@@ -150,6 +162,18 @@ def is_mostly_logits(model: nn.Module) -> bool:
     classes = max(each.out_features for each in layers)
     others = sum(each.out_features for each in layers if each.out_features < classes)
     return others < classes and all(each.in_features < classes for each in layers)
+
+
+def _may_be_a_block(module: nn.Module) -> bool:
+    """Heads and embeddings have ways of their own."""
+    if isinstance(module, (nn.ModuleList, nn.ModuleDict)) or not is_composite(module):
+        return False
+    return not any(
+        is_head(each)
+        or isinstance(each, nn.Embedding)
+        or is_compiled_by_the_script(each)
+        for each in module.modules()
+    )
 
 
 def _adapters_of_heads(model: nn.Module) -> Iterator[nn.Module]:

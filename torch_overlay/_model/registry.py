@@ -26,6 +26,7 @@ from .blocks.block import Block
 from .blocks.checkpoints import Checkpoints
 from .blocks.compiled import CompiledKind, CompileTime
 from .blocks.eager import tensors_among
+from .blocks.first_pass import FEWEST_STREAMS, lone_need, stream_among
 from .blocks.gaps import Owner
 from .head.functional import HeadForward, Products
 from .head.linear import Head
@@ -43,7 +44,7 @@ class _Found(NamedTuple):
     type: str
     blocks: list[tuple[str, str, Block | None]]  # None if the script compiles it
     heads: dict[str, Head]
-    eager: tuple[str, ...]
+    eager: list[str]
 
 
 class Regions:
@@ -52,11 +53,13 @@ class Regions:
         # By the id of every module that is known. None leaves it as it is.
         self.forwards: dict[int, Forward | None] = {}
         self._watches: dict[int, list[weakref.ref[nn.Module]]] = {}
-        self._kinds: dict[Hashable, tuple[Kind, CompiledKind | None]] = {}
+        self._kinds: dict[Hashable, tuple[Kind, CompiledKind]] = {}
         self._graphs: dict[Hashable, Kind] = {}
         self.checkpoints = Checkpoints(training, self.forwards)
         self._found: dict[int, _Found] = {}
         self._last: _Found | None = None
+        # By their ids, the layers that may become blocks: each one's name and model.
+        self._lone: dict[int, tuple[str, _Found]] = {}
         self._gaps = Kind("the code between blocks")
 
     @property
@@ -85,6 +88,27 @@ class Regions:
                         del self.forwards[key]
                     raise
         return self.forwards[id(module)]
+
+    def before_a_module(self, module: nn.Module, args: Any) -> Forward | None:
+        """In an unknown pass, a lone layer that may not fit becomes a block."""
+        if id(module) not in self._lone or not torch.is_grad_enabled():
+            return None
+        stream = stream_among([t for t in args if type(t) is torch.Tensor])
+        if stream is None or not stream.requires_grad:
+            return None
+        scheduler, need = self.training.schedulers.get(stream.device), lone_need(stream)
+        if (
+            scheduler is None
+            or not FEWEST_STREAMS * stream.nbytes < scheduler.room() < need
+        ):
+            return None
+        name, found = self._lone.pop(id(module))
+        self._make_blocks([module], False)
+        block: Any = self.forwards[id(module)]
+        block.kind.least_need = need
+        found.blocks.append((name, type(module).__name__, block))
+        found.eager[:] = (e for e in found.eager if not f"{e}.".startswith(f"{name}."))
+        return block
 
     def after_a_module(self, result: Any) -> None:
         """Call it in an unknown pass, for a module that is outside the blocks."""
@@ -133,6 +157,7 @@ class Regions:
         for each in model.modules():
             self._assign(each, None)
             self._found.pop(id(each), None)
+            self._lone.pop(id(each), None)
         compiled = filter(
             finding.is_compiled_by_the_script, model.modules() if is_whole else outside
         )
@@ -156,9 +181,11 @@ class Regions:
             (names[id(b)], type(b).__name__, self.forwards[id(b)]) for b in blocks
         ]
         left = (m for m in outside if m._parameters and names[id(m)] not in heads)
-        eager = tuple(names[id(each)] or type(each).__name__ for each in left)
+        eager = [names[id(each)] or type(each).__name__ for each in left]
         self._found[id(model)] = _Found(type(model).__name__, listed, heads, eager)
         self._last = self._found[id(model)] if blocks or heads else self._last
+        for each in () if is_whole else finding.lone_layers_in(model, set(blocks)):
+            self._lone[id(each)] = names[id(each)], self._found[id(model)]
 
     def _take_heads(
         self, modules: list[nn.Module], names: dict[int, str]
@@ -199,10 +226,9 @@ class Regions:
         counts = Counter(keys.values())
         for module, key in keys.items():
             if key not in self._kinds:
-                kind, compiled = Kind(type(module).__name__), None
-                if self._backend is not None:
-                    name = f"{kind.label}_{len(self._kinds)}"
-                    compiled = CompiledKind(kind, name, self._backend, self._clock)
+                kind = Kind(type(module).__name__)
+                name = f"{kind.label}_{len(self._kinds)}"
+                compiled = CompiledKind(kind, name, self._backend, self._clock)
                 self._kinds[key] = kind, compiled
             kind, compiled = self._kinds[key]
             kind.count = counts[key]
@@ -210,7 +236,7 @@ class Regions:
 
     def _assign(self, module: nn.Module, forward: Forward | None) -> None:
         if (key := id(module)) not in self._watches:
-            tables = self.forwards, self._found, self._watches
+            tables = self.forwards, self._found, self._lone, self._watches
             # These callbacks have no Python frame, so Dynamo cannot try to compile
             # them.
             drops = (functools.partial(table.pop, key) for table in tables)
@@ -266,31 +292,47 @@ def _uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _record(found: _Found) -> ModelRecord:
-    groups: dict[tuple[str, Kind | None, str | None], list[str]] = {}
+    groups: dict[tuple[str, str | None, Kind | None, str], list[str]] = {}
     for name, type_name, block in found.blocks:
-        key = type_name, block.kind if block else None, _why_not_compiled(block)
+        kind, tiles = (block.kind, _last_resort(block)) if block else (None, "")
+        key = type_name, _why_not_compiled(block), kind, tiles
         groups.setdefault(key, []).append(name)
     blocks = tuple(
         BlockRecord(
-            names[0], type_name, len(names), why == "", why or "", *_replays(kind)
+            names[0],
+            type_name,
+            len(names),
+            why == "",
+            why or "",
+            *_replays(kind),
+            tiles,
         )
-        for (type_name, kind, why), names in groups.items()
+        for (type_name, why, kind, tiles), names in groups.items()
     )
     heads = (
         HeadRecord(name, head.tile_rows, head.read_by)
         for name, head in found.heads.items()
         if head.is_certain
     )
-    return ModelRecord(found.type, blocks, tuple(heads), found.eager)
+    return ModelRecord(found.type, blocks, tuple(heads), tuple(found.eager))
 
 
 def _why_not_compiled(block: Block | None) -> str | None:
     """Return None without the compile option."""
     if block is None:
         return "the script compiles it itself"
-    if block.compiled is None:
+    if block.compiled.last_resort:
         return None
     return block.kind.why_not_compiled or block.why_eager or block.compiled.why_waiting
+
+
+def _last_resort(block: Block) -> str:
+    if not (block.compiled.last_resort and block.compiled.last_resort.was_due):
+        return ""
+    if why := block.kind.why_not_compiled or block.why_eager:
+        return f"cannot run in tiles, since {why}"
+    is_traced = block.kind.compiled_calls > 0
+    return "is traced and runs in tiles where nothing else meets the limit" * is_traced
 
 
 def _replays(kind: Kind | None) -> tuple[float, str]:

@@ -12,15 +12,16 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils._pytree import tree_leaves
 
 from .._graphs.policy.requests import Request
-from .._model.blocks.plan_choice import CannotCompile, TracedBlock
+from .._model.blocks.plan_choice import TracedBlock
+from .._model.blocks.refusals import CannotCompile
 from .._state import Compiling, state
 from .._step.traced import Plan, Traced
 from .._ways.late_uses import Outputs, outputs_of
 from .._ways.verdicts import EXCHANGES, WRITES
 from . import traced_frame
-from .four_bits import unfuse_matmuls
 from .further_plans import further_plan, plan_from
 from .input_names import traced_inputs
+from .library_matmuls import unfuse_matmuls, ungroup_experts
 from .seam import torch_release
 from .trace import Trace
 from .traced_kernels import (
@@ -39,6 +40,7 @@ _AOT_SETTINGS = {
 }
 # A larger graph, as from a loop over tokens, takes minutes to compile.
 _MOST_NODES = 2000
+_HALVES = "forward", "backward"
 _DRAWS = re.compile("dropout|rand|bernoulli|normal_?$|uniform|multinomial")
 
 
@@ -48,10 +50,13 @@ def compile_block(
     run = state.block.get()
     run.has_traced = True
     outputs = checked_outputs(module)
+    ungroup_experts(module)
     if not run.was_taped and (
         why := why_not_run_again(module.graph, run.is_checkpointed)
     ):
         raise CannotCompile(why)
+    if run.last_resort is not None:
+        run.last_resort.confirm(module, inputs)
     unfuse_matmuls(module)
     trace = Trace(backend, module, inputs)
     first = Compiling(name, run.request(trace.traced_sizes()), traced_inputs())
@@ -62,6 +67,8 @@ def compile_block(
         return plan.function
     if not plan.footprint.runs_alike_uncompiled and run.shares_its_generator:
         raise CannotCompile("it draws random numbers, and so may other threads")
+    if run.last_resort is not None:
+        run.last_resort.check(max(plan.footprint.peak(h, ()) for h in _HALVES))
 
     def compile(request: Request) -> Plan:
         with _as_eager_does():

@@ -28,12 +28,15 @@ class Need(enum.Flag):
     PEAK = enum.auto()
     STEP = enum.auto()
     BLOCKS = enum.auto()
+    TRACED_BLOCKS = enum.auto()
     COMPILE = enum.auto()
     OBSERVED = enum.auto()
 
 
 # Under memory_limit these wait until something compiles.
-FOR_THE_COMPILER = Need.APPLIED | Need.REPLACE_DP | Need.PEAK | Need.STEP | Need.COMPILE
+FOR_THE_COMPILER = (
+    Need.APPLIED | Need.REPLACE_DP | Need.PEAK | Need.STEP | Need.TRACED_BLOCKS
+)
 
 
 class Seam(NamedTuple):

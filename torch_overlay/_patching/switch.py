@@ -109,7 +109,7 @@ def _need_of(options: Options | None) -> Need:
     if options.follows_steps:
         need |= Need.STEP
     if options.memory_limit is not None:
-        need |= Need.BLOCKS
+        need |= Need.BLOCKS | Need.TRACED_BLOCKS
     if options.compile:
         need |= Need.COMPILE
     if options.memory_limit is not None and not (options.compile or state.has_compiled):

@@ -287,7 +287,7 @@ SEAMS = [
             f"{_AOT}.{module}:collect_bw_donated_buffer_idxs",
             "fw_module, bw_module, ...",
             block_graphs.donated_buffers,
-            need=Need.COMPILE,
+            need=Need.TRACED_BLOCKS,
             releases=releases,
         )
         for module, releases in [
@@ -299,7 +299,7 @@ SEAMS = [
         "torch.random:set_rng_state",
         "new_state",
         block_graphs.set_rng_state,
-        need=Need.COMPILE,
+        need=Need.TRACED_BLOCKS,
     ),
     *(
         Seam(

@@ -69,5 +69,7 @@ def _foreign_ops_at(node: fx.Node) -> list[OpFacts]:
         ops = [getattr(target, each) for each in target.overloads()]
     else:
         ops = [target] if isinstance(target, torch._ops.OpOverload) else []
-    own = (each for each in ops if each.namespace not in ("aten", "prims"))
+    own = (
+        each for each in ops if each.namespace not in ("aten", "prims", "torch_overlay")
+    )
     return [facts for facts in map(facts_of, own) if facts.is_foreign]

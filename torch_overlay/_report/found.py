@@ -17,6 +17,7 @@ class BlockRecord:
     reason: str  # why it is not, under the compile option
     recomputed: float = 0  # the most that an eager call dropped, of what it saved
     remark: str = ""  # what keeps its saved tensors from being replayed
+    tiles: str = ""  # as a last resort, without the compile option
 
     def __str__(self) -> str:
         more = f" and {self.count - 1} more" if self.count > 1 else ""
@@ -25,10 +26,11 @@ class BlockRecord:
             facts = ["compiled"]
         elif self.recomputed:
             facts.append(f"recomputes up to {self.recomputed:.0%} of what a call saves")
-        elif not self.remark:
+        elif not (self.remark or self.tiles):
             facts.append("has recomputed nothing")
         if self.remark and not (self.reason and self.remark.endswith(self.reason)):
             facts.append(self.remark)
+        facts += [self.tiles] * bool(self.tiles)
         return (
             f"{self.type} ({self.name or 'the whole model'}{more}): {'; '.join(facts)}"
         )

@@ -24,7 +24,7 @@ from .._graphs.rewrites.own_costs import own_costs
 from .._graphs.rewrites.tiling import WHOLE_BLOCK
 from .._model.blocks.block import HAS_HOOKS, has_hooks_inside
 from .._model.blocks.compiled import cause_of
-from .._model.blocks.plan_choice import CannotCompile
+from .._model.blocks.refusals import CannotCompile
 from .._patching.block_graphs import checked_outputs
 from .eager_block import BlockCost, Call
 from .explain.points import simulated_policy

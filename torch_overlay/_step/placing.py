@@ -46,6 +46,15 @@ class Placing:
     def reserve(self) -> int:
         return self._roster.reserve
 
+    @property
+    def can_move(self) -> bool:
+        return self.is_on or self._residency.can_turn_on
+
+    @property
+    def movable(self) -> int:
+        """Return the bytes that the watch counts, and that could rest on the host."""
+        return self.reserve if self.is_on else self._residency.total
+
     def begin_pass(self, is_known: bool) -> None:
         """Until a pass is measured, only its gradients are foreseen."""
         self._passes += 1

@@ -22,7 +22,8 @@ def names(text: str) -> frozenset[str]:
     return frozenset(name if "::" in name else f"aten::{name}" for name in text.split())
 
 
-MATMULS = names("mm addmm bmm _grouped_mm")
+GROUPED = names("_grouped_mm torch_overlay::grouped_mm")
+MATMULS = names("mm addmm bmm") | GROUPED
 RESHAPES = names("view _unsafe_view reshape squeeze unsqueeze clone detach alias")
 PERMUTATIONS = names("permute transpose t")
 LIKELIHOODS = names(

@@ -16,6 +16,7 @@ from .formulas import shape_of
 from .layouts import (
     factors,
     FILLS,
+    GROUPED,
     is_pointwise,
     Layout,
     MATMULS,
@@ -233,7 +234,7 @@ class Translator:
             self._without_junk(each, Layout(layout.rows, (len(shape_of(each)) - back,)))
             for each, back in zip(factors(node), (1, 2))
         )
-        if op_name(node) != "aten::_grouped_mm":
+        if op_name(node) not in GROUPED:
             return Result("product", [left, right], shape, _dtype(node))
         left = step(_ATEN.permute.default, left, [1, 0])
         total = step(node.target, left, right, self._offsets(node, layout))

@@ -18,10 +18,11 @@ from ..._ways.kind import Kind
 from ..._ways.linear_layers import has_global_hooks, hooked_within
 from ..._ways.write_watch import stop_watching
 from ..head.functional import without_products
-from .compiled import CompiledKind, CompileFailed, NotCompiled
+from .compiled import CompiledKind, CompileFailed
 from .conventions import only_collects
 from .eager import EagerRun, tensors_among
 from .first_pass import eager_cannot_fit
+from .refusals import NotCompiled
 
 
 _NOT_RUN = object()
@@ -32,7 +33,7 @@ HAS_HOOKS = "modules inside it have hooks, which must run as they are"
 class Block:
     kind: Kind
     training: Training
-    compiled: CompiledKind | None  # None without the compile option
+    compiled: CompiledKind
     is_whole_model: bool = False
     why_eager: str = ""  # of its latest call, beyond what holds for its kind
 
@@ -48,18 +49,23 @@ class Block:
     def is_due_to_compile(
         self, module: nn.Module, device: torch.device, given: Any
     ) -> bool:
-        if self.compiled is None or self.kind.why_not_compiled:
+        if self.kind.why_not_compiled:
+            return False
+        scheduler, resort = self.training.scheduler(device), self.compiled.last_resort
+        if resort and (
+            self.is_whole_model or not resort.is_due(scheduler, module, given)
+        ):
             return False
         if is_in_backward():
             self.why_eager = "the script calls it within a backward"
             return False
         is_plain = not has_hooks_inside(module) or only_collects(module)
         self.why_eager = "" if is_plain else HAS_HOOKS
-        if self.why_eager or self.compiled.has_been_tried:
+        if self.why_eager or resort or self.compiled.has_been_tried:
             return not self.why_eager
         # A whole model is divided as it runs eagerly, so no call of it is too large.
         return not self.is_whole_model and eager_cannot_fit(
-            self.training.scheduler(device), self.kind, module, given
+            scheduler, self.kind, module, given
         )
 
     def _train(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -75,27 +81,28 @@ class Block:
         scheduler = self.training.scheduler(device)
         run = EagerRun(scheduler, self.kind, given, module)
         run.was_checkpointed = state.skips_a_checkpoint.get()
-        run.is_whole_model, failure = self.is_whole_model, ""
-        if self.compiled is not None:
-            run.is_trial = self.compiled.needs_a_trial
-            if run.was_checkpointed or self.is_due_to_compile(module, device, given):
-                stop_watching()  # Dynamo's guards read the thread's dispatch keys
-                # A trace that failed leaves guards, which set keys as they are freed.
-                with torch._C._PreserveDispatchKeyGuard():
-                    try:
-                        result = self.compiled(scheduler, run, module, args, kwargs)
-                    except NotCompiled as cause:
-                        result = _NOT_RUN
-                        failure = str(cause) if isinstance(cause, CompileFailed) else ""
-                    if failure:
-                        gc.collect()  # Dynamo's garbage holds the call's tensors too
-                watch_if_needed()
-                if result is not _NOT_RUN:
-                    return result
+        run.is_whole_model, failure = self.is_whole_model, None
+        run.is_trial = self.compiled.needs_a_trial
+        if run.was_checkpointed or self.is_due_to_compile(module, device, given):
+            stop_watching()  # Dynamo's guards read the thread's dispatch keys
+            # A trace that failed leaves guards, which set keys as they are freed.
+            with torch._C._PreserveDispatchKeyGuard():
+                try:
+                    result = self.compiled(scheduler, run, module, args, kwargs)
+                except NotCompiled as cause:
+                    result = _NOT_RUN
+                    failure = str(cause) if isinstance(cause, CompileFailed) else None
+                if failure is not None:
+                    gc.collect()  # Dynamo's garbage holds the call's tensors too
+            watch_if_needed()
+            if result is not _NOT_RUN:
+                return result
         with run:
             result = module.forward(*args, **kwargs)
         if failure:
             self.kind.bar_compiling(failure)
+        # A last resort may be tried for a step that fits. Any other gets a warning.
+        if failure and not self.compiled.last_resort:
             state.warn_once(f"{self.kind.label} stays eager, since {failure}.")
         self.training.send_warnings()
         return result

@@ -77,9 +77,7 @@ class Checkpoints:
                 return (yield)
             scheduler = self._training.scheduler(device)
             run = EagerRun(scheduler, site.kind, given, module, top_hooks())
-            run.is_trial = bool(
-                block and block.compiled and block.compiled.needs_a_trial
-            )
+            run.is_trial = bool(block and block.compiled.needs_a_trial)
             try:
                 with run:
                     yield

@@ -5,7 +5,7 @@ that no result would change.
 import functools
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -21,9 +21,11 @@ from ..._step.scheduler import Scheduler
 from ..._ways.kind import Kind
 from .conventions import Collector, known_positions, without_warnings_once
 from .eager import EagerRun
+from .last_resort import LastResort
 from .layer_cache import is_cache, own_place
 from .liger_dispatch import LigerDispatch
-from .plan_choice import CannotCompile, CompiledRun, NotCompiled
+from .plan_choice import CompiledRun
+from .refusals import CannotCompile, NotCompiled
 
 
 _DYNAMOS_MARK = "_dynamo_static_input_type"
@@ -31,7 +33,10 @@ _FAILURES = exc.TorchDynamoException, exc.FailOnRecompileLimitHit, CannotCompile
 
 
 class CompileFailed(NotCompiled):
-    """Says why. The fault may be the script's, which an eager call then raises."""
+    """Says why, unless the trace only showed that it is not needed.
+
+    The fault may be the script's, which an eager call then raises.
+    """
 
 
 class CompileTime:
@@ -50,20 +55,29 @@ class CompileTime:
 
 
 class CompiledKind:
-    def __init__(self, kind: Kind, name: str, backend: str, clock: CompileTime) -> None:
-        self._kind, self._backend, self._clock = kind, backend, clock
-        # Dynamo counts compiles, and tracks dynamic sizes, by code object. So each kind
-        # gets one of its own.
-        code = _forward.__code__.replace(co_name=name)
-        function = types.FunctionType(code, _forward.__globals__, name)
-        # With one graph, a failure comes before any side effect.
-        self._function = torch.compile(function, backend=self._compile, fullgraph=True)
+    def __init__(
+        self, kind: Kind, name: str, backend: str | None, clock: CompileTime
+    ) -> None:
+        """With no backend, it is traced only as a last resort, and runs op by op."""
+        self._kind, self._name, self._clock = kind, name, clock
+        self._backend = backend or "aot_eager"
+        self.last_resort = None if backend else LastResort(kind)
         self._collector, self._liger = Collector(), LigerDispatch()
         self.why_waiting = "its first step runs eagerly"
 
+    @functools.cached_property
+    def _function(self) -> Callable[..., Any]:
+        # Dynamo counts compiles, and tracks dynamic sizes, by code object. So each kind
+        # gets one of its own.
+        code = _forward.__code__.replace(co_name=self._name)
+        function = types.FunctionType(code, _forward.__globals__, self._name)
+        # With one graph, a failure comes before any side effect.
+        return torch.compile(function, backend=self._compile, fullgraph=True)
+
     @property
     def needs_a_trial(self) -> bool:
-        return not (self._kind.eager_backwards or self._kind.why_not_compiled)
+        kind = self._kind
+        return not (self.last_resort or kind.eager_backwards or kind.why_not_compiled)
 
     @property
     def has_been_tried(self) -> bool:
@@ -86,7 +100,9 @@ class CompiledKind:
             block,
             eager.was_checkpointed or _has_its_flag_on(block),
         )
+        run.last_resort = self.last_resort
         run.may_compile, run.fuses = self._clock.is_left, self._backend != "aot_eager"
+        kind.is_too_large |= self.last_resort is not None
         token = state.block.set(run)
         try:
             if why_dynamo_is_off():
@@ -100,7 +116,8 @@ class CompiledKind:
             raise
         except _FAILURES as error:
             run.note_compile()
-            raise CompileFailed(cause_of(error)) from None
+            is_spared = isinstance(getattr(error, "inner_exception", 0), NotCompiled)
+            raise CompileFailed("" if is_spared else cause_of(error)) from None
         finally:
             state.block.reset(token)
             if run.compile_seconds:
@@ -136,9 +153,12 @@ class CompiledKind:
             return self._function(block, *given)
 
     def _compile(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
-        _drop_checkpoints(module)
+        plan, resort = state.compiling.get(), self.last_resort
+        had_checkpoints = _drop_checkpoints(module)
+        if resort is not None and had_checkpoints:
+            raise CannotCompile("the script checkpoints parts of it")
         compiled = torch._dynamo.lookup_backend(self._backend)(module, inputs)
-        if (plan := state.compiling.get()) is not None and plan.footprint is None:
+        if plan is not None and plan.footprint is None:
             raise CannotCompile(
                 f"the backend {self._backend!r} does not plan what to save"
             )
@@ -192,8 +212,9 @@ def _unmark(block: nn.Module) -> None:
             del vars(tensor)[_DYNAMOS_MARK]
 
 
-def _drop_checkpoints(module: fx.GraphModule) -> None:
-    """Inline the block's own checkpoints, so that the planner decides instead."""
+def _drop_checkpoints(module: fx.GraphModule) -> bool:
+    """Inline the block's own, so that the planner decides. Say if it had any."""
+    had_any = False
     for each in (m for m in module.modules() if isinstance(m, fx.GraphModule)):
         marked = each.graph.find_nodes(
             op="call_function", target=tag_activation_checkpoint
@@ -201,7 +222,9 @@ def _drop_checkpoints(module: fx.GraphModule) -> None:
         for node in marked:
             node.target, node.kwargs = wrap, {}
         if marked:
+            had_any = True
             each.recompile()
+    return had_any
 
 
 def cause_of(error: BaseException) -> str:

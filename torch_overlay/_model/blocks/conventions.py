@@ -18,7 +18,7 @@ import torch
 from torch import nn, Tensor
 
 from ..._ways.linear_layers import has_global_hooks, hooked_within
-from .plan_choice import NotCompiled
+from .refusals import NotCompiled
 
 
 _CAPTURING = "transformers.utils.output_capturing"

@@ -12,7 +12,7 @@ from torch import nn, Tensor
 from ..._schedule.needs import Sizes
 from ..._state import state
 from ..._step.calls import Hold
-from ..._step.passes import Stage, Turn
+from ..._step.passes import Pass, Stage, Turn
 from ..._step.scheduler import Scheduler
 from ..._ways.changes import watch_if_needed
 from ..._ways.hook_stack import Hooks, pop_those_of_calls, top_hooks
@@ -52,9 +52,7 @@ class EagerRun:
 
     def __enter__(self) -> "EagerRun":
         self.outer: EagerRun | None = state.run.get()
-        stop_retrying()
-        state.weights.note_training(self.module)
-        self._pass = self._scheduler.begin(self.kind, self.sizes)
+        self._pass = pass_of(self._scheduler, self.kind, self.sizes, self.module)
         is_first = (
             self._scheduler.passes == 1 and not self._pass.forwards.run[self.kind]
         )
@@ -211,6 +209,15 @@ class EagerRun:
             self._announce()
         self._turn = None
         self._scheduler.after_forward(self._latest, call)
+
+
+def pass_of(
+    scheduler: Scheduler, kind: Kind, sizes: Sizes, module: nn.Module | None
+) -> Pass:
+    """Note that a call comes, which may begin a pass."""
+    stop_retrying()
+    state.weights.note_training(module)
+    return scheduler.begin(kind, sizes)
 
 
 def tensors_among(*groups: Any) -> list[Tensor]:

@@ -14,7 +14,10 @@ from ..._ways.kind import Kind
 # An unseen block is taken to need this many copies of its linear layers' operands.
 _OPERAND_COPIES = 3
 _NARROWING = 8
-_FEWEST_STREAMS = 4
+FEWEST_STREAMS = 4
+_MOST_EXPERTS_OF_A_ROW = 8
+# The backward of a norm in fp32 holds this many such copies of its input.
+_FP32_COPIES = 7
 
 
 def eager_cannot_fit(
@@ -29,13 +32,13 @@ def eager_cannot_fit(
     count = kind.count
     to_come = count - sum(call.kind is kind for call in scheduler.holdings.calls)
     room, inputs = scheduler.room(), max(to_come, 0) * stream.nbytes
-    if room <= min(inputs, _FEWEST_STREAMS * stream.nbytes):
+    if room <= min(inputs, FEWEST_STREAMS * stream.nbytes):
         return False
     if kind.least_need:
         return room < inputs + kind.least_need
     # The first call may be eager if it fits alone. Its backward is the last, but a span
     # may run it again beside a few inputs.
-    beside = _FEWEST_STREAMS * stream.nbytes if room < inputs else 0
+    beside = FEWEST_STREAMS * stream.nbytes if room < inputs else 0
     return room < guessed_need(block, stream, count) + beside
 
 
@@ -54,6 +57,18 @@ def guessed_need(block: nn.Module, stream: Tensor, count: int) -> int:
     )
     operands = stream.nbytes // max(stream.shape[-1], 1) * widths
     return _OPERAND_COPIES * operands + count * trained_bytes(block)
+
+
+def need_bound(block: nn.Module, stream: Tensor) -> int:
+    """Return the guess, with rows that are routed to stacks of experts' weights."""
+    stacks = (each.shape for each in block.parameters() if each.dim() == 3)
+    widths = sum(min(n, _MOST_EXPERTS_OF_A_ROW) * (a + b) for n, a, b in stacks)
+    routed = stream.nbytes // stream.shape[-1] * widths
+    return guessed_need(block, stream, 1) + _OPERAND_COPIES * routed
+
+
+def lone_need(stream: Tensor) -> int:
+    return _FP32_COPIES * 4 * stream.numel()
 
 
 def likely_need(block: nn.Module, given: Sequence[Tensor]) -> int:

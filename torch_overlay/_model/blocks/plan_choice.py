@@ -19,15 +19,10 @@ from ..._step.traced import Traced
 from ..._ways.compiled_call import CompiledCall
 from ..._ways.kind import Kind
 from ..._ways.late_uses import Outputs
+from .eager import pass_of
 from .first_pass import trained_bytes
-
-
-class CannotCompile(Exception):
-    """Says why the kind stays eager."""
-
-
-class NotCompiled(Exception):
-    """Says why this call is eager. Nothing of the block has run."""
+from .last_resort import LastResort
+from .refusals import NotCompiled
 
 
 @dataclass(eq=False)
@@ -52,12 +47,13 @@ class CompiledRun:
         self._scheduler, self._kind, self._sizes = scheduler, kind, sizes
         self._block, self.is_checkpointed = block, is_checkpointed
         self.fuses = False  # as Inductor does
+        self.last_resort: LastResort | None = None
         self.may_compile, self.has_traced, self.compile_seconds = True, False, 0.0
 
     def begin(self) -> None:
         """Raise ``NotCompiled`` if it is too early for a first plan."""
         scheduler, kind = self._scheduler, self._kind
-        current = scheduler.begin(kind, self._sizes)
+        current = pass_of(scheduler, kind, self._sizes, self._block)
         current.has_checkpoints |= self.is_checkpointed
         kind.is_too_large |= not kind.eager_backwards
         is_early = scheduler.awaits_state or not scheduler.knows(kind)

@@ -1,4 +1,4 @@
-"""Showing the planner the matmul in a 4-bit layer, so that it can run in tiles."""
+"""Showing the planner the matmuls in libraries' ops, so that they can run in tiles."""
 
 from typing import Any
 
@@ -6,11 +6,27 @@ import torch
 from torch import fx
 
 from .._graphs.graph.ops import argument, op_name
-from .._model.blocks.plan_choice import CannotCompile
+from .._graphs.rewrites.grouped import GROUPED_MM
+from .._model.blocks.refusals import CannotCompile
 
 
 # The scales of the scales, under double quantization, each serve this many.
 _SCALES_IN_A_BLOCK = 256
+
+
+def ungroup_experts(module: fx.GraphModule) -> None:
+    """Under Dynamo, transformers has an op of its own for experts not in bf16."""
+    for each in (m for m in module.modules() if isinstance(m, fx.GraphModule)):
+        name = "transformers::grouped_mm_fallback"
+        if found := [node for node in each.graph.nodes if _name_of(node) == name]:
+            for node in found:
+                given = *node.args, *node.kwargs.values()
+                node.target, node.args, node.kwargs = GROUPED_MM, given, {}
+            each.recompile()
+
+
+def _name_of(node: fx.Node) -> str:
+    return getattr(node.target, "_qualified_op_name", None) or op_name(node)
 
 
 def unfuse_matmuls(module: fx.GraphModule) -> None:
