@@ -231,9 +231,8 @@ class Menus:
         unit = max(int(stream or input_bytes), 1)
         inputs = [unit] * (call.traced.is_a_blocks and not is_first)
         for each in plans if self.machine.link_room and unit > 1 else ():
-            yield from offloading(
-                each, [unit] * (each.held // unit) + inputs, self.machine
-            )
+            whole, rest = divmod(each.held, unit)
+            yield from offloading(each, [unit] * whole + [rest, *inputs], self.machine)
         if may_span and inputs:
             lowest = min(plans, key=lambda each: each.held)
             yield spanning(

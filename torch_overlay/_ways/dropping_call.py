@@ -111,6 +111,8 @@ class DroppingCall(KeptCall):
             # Its second run may stop before such a write, and so save other values.
             if self.checkpoint and any(each.was_written for each in self._holders):
                 kind.leave_alone("it writes to a tensor that it has saved")
+            elif not self.trusts_inputs:
+                self._follow_writes()
             self._keep_starts()
             judge(kind, tape, self.is_trial, self.checkpoint is not None)
             if kind.timing is None and not self.is_between_blocks:
@@ -240,6 +242,25 @@ class DroppingCall(KeptCall):
 
     def _input_bytes(self) -> int:
         return sum(each.bytes for each in self.tape.inputs if each.is_activation)
+
+    def _follow_writes(self) -> None:
+        """A backward reads a storage's last contents, if the version has not moved.
+
+        A cell's gates are parts of one storage, each with a version of its own.
+        """
+        for value in [each for each in self._holders if each.was_written]:
+            holders = [saved for known in self._holders[value] if (saved := known())]
+            if not holders or not all(
+                s.tensor is not None and s.is_current for s in holders
+            ):
+                continue
+            last = self.tape.value_in(holders[0].tensor)
+            if last is None or last.step is None or not last.is_whole:
+                continue
+            self._held -= value.bytes - last.bytes * (last not in self._holders)
+            self._holders.setdefault(last, []).extend(self._holders.pop(value))
+            for saved in holders:
+                saved.view = last, *saved.view[1:]
 
     def _keep_starts(self) -> None:
         """Keep results that cannot be made again, as far as that frees more."""
