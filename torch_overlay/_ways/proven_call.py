@@ -1,7 +1,6 @@
 """Trials of a call's replays, and making its results again for a span."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -104,13 +103,19 @@ class ProvenCall(DroppingCall):
     def _fault_from_the_end(
         self, wanted: set[Value], expected: Any, kept: dict[Value, Tensor]
     ) -> Fault | None:
-        """Drop each value once it is proven, so as to hold no more than the forward."""
+        """Drop values once they are proven, so as to hold no more than the forward.
 
-        def index_of(value: Value) -> int:
-            return value.step.index  # type: ignore[union-attr]
-
-        for _, group in groupby(sorted(wanted, key=index_of, reverse=True), index_of):
-            own = {each: kept.pop(each) for each in group}
+        Each replay takes on as many bytes as are freed, so there are few replays.
+        """
+        left = sorted(wanted, key=lambda each: each.step.index)  # type: ignore[union-attr]
+        freed = 0
+        while left:
+            own, room = dict[Value, Tensor](), freed
+            step = left[-1].step
+            while left and (left[-1].step is step or left[-1].bytes <= room):
+                value = left.pop()
+                own[value], step = kept.pop(value), value.step
+                room, freed = room - value.bytes, freed + value.bytes
             if fault := fault_of(self._replay(set(own), kept), expected, own):
                 self.restore()  # from values that are all still there
                 return fault

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx, Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 
