@@ -350,16 +350,30 @@ def test_what_mixes_rows_is_left_alone(change, cause):
     assert re.search(f"is not tiled, since .*({cause})", str(last_plan()))
 
 
-def test_dropout_on_the_logits_is_not_drawn_twice():
+@pytest.mark.parametrize(
+    "draw, words",
+    [
+        (lambda logits: F.dropout(logits, 0.5), "runs in tiles"),
+        (
+            lambda logits: logits * torch.rand_like(logits),
+            "not tiled, since .* is random",
+        ),
+    ],
+)
+def test_a_draw_on_the_logits_is_eagers(draw, words, monkeypatch):
     def loss(x, weight, bias, labels):
-        return F.dropout(x @ weight.T, 0.5).abs().sum()
+        return draw(x @ weight.T).abs().sum()
 
+    def outcome(function):
+        torch.manual_seed(0)
+        return (result := function(*inputs)), gradients(result, inputs[:2])
+
+    monkeypatch.setattr("torch_overlay._graphs.policy.variants._WORTHWHILE", 100)
     inputs = make_inputs()
     torch_overlay.apply(peak_limit=1)
-    result = torch.compile(loss, backend="aot_eager")(*inputs)
-    (gradient,) = gradients(result, inputs[:1])
-    torch.testing.assert_close((inputs[0] * gradient).sum(), result)
-    assert re.search("is not tiled, since .* is random", last_plan().tiling)
+    actual = outcome(torch.compile(loss, backend="aot_eager"))
+    torch.testing.assert_close(actual, outcome(loss), rtol=1e-4, atol=1e-4)
+    assert re.search(words, last_plan().tiling)
 
 
 @pytest.mark.parametrize("loss", [plain, with_a_bias, smoothed_and_weighted])

@@ -244,9 +244,12 @@ class Watch:
         """Only the CPU's count needs it, since a compile grows the heap too."""
         return None if self.heap is None else self.live()
 
-    def compiled(self, live: int | None) -> None:
+    def compiled(self, live: int | None, is_only_a_trace: bool = False) -> None:
+        """A trace makes no tensors, so its pass can still be learned from."""
         if self.heap is not None and live is not None:
             self.heap.compiled(live)
+        if is_only_a_trace:
+            return
         if self._measured is not None:
             self._measured.has_compiled = True
         self.make_due()

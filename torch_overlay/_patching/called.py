@@ -105,7 +105,7 @@ ATTRIBUTES = {
     "_compiled_call_impl _forward_hooks _forward_pre_hooks _is_replica _modules "
     "_fsdp_wrapped_module _orig_mod _parameters _wrapped_call_impl",
     "ops": "_abstract_fn _destroy _dispatch_cache _op _op_dk "
-    "_overloadname _overloadpacket _schema",
+    "_overloadname _overloadpacket _qualified_op_name _schema",
     "names of ops": "_cudnn_rnn _embedding_bag _enter_autocast _generator "
     "_efficientzerotensor _get_data_attr _index_put_impl _neg_view _trilinear "
     "_unsafe_view",

@@ -115,8 +115,8 @@ class CompiledKind:
             self.why_waiting = str(cause)
             raise
         except _FAILURES as error:
-            run.note_compile()
             is_spared = isinstance(getattr(error, "inner_exception", 0), NotCompiled)
+            run.note_compile(is_only_a_trace=is_spared)
             raise CompileFailed("" if is_spared else cause_of(error)) from None
         finally:
             state.block.reset(token)

@@ -70,8 +70,9 @@ class LastResort:
             raise CannotCompile("tiles would not lower its peak")
 
     def _room_of_a_call(self, scheduler: Scheduler, block: nn.Module, room: int) -> int:
-        """Where the model can rest on the host, that comes first."""
-        room -= min(_INPUTS_HELD, self._kind.count) * self._stream
+        """Where inputs or the model can rest elsewhere, that comes first."""
+        if not scheduler.stash.tiers.exist:
+            room -= min(_INPUTS_HELD, self._kind.count) * self._stream
         if (placing := scheduler.guard.placing) is not None and placing.can_move:
             own = sum(each.nbytes for each in block.parameters())
             return room + max(placing.movable - 2 * own, 0)

@@ -89,9 +89,9 @@ class CompiledRun:
         )
         return Frugal.first(kind.count, scheduler.watch.limit, taken)
 
-    def note_compile(self) -> None:
+    def note_compile(self, is_only_a_trace: bool = False) -> None:
         self.compile_seconds = time.monotonic() - self._since
-        self._scheduler.watch.compiled(self._live)
+        self._scheduler.watch.compiled(self._live, is_only_a_trace)
 
     def run(self, block: TracedBlock, args: Sequence[Any]) -> Sequence[Any]:
         if self.has_traced:
