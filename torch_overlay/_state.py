@@ -110,7 +110,8 @@ class State:
         self.retry_kernels: Any = None
         # A Triton kernel, whose reads and writes are known.
         self.is_launching = ContextVar("is_launching", default=False)
-        self.skips_a_checkpoint = ContextVar("skips_a_checkpoint", default=False)
+        # True, or a context that enters the checkpoint after all.
+        self.skips_a_checkpoint = ContextVar[Any]("skips_a_checkpoint", default=False)
         self.saved_hooks: ContextVar[Any] = ContextVar("saved_hooks", default=())
         self.ticks = itertools.count()  # order the ops on deferred logits
         self.optimizer_hook: Any = None

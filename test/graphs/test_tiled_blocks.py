@@ -13,6 +13,7 @@ import torch_overlay
 from torch import nn
 from torch_overlay._cli.probe import observe
 from torch_overlay._graphs.policy import variants
+from torch_overlay._graphs.rewrites.grouped import GROUPED_MM
 from torch_overlay._graphs.rewrites.tiling import TileOptions
 
 
@@ -166,7 +167,71 @@ def test_a_graph_of_several_blocks_tiles_only_their_mlps(monkeypatch):
     assert last_plan().tiling.endswith("as do 1 more")
 
 
-def random_block(seed, draws):
+class Grouped(Block):
+    def __init__(self, keys, mask):
+        super().__init__()
+        self.k, self.v = (Adapted(WIDTH, 8 * keys) for _ in range(2))
+        self.mask = mask
+
+    def forward(self, x, _):
+        heads = (f(x).unflatten(-1, (-1, 8)) for f in (self.q, self.k, self.v))
+        q, k, v = (each.transpose(1, 2) for each in heads)
+        mixed = F.scaled_dot_product_attention(q, k, v, self.mask, enable_gqa=True)
+        x = x + self.o(mixed.transpose(1, 2).flatten(2))
+        return x + self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "keys, mask", [(4, None), (2, (256, 256)), (2, (2, 4, 256, 256)), (1, None)]
+)
+def test_attentions_backward_runs_by_groups_of_heads(keys, mask, backend, monkeypatch):
+    monkeypatch.setattr(variants, "_WORTHWHILE", 100)
+    torch_overlay.apply(peak_limit=1)
+    block, inputs = Grouped(keys, mask and torch.randn(mask)), block_inputs(2, 256)
+    compiled = torch.compile(block, backend=backend)
+    assert_close(*(outcome(block, f, *inputs) for f in (compiled, block)))
+    assert (f"in {keys} groups of heads" in last_plan().tiling) == (keys > 1)
+
+
+@pytest.mark.parametrize("width", [WIDTH, WIDTH + 4])
+def test_tiles_around_dropout_keep_eagers_masks(width, monkeypatch):
+    """A mask whose width is a multiple of 8 is kept as bits."""
+    monkeypatch.setattr(variants, "_WORTHWHILE", 100)
+    torch_overlay.apply(peak_limit=1)
+    chosen = steps.dropout, steps.linear, steps.dropout, steps.mlp, steps.dropout
+    block = nn.Sequential(*(steps.Layer(s, width, False, False) for s in chosen))
+    x = torch.randn(2, 256, width, requires_grad=True)
+    actual, expected = (
+        (*outcome(block, f, x), torch.rand(4))
+        for f in (torch.compile(block, backend="aot_eager"), block)
+    )
+    assert_close(actual, expected)
+    assert torch.equal(actual[0] == 0, expected[0] == 0)
+    assert WHOLE in last_plan().tiling and "is random" not in last_plan().tiling
+
+
+def routed(p, x, multiply):
+    """Two of four experts for each row, laid out as ``transformers`` does."""
+    rows = x.flatten(0, 1)
+    shares, chosen = (rows @ p.weight[:, :4]).softmax(-1).topk(2)
+    experts, order = chosen.flatten().sort()
+    ends = (experts[:, None] <= torch.arange(4)).sum(0, dtype=torch.int32)
+    stack = torch.stack([p.wide.roll(each, 0) for each in range(4)])
+    wide = F.silu(multiply(rows[order // 2], stack, ends))
+    made = multiply(wide, stack.mT, ends) * shares.flatten()[order, None]
+    return x + made[order.argsort()].view(-1, 2, WIDTH).sum(1).view(x.shape)
+
+
+def experts(p, x):
+    def one_by_one(left, right, ends):
+        parts = left.tensor_split(ends[:-1].tolist())
+        return torch.cat(list(map(torch.mm, parts, right)))
+
+    return routed(p, x, GROUPED_MM if torch.compiler.is_compiling() else one_by_one)
+
+
+def random_block(seed, draws, wide=(steps.mlp, steps.gated)):
     """Return one MLP among steps that keep rows apart, and others that do not."""
     choose = random.Random(seed)
     torch.manual_seed(seed)
@@ -174,7 +239,9 @@ def random_block(seed, draws):
     left_out += [steps.cross_entropy, *([] if draws else steps.RANDOM_STEPS)]
     others = [each for each in steps.STEPS if each not in left_out]
     chosen = choose.choices([*others, *3 * [steps.linear, steps.attention]], k=4)
-    chosen.insert(choose.randint(0, 4), choose.choice([steps.mlp, steps.gated]))
+    chosen.insert(choose.randint(0, 4), choose.choice(wide))
+    for _ in range(2 * (experts in wide and draws)):
+        chosen.insert(choose.randint(0, 5), steps.dropout)
     block = nn.Sequential(*(steps.Layer(s, WIDTH, False, False) for s in chosen))
     return block, torch.randn(choose.choice([(1, 512, WIDTH), (3, 128, WIDTH)]))
 
@@ -182,6 +249,14 @@ def random_block(seed, draws):
 @pytest.mark.seeds(*range(8))
 def test_a_random_block_matches_eager(seed, monkeypatch):
     check_a_random_block(seed, EAGER_BACKENDS[seed % 2], monkeypatch)
+
+
+@pytest.mark.seeds(*range(8, 14))
+def test_a_random_block_with_dropout_and_experts_matches_eager(seed, monkeypatch):
+    check_a_random_block(
+        seed, "aot_eager", monkeypatch, (experts, steps.gated, experts)
+    )
+    assert "runs in tiles" in last_plan().tiling
 
 
 def test_a_convolution_reads_a_loops_result_with_a_batch_of_1(monkeypatch):
@@ -194,10 +269,10 @@ def test_a_random_block_matches_eager_on_inductor(seed, monkeypatch):
     check_a_random_block(seed, "inductor", monkeypatch)
 
 
-def check_a_random_block(seed, backend, monkeypatch):
+def check_a_random_block(seed, backend, monkeypatch, *wide):
     monkeypatch.setattr(variants, "_WORTHWHILE", 100)
     torch_overlay.apply(peak_limit=1)
-    block, x = random_block(seed, draws=backend == "aot_eager")
+    block, x = random_block(seed, backend == "aot_eager", *wide)
     reference = copy.deepcopy(block)
     print(*(each.step.__name__ for each in block))
     compiled = torch.compile(block, backend=backend, fullgraph=True)

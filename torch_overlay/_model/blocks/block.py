@@ -80,7 +80,7 @@ class Block:
             return module.forward(*args, **kwargs)
         scheduler = self.training.scheduler(device)
         run = EagerRun(scheduler, self.kind, given, module)
-        run.was_checkpointed = state.skips_a_checkpoint.get()
+        run.was_checkpointed = bool(skipped := state.skips_a_checkpoint.get())
         run.is_whole_model, failure = self.is_whole_model, None
         run.is_trial = self.compiled.needs_a_trial
         if run.was_checkpointed or self.is_due_to_compile(module, device, given):
@@ -97,8 +97,13 @@ class Block:
             watch_if_needed()
             if result is not _NOT_RUN:
                 return result
-        with run:
-            result = module.forward(*args, **kwargs)
+        if callable(skipped):
+            state.skips_a_checkpoint.set(False)
+            with skipped():
+                result = self._train(module, args, kwargs)
+        else:
+            with run:
+                result = module.forward(*args, **kwargs)
         if failure:
             self.kind.bar_compiling(failure)
         # A last resort may be tried for a step that fits. Any other gets a warning.

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from ..._state import state
 from ..._step.training import Training
 from ..._ways.hook_stack import pop_those_of_calls, top_hooks
 from ..._ways.kind import Kind
+from ..._ways.linear_layers import has_global_hooks
 from ..._ways.tape import Tape
 from ..._ways.taped_call import TapedCall
 from .block import Block, has_hooks_inside, trained_device
@@ -59,14 +60,29 @@ class Checkpoints:
         site, module, block = self._site_of(function)
         if (device := trained_device(given, module)) is None:
             return (yield from stock())
-        is_one_block = outer is None and site.is_one_block
-        if is_one_block and block and block.is_due_to_compile(module, device, given):
-            token = state.skips_a_checkpoint.set(True)
-            try:
-                return (yield)
-            finally:
-                state.skips_a_checkpoint.reset(token)
-        if outer is not None and dist.is_available() and dist.is_initialized():
+        eagerly = functools.partial(self._eagerly, site, module, block, given, stock)
+        is_untried = site.is_one_block is None and _only_calls(function, module, args)
+        may_skip = outer is None and (site.is_one_block or is_untried)
+        if not (may_skip and block and block.is_due_to_compile(module, device, given)):
+            return (yield from eagerly(device))
+        # Until a trial, a call that is not compiled after all may need its checkpoint.
+        late = functools.partial(contextmanager(eagerly), device)
+        token = state.skips_a_checkpoint.set(late if is_untried else True)
+        try:
+            return (yield)
+        finally:
+            state.skips_a_checkpoint.reset(token)
+
+    def _eagerly(
+        self,
+        site: _Site,
+        module: Any,
+        block: Block | None,
+        given: list[torch.Tensor],
+        stock: Callable[[], Iterator[None]],
+        device: torch.device,
+    ) -> Iterator[None]:
+        if state.run.get() and dist.is_available() and dist.is_initialized():
             site.kind.leave_alone("it is nested, so its collectives would not be seen")
         modes = torch._C._len_torch_dispatch_stack()
         with contextmanager(stock)():
@@ -144,6 +160,19 @@ class Checkpoints:
                 block.kind if block else Kind(f"checkpoint of {name}")
             )
         return site, module, block
+
+
+def _only_calls(function: Any, module: Any, args: Any) -> bool:
+    """Say whether a checkpoint is known to be a plain one of the module's forward."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    call = module.__call__ if function is module else function
+    if module is None or getattr(call, "__func__", None) is not nn.Module.__call__:
+        return False
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    has_hooks = has_hooks or module._backward_hooks or module._backward_pre_hooks
+    is_plain = any(each is noop_context_fn for each in args)
+    return is_plain and not (has_hooks or has_global_hooks())
 
 
 def _modules_named_by(function: Any) -> list[nn.Module]:
