@@ -39,7 +39,7 @@ def eager_cannot_fit(
     # The first call may be eager if it fits alone. Its backward is the last, but a span
     # may run it again beside a few inputs.
     beside = FEWEST_STREAMS * stream.nbytes if room < inputs else 0
-    return room < guessed_need(block, stream, count) + beside
+    return room < need_bound(block, stream, count) + beside
 
 
 def stream_among(given: Sequence[Tensor]) -> Tensor | None:
@@ -59,12 +59,12 @@ def guessed_need(block: nn.Module, stream: Tensor, count: int) -> int:
     return _OPERAND_COPIES * operands + count * trained_bytes(block)
 
 
-def need_bound(block: nn.Module, stream: Tensor) -> int:
+def need_bound(block: nn.Module, stream: Tensor, count: int = 1) -> int:
     """Return the guess, with rows that are routed to stacks of experts' weights."""
     stacks = (each.shape for each in block.parameters() if each.dim() == 3)
     widths = sum(min(n, _MOST_EXPERTS_OF_A_ROW) * (a + b) for n, a, b in stacks)
-    routed = stream.nbytes // stream.shape[-1] * widths
-    return guessed_need(block, stream, 1) + _OPERAND_COPIES * routed
+    routed = stream.nbytes // max(stream.shape[-1], 1) * widths
+    return guessed_need(block, stream, count) + _OPERAND_COPIES * routed
 
 
 def lone_need(stream: Tensor) -> int:
