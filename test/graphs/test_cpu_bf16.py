@@ -1,4 +1,4 @@
-"""The scratch of bf16 kernels with AVX-512 BF16 and no AMX, against the allocator."""
+"""The scratch of oneDNN's kernels, mostly in bf16, against the allocator."""
 
 import pytest
 
@@ -96,6 +96,19 @@ def test_convolutions(weight, stride, dilation, is_transposed, groups, layout, t
     for kernel, tensors in ((forward, (x, w)), (backward, (forward(x, w), x, w))):
         predicted, measured = predicted_and_measured(kernel, *tensors)
         assert predicted >= measured, kernel.__name__
+
+
+@pytest.mark.parametrize("batch, length", [(1, 12799), (2, 12799), (1, 12800)])
+def test_the_backward_of_a_strided_signal_in_fp32(batch, length, threads):
+    x, w = torch.zeros(batch, 32, length), torch.zeros(32, 32, 3)
+    settings = [2], [0], [1], False, [0], 1
+
+    def backward(y, x, w):
+        return aten.convolution_backward(y, x, w, None, *settings, [True, True, False])
+
+    y = aten.convolution(x, w, None, *settings)
+    predicted, measured = predicted_and_measured(backward, y, x, w)
+    assert predicted >= 0.95 * measured
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

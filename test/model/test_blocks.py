@@ -114,6 +114,8 @@ def test_blocks_are_found_by_structure():
     experts = listed(*(Stage(experts=listed(Layer(), Layer())) for _ in range(2)))
     assert found(experts) == ["0", "1"]
     assert found(nn.Sequential(*[Layer()] * 2)) == ["0"]
+    assert found(listed(Nested(), Layer(), Layer())) == ["0", "1", "2"]
+    assert found(listed(Holder(e=nn.Embedding(4, 4)), Layer(), Layer())) == ["1", "2"]
     assert found(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), Layer())) == []
 
 

@@ -4,7 +4,16 @@ from contextlib import nullcontext
 
 import pytest
 from support import live_bytes
-from uses import batch, Block, blocks_of, each_checkpointed, gradients, in_turn, Stack
+from uses import (
+    batch,
+    Block,
+    blocks_of,
+    each_checkpointed,
+    gradients,
+    in_turn,
+    Narrow,
+    Stack,
+)
 
 import torch
 import torch._inductor.config
@@ -222,3 +231,26 @@ def test_a_traces_eager_peak_is_the_allocators(block):
 
     torch.compile(module, backend=backend, fullgraph=True)(x)
     assert found[0] == pytest.approx(observe(call)[0], rel=0.05)
+
+
+class Norm(nn.Module):
+    """Its backward holds many copies of its input in a wider type."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(WIDTH))
+
+    def forward(self, x):
+        x = x.double()
+        return self.weight * (x * x.square().mean(-1, keepdim=True).rsqrt()).float()
+
+
+@pytest.mark.parametrize("streams, is_a_block", [(12, True), (40, False)])
+def test_a_lone_layer_that_may_not_fit_becomes_a_block(streams, is_a_block):
+    model, x = nn.Sequential(Stack(Narrow, 8), Norm()), batch(ROWS)
+    expected, _ = step(model, x)
+    limit_to(streams)
+    assert_equal(step(model, x)[0], expected)
+    (found,) = torch_overlay.status().models
+    assert any(each.type == "Norm" for each in found.blocks) == is_a_block
+    assert ("1" in found.eager) != is_a_block

@@ -19,7 +19,8 @@ from uses import (
 
 import torch
 import torch_overlay
-from torch_overlay._schedule.spans import forwards
+from torch_overlay._cli.probe import observe
+from torch_overlay._schedule.spans import forwards, MOST_SWEEPS
 from torch_overlay._state import state
 from torch_overlay._step.guard import Guard
 from torch_overlay._ways.taped_call import TapedCall
@@ -260,3 +261,33 @@ def test_an_input_from_a_few_blocks_back_can_be_made_again(only_the_guard):
     result = Stack(Skipping, 4, run=run)(batch())
     (last,) = state.regions.training.schedulers[result.device].holdings.newest(1)
     assert sum(each.origin is not None for each in last.tape.inputs) == 2
+
+
+class Recurrent(torch.nn.Module):
+    """It has no blocks, and its state passes some of its calls by."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.mix = torch.nn.GRUCell(16, 32), Block(32)
+
+    def forward(self, frames):
+        state, total = torch.zeros(frames.shape[1], 32), 0
+        for frame in frames:
+            state = self.cell(frame, state)
+            total = total + self.mix(state).square().mean()
+        return total
+
+
+def test_a_cell_in_a_loop_fits_as_in_checkpointed_segments(reruns):
+    """Its gates are parts of one storage, and are written to after they are saved."""
+    model, frames = Recurrent(), torch.randn(144, 256, 16)
+    expected = []
+    stocks, _ = observe(lambda: expected.extend(gradients(model, model(frames))))
+    torch_overlay.apply(memory_limit=live_bytes() + stocks // 9)
+    for _ in range(3):
+        reruns.clear()
+        actual = gradients(model, model(frames))
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        assert len(reruns) <= MOST_SWEEPS * len(set(reruns))
+    status = torch_overlay.status()
+    assert status.step.peak <= status.step.limit

@@ -1,7 +1,6 @@
 """Checkpoints that span blocks: dropping inputs, and making them from earlier ones."""
 
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import cast
@@ -13,10 +12,6 @@ from .._offload.stored import Stored
 from .._runtime.checksums import Comparisons
 from .._schedule.spans import fewest_snapshots, kept_inputs, MOST_SWEEPS
 from .calls import Call
-
-
-# A call's result is known as such to this many later calls.
-REACH = 4
 
 
 class Chain:
@@ -58,8 +53,7 @@ class Chain:
 
         ``to_come`` counts the blocks of this pass that have yet to run.
         """
-        linked = [call for call in calls if _inputs_of(call)]
-        links = list(map(_inputs_of, linked))
+        links = [group for call in calls if (group := _inputs_of(call))]
         blocks = 1 + len(links) + to_come
         snapshots = max(snapshots, fewest_snapshots(blocks, most))
         kept, freed = kept_inputs(blocks, snapshots), 0
@@ -67,9 +61,8 @@ class Chain:
         held = [(n, g) for n, g in enumerate(links, 1) if not any(s.is_away for s in g)]
         surplus = 1 + len(held) - snapshots
         # Some that were to go may be in use. The latest of the others cost least.
-        starts = _starts(linked, (n - 1 for n in kept if n), _inputs_of)
-        order = [(n, {*g} - starts) for n, g in held if n not in kept]
-        order += [(n, {*g}) for n, g in reversed(held) if n in kept]
+        order = [h for h in held if h[0] not in kept]
+        order += [h for h in reversed(held) if h[0] in kept]
         for place, group in order:
             # With no block to come, any that are left bound the reruns.
             if freed >= wanted or (surplus <= 0 and (place in kept or not to_come)):
@@ -102,7 +95,7 @@ class Chain:
             1 + spare // size, fewest_snapshots(len(blocks) + 1, MOST_SWEEPS)
         )
         places = kept_inputs(len(blocks) + 1, snapshots)
-        kept = _starts(blocks, places, reads.__getitem__)
+        kept = {s for n in places if n < len(blocks) for s in reads[blocks[n]]}
         made = {each for group in results.values() for each in group}
         for maker, group in results.items():
             # What it saved and cannot replay would pile up along a span.
@@ -170,21 +163,6 @@ def _inputs_of(call: Call) -> list[Stored]:
     if call.is_between_blocks:
         return []
     return [s for s in call.stored or () if s.origin and s.maker is not call]
-
-
-def _starts(
-    calls: Sequence[Call], places: Iterable[int], reads: Callable[[Call], list[Stored]]
-) -> set[Stored]:
-    """Return what spans start from. A state may pass a call by, as in a recurrence."""
-    found = set()
-    for place in (each for each in places if each < len(calls)):
-        first, *later = calls[place : place + REACH]
-        found |= {*reads(first)} | {
-            stored
-            for stored in itertools.chain(*map(reads, later))
-            if (maker := cast(Call, stored.maker)) and maker.number < first.number
-        }
-    return found
 
 
 def _reads_of(maker: Call) -> list[Stored]:

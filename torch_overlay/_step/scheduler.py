@@ -29,7 +29,6 @@ from .._schedule.options import NOTHING
 from .._schedule.terms import Choice, Machine, Way
 from .agenda import Agenda, Agendas, Opening
 from .calls import Call, Hold, Kind
-from .chain import REACH
 from .guard import Guard
 from .holdings import Holdings
 from .parts import Parts
@@ -43,6 +42,7 @@ _AMPLE = 2
 GRADIENT_COPIES = 4
 # Gradients are accumulated for at most this many passes, before the state is made.
 _MOST_PASSES_WITHOUT_AN_UPDATE = 256
+_MAKERS_KEPT = 4
 
 
 class Scheduler:
@@ -61,7 +61,7 @@ class Scheduler:
         self.agendas = Agendas(watch, self._machine)
         self.collector, self._rates = Collector(), Rates(self.device)
         self.free, self.lock = self.guard.free, self.guard.lock
-        self._makers = deque[weakref.ref[Call]](maxlen=REACH)
+        self._makers = deque[weakref.ref[Call]](maxlen=_MAKERS_KEPT)
         self._gap: Call | None = None  # nothing else holds it until the next block
         self._has_forwards_in_backwards = False
         # A loss took more than was measured, so the next may too.

@@ -89,7 +89,14 @@ def _blocked_peak(call: Call, threads: int) -> int:
         return max(padded_x + padded_w + padded_y, padded_y + y)
     wants_x, is_strided = given["output_mask"][0], math.prod(given["stride"]) > 1
     further_threads = (threads - 1) * (padded_w + _THREAD_BUFFER_BYTES)
+    signals = 0
+    if is_strided and math.prod(image.shape[2:-1]) == 1:
+        # Each thread copies a row, which is all of a signal. A ragged end takes more.
+        batch, is_ragged = image.shape[0], image.shape[-1] % given["stride"][-1] > 0
+        signals = threads * padded_y + is_ragged * 2 * min(threads, batch) * padded_x
+        signals //= batch
     return max(
+        wants_x * (padded_x + padded_y + signals),
         wants_x * ((padded_x or x) + x * (2 if is_strided else 1)),
         wants_x * x + padded_x + padded_y + padded_w + further_threads,
         wants_x * x + padded_w + w,
