@@ -15,6 +15,7 @@ import torch
 import torch_overlay
 from torch_overlay._offload import files
 from torch_overlay._offload.tiers import Tiers
+from torch_overlay._state import state
 from torch_overlay._step.chain import Chain
 
 
@@ -115,6 +116,7 @@ def stock_pytorch():
     torch.manual_seed(0)
     yield
     torch_overlay.revert()
+    state.trainings.clear()  # or equal options would find what this test measured
 
 
 @pytest.fixture

@@ -230,7 +230,7 @@ def test_training_goes_on_after_sampling_two_forwards_and_an_exception():
 
 
 @pytest.mark.parametrize("count", [8, 9, 10, 11])
-def test_ctrl_c_just_after_a_swap_loses_no_later_write(monkeypatch, count):
+def test_ctrl_c_just_after_a_swap_loses_no_later_write(monkeypatch, count, request):
     stock, calls, stops = torch.UntypedStorage._swap_data_ptr_, itertools.count(), []
 
     def swap(*storages):
@@ -250,6 +250,9 @@ def test_ctrl_c_just_after_a_swap_loses_no_later_write(monkeypatch, count):
                 each.mul_(0.9)
         return train(model)
 
+    # A shell's background job starts with the signal ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     beside_stock(script)
     assert stops
 

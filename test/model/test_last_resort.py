@@ -201,7 +201,11 @@ def test_a_limit_that_nothing_could_meet_traces_nothing():
     model, x = Stack(Wide), batch(ROWS)
     expected, _ = step(model, x)
     limit_to(2)
-    assert_equal(step(model, x)[0], expected)
+    for _ in range(4):
+        torch.manual_seed(0)
+        actual = gradients(model, model(x).square().mean())
+        assert_equal(actual, expected[:-1])
+    assert torch_overlay.status().step.peak
     assert tiles() == {""} and not torch_overlay.status().graphs
 
 

@@ -47,8 +47,13 @@ class LastResort:
         if self._streams is None:
             self._streams = need_bound(block, stream) / stream.nbytes
         self._stream, self._need = stream.nbytes, int(self._streams * stream.nbytes)
+        # The scheduler's room would count what an eager schedule takes over the limit.
+        watch = scheduler.watch
+        room = (
+            watch.usable - watch.live() + scheduler.holdings.held * (not watch.is_blind)
+        )
         # Most passes are settled here, without a walk over the block's weights.
-        if 2 * self._need > (room := scheduler.room()):
+        if 2 * self._need > room:
             self._room = self._room_of_a_call(scheduler, block, room)
             self._is_due = FEWEST_STREAMS * self._stream < self._room < self._need
             self.was_due |= self._is_due
