@@ -48,6 +48,7 @@ def test_it_prints_a_table_and_the_line_to_paste(fit, tmp_path):
     assert status == 0 and (tmp_path / "a.png").exists()
     assert "LlamaForCausalLM in bfloat16 with LoRA of rank 8" in printed
     assert "4 batches to a step, one of 2 ranks" in printed
+    assert re.search(r"step on an H100\nno recomputation .* \d+\.\d\d s\n", printed)
     assert "batch x 512" in printed and "allows 512 positions" in printed
     assert printed.endswith('apply(compile=True, memory_limit="912MiB")\n')
 
@@ -159,3 +160,9 @@ def test_it_says_that_stacked_experts_stay_unquantized(fit):
     config = CONFIG | experts | {"architectures": [], "model_type": "qwen3_moe"}
     _, printed = fit("2MiB", "--lora", 8, "--bits", 4, config=config)
     assert "Its experts stay unquantized, as under bitsandbytes: 12.00 MiB." in printed
+
+
+def test_mxfp4_is_counted_as_it_is_trained(fit):
+    config = CONFIG | {"quantization_config": {"quant_method": "mxfp4"}}
+    _, printed = fit("2MiB", config=config)
+    assert "counted unquantized" in printed and "Weights take 12.00 MiB" in printed

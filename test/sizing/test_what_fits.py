@@ -172,7 +172,9 @@ def test_it_ends_with_the_line_to_paste_and_can_be_drawn(fits, tmp_path):
     assert tuple(fits.ways) == names
     batches = [way.batch for way in fits.ways.values()]
     assert batches == sorted(batches) and f"{batches[-1]:,}" in str(fits)
-    assert fits.ways[PLAIN].batch_time == 1 < fits.ways[CHECKPOINTS].batch_time
+    plain, checkpoints = fits.ways[PLAIN], fits.ways[CHECKPOINTS]
+    assert plain.batch_time == 1 < checkpoints.batch_time < 1.5
+    assert plain.length_time == 1 < checkpoints.length_time < 1.5
     pytest.importorskip("matplotlib")
     (axes,) = fits.plot(tmp_path / "fits.png").axes
     ends = [line.get_xdata()[-1] for line in axes.lines[::2]]

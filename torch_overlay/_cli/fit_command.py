@@ -107,18 +107,22 @@ def _answer(arguments: argparse.Namespace) -> bool:
             arguments.autocast or dtype, "--dtype", "float32"
         )
     experts = 0
-    if quantization:
+    is_mxfp4 = bool(quantization and quantization.get("quant_method") == "mxfp4")
+    if quantization and not is_mxfp4:
         packing = packing_of(quantization)
         if not rank:
             raise ValueError("quantized weights cannot be trained: pass --lora RANK")
         experts = from_config.quantize(model, packing, "bits" in quantization)
         about.append(f"and {packing.bits} bits,")
     if rank:
-        from_config.add_lora(model, rank, dropout)
+        has_autocast = bool(arguments.autocast) and target.device == "cuda"
+        from_config.add_lora(model, rank, dropout, has_autocast)
         about.append(f"with LoRA of rank {rank}")
         if dropout:
             about.append(f"and dropout {dropout:g},")
     print(*about, f"and {arguments.optimizer.strip()}.", flush=True)
+    if is_mxfp4:
+        print("MXFP4 has no backward, so its experts are counted unquantized.")
     if experts:
         size_of_them = format_bytes(experts)
         print(f"Its experts stay unquantized, as under bitsandbytes: {size_of_them}.")

@@ -117,8 +117,9 @@ def quantize(model: nn.Module, packing: Packing, has_packed_experts: bool) -> in
 class _Adapted(nn.Module):
     """A layer with LoRA beside it, in fp32 as PEFT keeps it."""
 
-    def __init__(self, base: Any, rank: int, dropout: float) -> None:
+    def __init__(self, base: Any, rank: int, dropout: float, widens: bool) -> None:
         super().__init__()
+        self._widens = widens
         widths = _widths_of(base)
         self.base, self.dropout = (
             base,
@@ -133,15 +134,22 @@ class _Adapted(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         result = self.base(x)
-        x = x.float()  # it stays alive beside what dropout makes of it
+        if self._widens:
+            x = x.float()  # it stays alive beside what dropout makes of it
         return (result + self.up(self.down(self.dropout(x))) * 2).to(result.dtype)
 
 
-def add_lora(model: nn.Module, rank: int, dropout: float = 0) -> None:
-    """Freeze the model, and adapt every linear layer of its blocks."""
+def add_lora(
+    model: nn.Module, rank: int, dropout: float = 0, has_autocast: bool = False
+) -> None:
+    """Freeze the model, and adapt every linear layer of its blocks.
+
+    Under CUDA's autocast, PEFT leaves a quantized layer's input in its own type.
+    """
     model.requires_grad_(False)
     for parent, name, layer in _linear_layers(model):
-        parent.add_module(name, _Adapted(layer, rank, dropout))
+        widens = not (has_autocast and isinstance(layer, PackedLinear))
+        parent.add_module(name, _Adapted(layer, rank, dropout, widens))
 
 
 def _linear_layers(model: nn.Module) -> list[tuple[nn.Module, str, nn.Module]]:

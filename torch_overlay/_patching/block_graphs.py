@@ -60,7 +60,7 @@ def compile_block(
     unfuse_matmuls(module)
     trace = Trace(backend, module, inputs)
     first = Compiling(name, run.request(trace.traced_sizes()), traced_inputs())
-    with _as_eager_does():
+    with as_eager_does():
         plan = plan_from(first, functools.partial(backend, module, inputs))
 
     if plan.footprint is None:  # 2.6 wraps a backend twice, and this is the outer call
@@ -71,7 +71,7 @@ def compile_block(
         run.last_resort.check(max(plan.footprint.peak(h, ()) for h in _HALVES))
 
     def compile(request: Request) -> Plan:
-        with _as_eager_does():
+        with as_eager_does():
             return further_plan(trace, first, len(traced.requests), request)
 
     traced = Traced([plan], compile, run.trained_bytes, True, run.fuses)
@@ -100,7 +100,7 @@ def donated_buffers(stock: Callable[..., list[int]], *args: Any, **kwargs: Any) 
 
 
 @contextmanager
-def _as_eager_does() -> Iterator[None]:
+def as_eager_does() -> Iterator[None]:
     aot = torch._functorch.config
     settings = {name: to for name, to in _AOT_SETTINGS.items() if hasattr(aot, name)}
     with aot.patch(settings), torch._inductor.config.patch(fallback_random=True):

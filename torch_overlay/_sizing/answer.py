@@ -10,13 +10,14 @@ from .._report.text import format_bytes, format_table, typed_size
 
 @dataclass(frozen=True)
 class WayToTrain:
-    """A size of 0 has no time. Times are for a token, over the first way's."""
+    """A size of 0 has no time. Times are over no recomputation at the same size."""
 
     peak: int  # the least bytes that the given batch and length need
     batch: int  # the largest at the given length
     batch_time: float | None
     length: int | None  # the longest at the given batch; None if inputs have none
     length_time: float | None
+    length_seconds: float | None = None  # of a step on an H100, if it is for a GPU
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,12 +63,15 @@ class WhatFits:
                 f"batch x {self.length}",
             )
             header += [f"{self.batch} x length", "time"]
+        if any(way.length_seconds for way in self.ways.values()):
+            header.append("step on an H100")
         rows = [
             [
                 name,
                 format_bytes(way.peak),
                 *pair(way.batch, way.batch_time),
                 *pair(way.length, way.length_time),
+                f"{way.length_seconds:,.2f} s" if way.length_seconds else "",
             ][: len(header)]
             for name, way in self.ways.items()
         ]

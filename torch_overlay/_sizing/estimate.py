@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .._graphs.costs.model import CostModel
 from .._graphs.costs.timing import overhead_time
-from .._model.blocks.first_pass import guessed_need, stream_among
+from .._model.blocks.first_pass import need_bound, stream_among
 from .._schedule import terms
 from .._schedule.decision import schedule
 from .._schedule.spans import fewest_snapshots, forwards, MOST_SWEEPS
@@ -106,7 +106,7 @@ class Estimator:
             )
             if not count or stream is None:
                 continue
-            need = guessed_need(run.call.block, stream, count)
+            need = need_bound(run.call.block, stream, count)
             if room >= max(need, count * stream.nbytes):
                 lowest[place] = eager[place][0]
         peak = self._walk(way, outline, lowest, 0, {}, self._most_absent(way, outline))

@@ -25,7 +25,7 @@ from .._graphs.rewrites.tiling import WHOLE_BLOCK
 from .._model.blocks.block import HAS_HOOKS, has_hooks_inside
 from .._model.blocks.compiled import cause_of
 from .._model.blocks.refusals import CannotCompile
-from .._patching.block_graphs import checked_outputs
+from .._patching.block_graphs import as_eager_does, checked_outputs
 from .eager_block import BlockCost, Call
 from .explain.points import simulated_policy
 from .explain.tracing import study, Traced
@@ -113,7 +113,7 @@ class PlannedBlocks:
         try:
             if has_hooks_inside(call.block):
                 raise CannotCompile(HAS_HOOKS)
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), as_eager_does():
                 warnings.filterwarnings("ignore", module="torch._dynamo")
                 plans = study(call.block.forward, args, kwargs, analyse, traced, check)
         except (ValueError, CannotCompile, CannotModel, TorchDynamoException) as error:
@@ -148,7 +148,10 @@ class PlannedBlocks:
         limits = (low + int(share * (high - low)) for share in _BETWEEN)
         further = (*map(planning.planner.within, limits), planning.planner.default)
         choices = [planning.choice_of(each, None) for each in further]
-        found = [_cost(variants.choose_frugal(request.room), time, costs)]
+        lowest = variants.choose_frugal(request.room)
+        if WHOLE_BLOCK in lowest.rewrite:  # a longer call has groups of heads too
+            lowest, choices = variants.choose_frugal(0), [lowest, *choices]
+        found = [_cost(lowest, time, costs)]
         for each in (_cost(choice, time, costs) for choice in choices):
             if each.time < found[-1].time:
                 found.append(each)

@@ -32,6 +32,7 @@ from .resting import Resting, resting_of
 
 _MOST_RETRACES = 3
 _POINTS_IN_A_CURVE = 10
+_H100_FLOPS = 680e12  # in a second, of a large matmul in half precision
 
 
 @dataclasses.dataclass
@@ -78,12 +79,12 @@ class Question:
         with self._in_training():
             self._estimator.outliner.outline(*self.given)  # raises the model's errors
             batches, lengths = self._search("batch"), self._search("length")
-            columns = self._timed(batches), self._timed(lengths)
             ways = {
                 way.value: WayToTrain(
                     self._for(way).peak(way, self.given),
-                    *(batches[way].batch, columns[0][way]),
-                    *(lengths[way].length, columns[1][way]),
+                    *(batches[way].batch, self._slowdown(way, batches[way])),
+                    *(lengths[way].length, self._slowdown(way, lengths[way])),
+                    self._seconds(way, lengths[way]),
                 )
                 for way in batches
             }
@@ -174,30 +175,28 @@ class Question:
 
         return largest(at, self._limit, [start, getattr(self.given, axis)])
 
-    def _timed(self, column: dict[Way, Sizes]) -> dict[Way, float | None]:
-        unit = self._unit(column)
-        return {
-            way: None if 0 in sizes else self._time(way, sizes) / unit
-            for way, sizes in column.items()
-        }
+    def _slowdown(self, way: Way, sizes: Sizes) -> float | None:
+        """The baseline has the same sizes, on a card that is large enough for them."""
+        if 0 in sizes:
+            return None
+        return self._time(way, sizes) / self._estimator.time(Way.PLAIN, sizes)
 
-    def _unit(self, column: dict[Way, Sizes]) -> float:
-        """If the first way fits nothing, it is timed as if the least of any did."""
-        least = min((each for each in column.values() if 0 not in each), default=None)
-        first = column.get(Way.PLAIN, Sizes(0, 0))
-        sizes = (least or self.given) if 0 in first else first
-        return self._estimator.time(Way.PLAIN, sizes)
+    def _seconds(self, way: Way, sizes: Sizes) -> float | None:
+        if not (self._on_gpu and sizes.length):
+            return None
+        tokens = self.accumulate * sizes.batch * sizes.length
+        return self._time(way, sizes) * tokens / _H100_FLOPS
 
-    def _curves(self, batches: dict[Way, Sizes]) -> dict[str, list[tuple[int, float]]]:
+    def _curves(self, batches: dict[Way, Sizes]) -> dict[str, list[tuple[int, Any]]]:
         curves = {}
         with self._in_training():
-            unit, most = self._unit(batches), max(s.batch for s in batches.values())
+            most = max(each.batch for each in batches.values())
             powers = (n / _POINTS_IN_A_CURVE for n in range(_POINTS_IN_A_CURVE))
             tried = {round(most**power) for power in powers}
             for way, (top, length) in batches.items():
                 own = sorted(n for n in {*tried, top} if 0 < n <= top)
-                times = (self._time(way, Sizes(n, length)) for n in own)
-                curves[way.value] = [(n, time / unit) for n, time in zip(own, times)]
+                times = (self._slowdown(way, Sizes(n, length)) for n in own)
+                curves[way.value] = list(zip(own, times))
         return curves
 
     def _heading(self) -> str:
@@ -228,18 +227,16 @@ class Question:
             need = min(self._for(w).peak(w, ours._replace(batch=1)) for w in batches)
             over = format_bytes(need - self._limit)
             yield f"Even a batch of 1 is over the limit by {over}."
-        elif Way.PLAIN in batches:
-            yield "Times are for a token, over the first row's."
         else:
-            yield "Times are for a token, over no recomputation on a larger card."
+            yield "Times are over no recomputation at the same size, with ample memory."
         yield from self._what_rests(batches, lengths)
         if ours.batch:
             start = batches[Way.PLAIN].batch or 1
             if batch := self._largest(estimator.unrecomputed_peak, "batch", start):
-                time = estimator.time(Way.COMPILE, ours._replace(batch=batch))
+                time = self._slowdown(Way.COMPILE, ours._replace(batch=batch))
                 yield (
                     f"compile=True recomputes nothing up to a batch of {batch:,}, "
-                    f"whose time is {time / self._unit(batches):.2f}."
+                    f"whose time is {time:.2f}."
                 )
         for column in (lengths if self.given.length else batches,) if self.host else ():
             if 0 not in (sizes := column.get(Way.OFFLOADING, Sizes(0, 0))):

@@ -87,7 +87,8 @@ class Variants:
             return variant.planning.planner.cut_plans[0]
 
         variant = self._lowest_by(lambda each: plan(each).peak, mlps, False)
-        if mlps and plan(variant).phases.peak > room:
+        # Other blocks' inputs, and what the model holds, take some of the room.
+        if mlps and 2 * plan(variant).phases.peak > room:
             variant = self._lowest_by(lambda each: plan(each).peak, mlps)
         return self._finish(variant, variant.planning.choice_of(plan(variant), None))
 

@@ -27,7 +27,9 @@ def draw_ways(
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlabel=f"batch, at a length of {length}" if length else "batch", ylim=0)
-    axes.set(ylabel="estimated time for a token", title=f"What fits in {limit}")
+    axes.set(
+        ylabel="estimated time, over no recomputation", title=f"What fits in {limit}"
+    )
     if any(curves.values()):
         axes.legend(title="largest batch", ncols=2, fontsize="small")
     return figure
