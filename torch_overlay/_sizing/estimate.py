@@ -137,9 +137,8 @@ class Estimator:
         tiles, most = dict[int, Tiles](), self._most_absent(way, outline)
 
         def fits(costs: list[BlockCost], absent: int) -> bool:
-            return (
-                self._walk(way, outline, costs, self.limit, tiles, absent) <= self.limit
-            )
+            peak = self._walk(way, outline, costs, self.limit, tiles, absent)
+            return self._with_margin(peak) <= self.limit
 
         lowest = [each[0] for each in options]
         fits(lowest, most)  # tiles are sized while the plans are frugal
