@@ -339,3 +339,23 @@ def test_extents_never_overlap_and_all_come_back(seed):
             taken.pop(rng.randrange(len(taken)))
     taken = owner = None
     assert space.take(2**16, Owner()) == 0
+
+
+def test_a_compiled_call_that_is_partly_away_drops_nothing(tmp_path, monkeypatch):
+    """Its forward would run again beside all that is fetched."""
+    monkeypatch.setattr("torch_overlay._step.scheduler._AMPLE", 10**9)
+    monkeypatch.setattr("torch_overlay._offload.stash._LEAST_BYTES", 2**16)
+    model, x = Stack(), batch(2048)
+    expected = gradients(model, model(x).sum())
+    torch_overlay.apply(memory_limit="1GiB", compile="aot_eager", offload=tmp_path)
+    for _ in range(6):
+        gradients(model, model(x).sum())
+    loss = model(x).sum()
+    scheduler = state.regions.training.schedulers[loss.device]
+    calls = scheduler.holdings.calls
+    assert all(call.plan and call.offer() for call in calls)
+    scheduler.stash.learn_of(calls)
+    scheduler.stash.offload(2**40, False)
+    assert all(call.held and call.away for call in calls)
+    assert not scheduler.holdings.drop(2**40)
+    torch.testing.assert_close(gradients(model, loss), expected, rtol=1e-4, atol=1e-3)

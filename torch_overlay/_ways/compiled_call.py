@@ -118,6 +118,11 @@ class CompiledCall(GraphCall):
         inputs = self._inputs.values()
         if self.held <= 0 or not inputs or any(each.was_written for each in inputs):
             return None
+        # A second forward makes all of them, beside those that are fetched.
+        if self.away and any(
+            (s := known()) and s.tensor is None for known in self._made_by_it()
+        ):
+            return None
         return Offer(self.held, self.plan.footprint.forward_time(self._compiled.values))
 
     def drop(self) -> None:
