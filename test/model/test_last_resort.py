@@ -12,6 +12,7 @@ from uses import (
     gradients,
     in_turn,
     Narrow,
+    NO_ROOM,
     Stack,
 )
 
@@ -23,6 +24,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._cli.probe import observe
 from torch_overlay._model.blocks.eager_peak import eager_peak
+from torch_overlay._state import state
+from torch_overlay._ways import proven_call
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_overlay")
@@ -258,3 +261,26 @@ def test_a_lone_layer_that_may_not_fit_becomes_a_block(streams, is_a_block):
     (found,) = torch_overlay.status().models
     assert any(each.type == "Norm" for each in found.blocks) == is_a_block
     assert ("1" in found.eager) != is_a_block
+
+
+class Deep(Wide):
+    """It saves none of the wide tensors that it makes first."""
+
+    def forward(self, x):
+        wide = self.up(x)
+        wide = (wide + wide.roll(1, 1)).tanh()
+        return x + self.down(F.gelu(F.layer_norm(wide, [16 * WIDTH])))
+
+
+def test_a_trial_in_little_room_frees_what_it_has_proven(monkeypatch):
+    peaks, model, x = [], Stack(Deep), batch(ROWS)
+    expected, _ = step(model, x)
+    for copies in (proven_call._TRIAL_COPIES, -(10**6)):
+        monkeypatch.setattr(proven_call, "_TRIAL_COPIES", copies)
+        monkeypatch.setattr(state, "trainings", {})
+        with torch_overlay.applied(memory_limit=NO_ROOM):
+            torch.manual_seed(0)
+            losses = []
+            peaks.append(observe(lambda: losses.append(model(x).square().mean()))[0])
+            assert_equal(gradients(model, losses.pop()), expected[:-1])
+    assert peaks[0] < 0.9 * peaks[1]

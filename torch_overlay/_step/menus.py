@@ -231,8 +231,10 @@ class Menus:
         unit = max(int(stream or input_bytes), 1)
         inputs = [unit] * (call.traced.is_a_blocks and not is_first)
         for each in plans if self.machine.link_room and unit > 1 else ():
-            whole, rest = divmod(each.held, unit)
-            yield from offloading(each, [unit] * whole + [rest, *inputs], self.machine)
+            sizes = [unit] * (each.held // unit) + inputs
+            yield from offloading(each, sizes, self.machine)
+            if sizes and each.held % unit:  # smaller tensors go only with all the rest
+                yield from offloading(each, [each.held + sum(inputs)], self.machine)
         if may_span and inputs:
             lowest = min(plans, key=lambda each: each.held)
             yield spanning(
