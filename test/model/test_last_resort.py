@@ -273,14 +273,14 @@ class Deep(Wide):
 
 
 def test_a_trial_in_little_room_frees_what_it_has_proven(monkeypatch):
-    peaks, model, x = [], Stack(Deep), batch(ROWS)
+    peaks, losses, model, x = [], [], Stack(Deep), batch(ROWS)
     expected, _ = step(model, x)
     for copies in (proven_call._TRIAL_COPIES, -(10**6)):
         monkeypatch.setattr(proven_call, "_TRIAL_COPIES", copies)
         monkeypatch.setattr(state, "trainings", {})
         with torch_overlay.applied(memory_limit=NO_ROOM):
             torch.manual_seed(0)
-            losses = []
+
             peaks.append(observe(lambda: losses.append(model(x).square().mean()))[0])
             assert_equal(gradients(model, losses.pop()), expected[:-1])
     assert peaks[0] < 0.9 * peaks[1]
