@@ -263,6 +263,22 @@ def test_a_lone_layer_that_may_not_fit_becomes_a_block(streams, is_a_block):
     assert ("1" in found.eager) != is_a_block
 
 
+def test_a_lone_layer_leaves_the_tape_of_the_code_between_blocks(monkeypatch):
+    class Normed(Stack):
+        def forward(self, x):
+            for block in self.blocks:
+                x = block(x) / 2
+            return self.norm(x)
+
+    monkeypatch.setattr("torch_overlay._model.registry.lone_need", lambda _: 2**40)
+    model, x = Normed(Narrow, 24), batch(ROWS)
+    model.norm = Norm()
+    limit_to(20)
+    gradients(model, model(x).sum())
+    (norm,) = (b for b in blocks_of(torch_overlay.status()) if b.type == "Norm")
+    assert not norm.remark
+
+
 class Deep(Wide):
     """It saves none of the wide tensors that it makes first."""
 
