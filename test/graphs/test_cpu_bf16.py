@@ -9,9 +9,11 @@ from torch_overlay._graphs.costs import cpu_bf16
 from torch_overlay._graphs.costs.call import call_of
 from torch_overlay._graphs.costs.cpu_scratch import cpu_scratch
 from torch_overlay._graphs.graph.sizes import Sizes
+from torch_overlay._patching.seam import torch_release
 
 
 aten = torch.ops.aten
+IS_OLDER = torch_release() < (2, 13)  # than the oneDNN whose buffers are modelled
 on_such_a_processor = pytest.mark.skipif(
     not cpu_bf16.multiplies_in_vectors(torch.bfloat16),
     reason="needs AVX-512 BF16 without AMX",
@@ -49,7 +51,8 @@ def test_matmuls(rows, depth, columns, is_transposed, threads):
     predicted, measured = predicted_and_measured(
         lambda x, y: x @ y, left, zeros(depth, columns)
     )
-    assert measured <= predicted <= (1.1 if threads == 1 else 5) * measured
+    assert measured <= predicted
+    assert IS_OLDER or predicted <= (1.1 if threads == 1 else 5) * measured
 
 
 @on_such_a_processor
@@ -62,7 +65,7 @@ def test_the_backward_of_attention(shape, threads):
         x,
         aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)[1],
     )
-    assert 0 < measured <= predicted
+    assert 0 < measured <= (1.03 if IS_OLDER else 1) * predicted
 
 
 @pytest.mark.skipif(

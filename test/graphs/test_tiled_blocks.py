@@ -191,7 +191,12 @@ def test_attentions_backward_runs_by_groups_of_heads(keys, mask, backend, monkey
     block, inputs = Grouped(keys, mask and torch.randn(mask)), block_inputs(2, 256)
     compiled = torch.compile(block, backend=backend)
     assert_close(*(outcome(block, f, *inputs) for f in (compiled, block)))
-    assert (f"in {keys} groups of heads" in last_plan().tiling) == (keys > 1)
+    # Older releases have no fused kernel for grouped queries on the CPU.
+    q, k = (torch.empty(2, heads, 256, 8) for heads in (4, keys))
+    is_fused = torch._fused_sdp_choice(q, k, k, block.mask, enable_gqa=True) > 0
+    assert (f"in {keys} groups of heads" in last_plan().tiling) == (
+        is_fused and keys > 1
+    )
 
 
 @pytest.mark.parametrize("width", [WIDTH, WIDTH + 4])

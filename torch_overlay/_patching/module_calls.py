@@ -110,7 +110,8 @@ def _call(
     if run is not None and run.is_whole_model:
         run.before_a_module(regions.is_head(module))
     elif run is None and forward is None and regions.training.is_wary:
-        if (forward := regions.before_a_module(module, args)) is not None:
+        forward = regions.before_a_module(module, args)
+        if forward is not None:
             close_the_gap()
     if forward is None:
         result = module._call_impl(*args, **kwargs)
