@@ -1,10 +1,13 @@
 """These tests need a GPU. ``tools/emulator/python -m pytest`` gives them one."""
 
+import gc
 import os
 
 import pytest
 
 import torch
+import torch_overlay
+from torch_overlay._state import state
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,5 +39,11 @@ def without_values(request):
     if "GPU_BUILT" not in os.environ:
         yield
         return
+    # Pinned memory that is cached has values or lacks them for good.
+    torch._C._host_emptyCache()
     with request.getfixturevalue("emulated").values_up_to(2**18):
         yield
+    torch_overlay.revert()
+    state.trainings.clear()
+    gc.collect()
+    torch._C._host_emptyCache()

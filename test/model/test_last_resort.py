@@ -24,6 +24,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_overlay._cli.probe import observe
 from torch_overlay._model.blocks.eager_peak import eager_peak
+from torch_overlay._model.blocks.plan_choice import CompiledRun
 from torch_overlay._state import state
 from torch_overlay._ways import proven_call
 
@@ -45,6 +46,12 @@ class Wide(Block):
 class Dropping(Wide):
     def forward(self, x):
         return x + F.dropout(self.mlp(F.dropout(x, 0.1)), 0.2)
+
+
+@pytest.fixture(autouse=True)
+def no_other_thread_draws(monkeypatch):
+    """Earlier tests may have left threads, beside which the CPU's draws stay eager."""
+    monkeypatch.setattr(CompiledRun, "shares_its_generator", False)
 
 
 def limit_to(streams):
