@@ -138,7 +138,7 @@ def test_a_teacher_that_requires_gradients_is_not_taken_to_get_them(emulated):
 
         return train(student, loss=loss)
 
-    assert beside_stock(script, 17 * MIB).counts.to_device < 13 * MIB
+    assert beside_stock(script, 20 * MIB).counts.to_device < 13 * MIB
 
 
 @pytest.mark.usefixtures("emulated", "without_values")
