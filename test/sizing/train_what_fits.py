@@ -117,7 +117,9 @@ def peaks(make, batch, length, way, limit=None):
         found.append(take_peak())
     if limit:
         status = torch_overlay.status()
-        assert status.models and bool(status.graphs) == ("compile" in way), status
+        assert status.models and (status.graphs or "compile" not in way), status
+        if status.graphs and "compile" not in way:  # it took tiles, and not this way
+            found = [math.inf]
         torch_overlay.revert()
         torch.compiler.reset()
     return found
