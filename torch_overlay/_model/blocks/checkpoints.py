@@ -19,7 +19,7 @@ from ..._state import state
 from ..._step.training import Training
 from ..._ways.hook_stack import pop_those_of_calls, top_hooks
 from ..._ways.kind import Kind
-from ..._ways.linear_layers import has_global_hooks
+from ..._ways.linear_layers import has_global_hooks, has_hooks
 from ..._ways.tape import Tape
 from ..._ways.taped_call import TapedCall
 from .block import Block, has_hooks_inside, trained_device
@@ -131,8 +131,7 @@ class Checkpoints:
 
     def _site_of(self, function: Any) -> tuple[_Site, Any, Block | None]:
         """Return also the module that the function seems to call, and its block."""
-        while isinstance(function, functools.partial):
-            function = function.func
+        function = _unwrapped(function)
         owner = (
             function
             if isinstance(function, nn.Module)
@@ -162,17 +161,20 @@ class Checkpoints:
         return site, module, block
 
 
-def _only_calls(function: Any, module: Any, args: Any) -> bool:
-    """Say whether a checkpoint is known to be a plain one of the module's forward."""
+def _unwrapped(function: Any) -> Any:
     while isinstance(function, functools.partial):
         function = function.func
+    return function
+
+
+def _only_calls(function: Any, module: Any, args: Any) -> bool:
+    """Say whether a checkpoint is known to be a plain one of the module's forward."""
+    function = _unwrapped(function)
     call = module.__call__ if function is module else function
     if module is None or getattr(call, "__func__", None) is not nn.Module.__call__:
         return False
-    has_hooks = module._forward_hooks or module._forward_pre_hooks
-    has_hooks = has_hooks or module._backward_hooks or module._backward_pre_hooks
     is_plain = any(each is noop_context_fn for each in args)
-    return is_plain and not (has_hooks or has_global_hooks())
+    return is_plain and not (has_hooks(vars(module)) or has_global_hooks())
 
 
 def _modules_named_by(function: Any) -> list[nn.Module]:
