@@ -570,3 +570,17 @@ def test_weights_are_left_to_whatever_goes_by_their_addresses(owner, monkeypatch
         torch.cuda.CUDAGraph.capture_begin(None)
     train(model := frozen(), 2)
     assert not any(map(rests, model.parameters())) and trained(model)
+
+
+def test_another_thread_may_bring_a_model_while_the_known_ones_are_walked():
+    torch_overlay.apply(memory_limit="auto")
+    model, others = Stack(), []
+
+    def parameters(*args):
+        state.weights.meet(other := nn.Identity(), [], lambda _: False)
+        others.append(other)
+        return nn.Module.parameters(model, *args)
+
+    model.parameters = parameters
+    model(torch.randn(8, model.stem.in_features)).sum().backward()
+    assert others and model.stem.weight.grad is not None

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from torch import UntypedStorage
 
+from .._runtime.weak import SharedWeakSet
 from .store import CopyFailed
 from .stored import Owner, Stored
 from .tiers import Tiers
@@ -24,8 +25,8 @@ class Stash:
         self.least = max(min(_LEAST_BYTES, int(limit * _LEAST_SHARE)), 1)
         self._present: weakref.WeakValueDictionary[int, Stored]
         self._present = weakref.WeakValueDictionary()  # by the id of their storage
-        self._fetched_ahead = weakref.WeakSet[Stored]()
-        self._away = weakref.WeakSet[Stored]()
+        self._fetched_ahead = SharedWeakSet[Stored]()
+        self._away = SharedWeakSet[Stored]()
         self._order = itertools.count()
 
     @property

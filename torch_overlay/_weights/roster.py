@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from .._runtime.weak import SharedWeakSet
 from .._schedule.placement import Load, reserve_for, Role
 from .movable import Movable, Place
 from .residency import LEAST_BYTES, Residency
@@ -32,7 +32,7 @@ class Roster:
 
     def __init__(self, residency: Residency, called: Called) -> None:
         self._residency, self._called = residency, called
-        self.optimizers = weakref.WeakSet[Optimizer]()  # that have stepped
+        self.optimizers = SharedWeakSet[Optimizer]()  # that have stepped
         self._resting_gradients: set[int] = set()  # by the ids of their weights
         self.reserve = 0  # the bytes that it may take of the device, with the window
         self.looks_ahead = True  # False if there is no room for the next unit

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from .._runtime.weak import SharedWeakSet
+
 
 @dataclass(eq=False)
 class Unit:
@@ -45,7 +47,7 @@ class Called:
     """The models that have been called, for as long as they live."""
 
     def __init__(self) -> None:
-        self.models = weakref.WeakSet[nn.Module]()
+        self.models = SharedWeakSet[nn.Module]()
         self.units: dict[int, Unit] = {}  # by the id of their module
         self.with_gradients: set[int] = set()  # ids of the models that were called so
         self._owners = weakref.WeakValueDictionary[int, Unit]()  # by a weight's
