@@ -574,7 +574,7 @@ def test_weights_are_left_to_whatever_goes_by_their_addresses(owner, monkeypatch
 
 def test_another_thread_may_bring_a_model_while_the_known_ones_are_walked():
     torch_overlay.apply(memory_limit="auto")
-    model, others = Stack(), []
+    model, others = built(depth=2), []
 
     def parameters(*args):
         state.weights.meet(other := nn.Identity(), [], lambda _: False)
@@ -582,5 +582,5 @@ def test_another_thread_may_bring_a_model_while_the_known_ones_are_walked():
         return nn.Module.parameters(model, *args)
 
     model.parameters = parameters
-    model(torch.randn(8, model.stem.in_features)).sum().backward()
+    loss_of(model).backward()
     assert others and model.stem.weight.grad is not None
