@@ -19,9 +19,9 @@ from uses import (
 import torch
 import torch_overlay
 from torch.utils.checkpoint import checkpoint
+from torch_overlay._graphs.kernels.kernel_access import access_of
 from torch_overlay._patching import tensor_data
 from torch_overlay._state import state
-from torch_overlay._ways.kernel_source import access_of
 
 
 triton = pytest.importorskip("triton")

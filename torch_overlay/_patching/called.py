@@ -50,7 +50,7 @@ torch._guards: CompileContext.current_compile_id TracingContext.get
     TracingContext.try_get compile_context detect_fake_mode tracing
 torch._higher_order_ops.wrap: tag_activation_checkpoint wrap
 torch._higher_order_ops.triton_kernel_wrap: kernel_side_table.get_kernel
-    triton_kernel_wrapper_mutation
+    kernel_side_table.get_constant_args triton_kernel_wrapper_mutation
 torch._library.custom_ops: OPDEFS.get
 torch._inductor: compile
 torch._inductor.compile_fx: fx_codegen_and_compile

@@ -11,8 +11,8 @@ from torch._higher_order_ops.triton_kernel_wrap import (
 )
 
 from .._graphs.graph.ops import subgraphs_of
-from .._ways.kernel_source import access_of
-from .._ways.launches import kernel_within
+from .._graphs.kernels.kernel_access import access_of
+from .._graphs.kernels.kernel_walk import kernel_within
 from .._ways.op_facts import facts_of, OpFacts
 
 

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._graphs.kernels.kernel_access import Access, access_of
+from .._graphs.kernels.kernel_walk import kernel_within
 from .._runtime.callbacks import aside
 from .._state import state
 from .changes import before_a_write, has_storage
-from .kernel_source import Access, access_of
 from .op_facts import OpFacts
 from .tape import tape_on_top
 
@@ -95,13 +96,6 @@ def benchmark(
     tensors = [given[each] for each in form.tensors]
     with _as_within_an_op():
         return tape.rehearse(run, tensors, _written(form, tensors))
-
-
-def kernel_within(wrapper: Any) -> Any:
-    """Look through autotuners and heuristics."""
-    while not hasattr(wrapper, "src") and hasattr(wrapper, "fn"):
-        wrapper = wrapper.fn
-    return wrapper
 
 
 def _by_key(args: Any, kwargs: Any) -> Given:

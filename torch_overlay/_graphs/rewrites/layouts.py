@@ -12,6 +12,7 @@ import torch
 from torch import fx, Tensor
 
 from ..graph.ops import argument, op_name
+from . import row_launches
 from .editor import CannotTile, refusal
 from .formulas import Equality, product, shape_of
 from .pieces import as_assembly, as_piece, Piece
@@ -220,6 +221,8 @@ def _dimension_pairs(op: fx.Node, operand: fx.Node, rank: int, made: int) -> Car
     aligned = {dim: dim + made - rank for dim in range(max(rank - made, 0), rank)}
     if _is_an_index(op, operand):
         return {}
+    if name == row_launches.NAME:
+        return {0: 0}
     if is_pointwise(op) or name == "aten::constant_pad_nd":
         ends = list(argument(op, "pad") or ())[::-1]
         padded = {rank - len(ends) // 2 + n // 2 for n, end in enumerate(ends) if end}
@@ -271,6 +274,8 @@ def indexed_dim(op: fx.Node) -> int | None:
 
 def _is_an_index(op: fx.Node, operand: fx.Node) -> bool:
     """True of an operand that is about columns, whatever its shape."""
+    if op_name(op) == row_launches.NAME:
+        return operand in argument(op, "shared")
     if op_name(op) in LIKELIHOODS:
         return operand in (argument(op, "weight"), argument(op, "total_weight"))
     listed = argument(op, "indices") if indexed_dim(op) is not None else ()

@@ -10,7 +10,7 @@ from ..costs.flops import has_flop_formula, is_custom
 from ..costs.model import CostModel
 from ..graph.sizes import Sizes
 from ..policy import setting
-from . import accumulation, tile_op
+from . import accumulation, row_launches, tile_op
 from .custom_costs import custom_cost
 from .program import parse
 from .tile_costs import TileCosts
@@ -26,6 +26,8 @@ class OwnCosts(CostModel):
         """The user's estimator does not know tiles."""
         if node.target is tile_op.OP:
             return node.meta.get(tile_op.FLOPS, 0)
+        if node.target is row_launches.OP:
+            return 0
         if self.estimator is None and is_custom(node) and not has_flop_formula(node):
             return custom_cost(node, sizes, self.may_run_ops)
         return super().rerun_cost(node, sizes)

@@ -22,6 +22,7 @@ from .layouts import MATMULS, op_of
 from .loop import Loop
 from .masks import split_dropouts
 from .program import parse, Program
+from .row_launches import open_launches
 from .row_ops import Translator
 from .scope import Scope
 from .seeds import heads_in, mlps_in
@@ -71,6 +72,8 @@ def tiled(joint: JointGraph, options: TileOptions, costs: CostModel) -> Tiled:
     while seeds:
         editor, outcomes, seed = Editor(joint), {}, seeds[0]
         try:
+            if options.mlps:
+                open_launches(editor)
             groups = options.head_groups and split_by_heads(editor)
             if options.head_groups and not groups:
                 raise CannotTile("it has no attention whose heads can be parted")

@@ -1,0 +1,1 @@
+"""What a Triton kernel does, read from its source with no compile."""
