@@ -49,6 +49,7 @@ class Model(NamedTuple):
     tokens: int = 0
     is_fp32: bool = False  # under autocast; otherwise the weights are bf16
     adapters: str = ""  # "LoRA" or "QLoRA", in fp32 under autocast, as trainers have it
+    dropout: float = 0  # of the adapters
 
     def __str__(self) -> str:
         tuned = f" with {self.adapters} at {self.tokens}" if self.adapters else ""
@@ -75,7 +76,9 @@ class Model(NamedTuple):
             return model
         import peft
 
-        lora = peft.LoraConfig(r=_RANK, target_modules="all-linear")
+        lora = peft.LoraConfig(
+            r=_RANK, target_modules="all-linear", lora_dropout=self.dropout
+        )
         return peft.get_peft_model(model, lora)
 
     def draw(self, model: Any, random: torch.Generator, share: float = 1) -> Batch:

@@ -35,7 +35,7 @@ class _Step(NamedTuple):
     lowered: int  # forwards and backwards that reached Inductor
 
 
-class _Loop:
+class Loop:
     def __init__(self, spec: Model, way: Way, machine: Machine) -> None:
         way.begin()
         self._spec, self._machine, self._clock = spec, machine, machine.clock
@@ -67,7 +67,7 @@ class _Loop:
 def timed(spec: Model, way: Way, machine: Machine) -> Iterator[Row]:
     """Train until nothing more is compiled, and then time the step."""
     with machine.without_values(spec.batch * spec.tokens):
-        loop = _Loop(spec, way, machine)
+        loop = Loop(spec, way, machine)
         steps = yield from _warm_up(loop, way)
         # An emulated clock is its process's own.
         with nullcontext() if machine.is_emulated else worker.alone():
@@ -85,7 +85,7 @@ def timed(spec: Model, way: Way, machine: Machine) -> Iterator[Row]:
             yield {"kernels": kernels}
 
 
-def _warm_up(loop: _Loop, way: Way) -> Generator[Row, None, list[_Step]]:
+def _warm_up(loop: Loop, way: Way) -> Generator[Row, None, list[_Step]]:
     """A peer's steps are all alike once it has compiled."""
     steps: list[_Step] = []
     quiet, needed = 0, 1 if way.limit is None else _QUIET_STEPS
@@ -107,7 +107,7 @@ def changing_lengths(
     lengths = random.Random(0)
     later = [lengths.uniform(0.25, 1) for _ in range(machine.steps)]
     with machine.without_values(spec.batch * spec.tokens):
-        loop, start, done = _Loop(spec, way, machine), worker.clock(), []
+        loop, start, done = Loop(spec, way, machine), worker.clock(), []
         try:
             for share in (0.55, 0.7, 0.4, 1, *later):
                 done.append(loop.step(share))

@@ -26,6 +26,7 @@ class WhatFits:
     batch: int
     length: int | None
     ways: Mapping[str, WayToTrain]
+    _typed: str  # the limit, for the line to paste
     _heading: str
     _notes: tuple[str, ...]
     # For each way, batches at the given length with their times.
@@ -37,10 +38,9 @@ class WhatFits:
     def __repr__(self) -> str:
         parts = [self._heading, "\n".join(self._notes)]
         if self:
-            limit = typed_size(self.limit)
             parts.insert(1, self._table())
             compiles = "compile=True, " * ("compile=True" in self.ways)
-            parts.append(f'torch_overlay.apply({compiles}memory_limit="{limit}")')
+            parts.append(f'torch_overlay.apply({compiles}memory_limit="{self._typed}")')
         return "\n\n".join(parts)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:

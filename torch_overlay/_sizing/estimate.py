@@ -34,6 +34,7 @@ class Way(enum.Enum):
     COMPILE = "compile=True"
     COMPILED_SPANS = "compile=True, spans"
     OFFLOADING = "compile=True, offloading"
+    TILES = "memory_limit, tiles"
     ON_THE_HOST = "memory_limit, on the host"
 
     @property
@@ -41,8 +42,13 @@ class Way(enum.Enum):
         return self in (Way.OFFLOADING, Way.ON_THE_HOST)
 
     @property
+    def spans(self) -> bool:
+        return self.offloads or self in (Way.SPANS, Way.COMPILED_SPANS, Way.TILES)
+
+    @property
     def is_compiled(self) -> bool:
-        return self.value.startswith("compile")
+        """True of tiles too, whose plans are traced and run op by op."""
+        return self.value.startswith("compile") or self is Way.TILES
 
     @property
     def is_ours(self) -> bool:
@@ -63,6 +69,9 @@ _MOST_EXTRAPOLATED = 0.03
 _MOST_GAIN_UNTRACED = 0.05
 # Measured on the CPU, a pass takes up to this share more than its moments add up to.
 _MARGIN = 0.025
+# CUDA's allocator holds about this much in pages that are partly in use. A small limit
+# is taken to lose no more than the share.
+_WASTE, _MOST_WASTED = 128 * 2**20, 0.025
 # Its times have the host's in them, and it reckons with copies apart.
 _MACHINE = Machine(launch_time=0)
 
@@ -179,7 +188,8 @@ class Estimator:
         return weights + state + trained * (self.accumulate > 1)
 
     def _with_margin(self, peak: int) -> int:
-        return peak + int(_MARGIN * (peak - self._rest))
+        waste = min(_WASTE, _MOST_WASTED * self.limit) * is_gpu(self.costs)
+        return peak + int(_MARGIN * (peak - self._rest) + waste)
 
     def _options(self, way: Way, outline: Outline) -> list[Sequence[BlockCost]]:
         runs = Counter(run.call for run in outline.runs)
@@ -246,6 +256,10 @@ class Estimator:
         away = list(accumulate((run.input_bytes for run in links), initial=0))
         kept = len(links) - inputs_away
         fixed, early, casts, lowest = self._rest + self._gathered(outline), 0, 0, 0
+        if (
+            way.is_compiled and outline.runs
+        ):  # the model holds what the first one copies
+            fixed += outline.runs[0].call.stream_bytes
         levels = Counter[tuple[str, int]]()
         for live, event, index in outline.moments:
             outside, running = live.total() - sum(live[label] for label in absent), 0
@@ -285,7 +299,7 @@ class Estimator:
     def _most_absent(self, way: Way, outline: Outline) -> int:
         """Return how many blocks can do without their input."""
         links = _links(outline)
-        if not (links and (way.offloads or way in (Way.SPANS, Way.COMPILED_SPANS))):
+        if not (links and way.spans):
             return 0
         # A span needs the weights of earlier blocks, which sharding has freed.
         earlier = len(links) - 1  # the last block's input is never made again

@@ -72,6 +72,7 @@ class _Trace(NamedTuple):
         if plan.held < old.stream_bytes:
             time += new.forward_time - scale * old.forward_time
         time = max(time, min(scale * plan.time, new.plain.time) / 2)
+        forward += new.stream_bytes  # a copy, since the script may write to its input
         return BlockCost(forward, held, backward, time, cached=new.plain.cached)
 
 

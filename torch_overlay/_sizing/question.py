@@ -66,16 +66,27 @@ class Question:
             *(self._limit, self.accumulate, self.ranks),
             int(HOST_SHARE * (self.host or 0)) // self.ranks,
         )
+        self._others: dict[Way, Estimator] = {}
+        if self.traced.backend != "aot_eager":
+            traced = self.traced._replace(backend="aot_eager")
+            self._others[Way.TILES] = dataclasses.replace(
+                self._estimator,
+                planned=PlannedBlocks(traced, self._limit, sum(resting[:3])),
+                costs=dataclasses.replace(costs, inductor=False),
+            )
         self._on_the_host = None
         if self.host and self._on_gpu and self.ranks == 1:
             spare = int(self.host * (1 - HOST_RESERVE))
             self._on_the_host = OnTheHost(self._estimator, self._models, spare)
+            self._others[Way.ON_THE_HOST] = self._on_the_host.estimator
         self._refusals: dict[Sizes, str] = {}
 
     def answer(self) -> WhatFits:
+        # Under a size, CUDA's allocator keeps its segments, whose waste is not counted.
+        texts = "auto" if self._on_gpu else typed_size(self._limit), self._heading()
         if not self._ways():
             why = (self._shortfall(),)
-            return WhatFits(self._limit, *self.given, {}, self._heading(), why, dict)
+            return WhatFits(self._limit, *self.given, {}, *texts, why, dict)
         with self._in_training():
             self._estimator.outliner.outline(*self.given)  # raises the model's errors
             batches, lengths = self._search("batch"), self._search("length")
@@ -90,7 +101,7 @@ class Question:
             }
             notes = tuple(self._notes(batches, lengths))
         curves = functools.partial(self._curves, batches)
-        return WhatFits(self._limit, *self.given, ways, self._heading(), notes, curves)
+        return WhatFits(self._limit, *self.given, ways, *texts, notes, curves)
 
     @contextlib.contextmanager
     def _in_training(self) -> Iterator[None]:
@@ -112,12 +123,11 @@ class Question:
             yield
 
     def _for(self, way: Way) -> Estimator:
-        own = self._on_the_host if way is Way.ON_THE_HOST else None
-        return own.estimator if own else self._estimator
+        return self._others.get(way, self._estimator)
 
     def _time(self, way: Way, sizes: Sizes) -> float:
         own = self._on_the_host if way is Way.ON_THE_HOST else None
-        return own.time(sizes) if own else self._estimator.time(way, sizes)
+        return own.time(sizes) if own else self._for(way).time(way, sizes)
 
     def _ways(self) -> list[Way]:
         """Return those for which the model itself fits."""
@@ -137,15 +147,16 @@ class Question:
         )
 
     def _search(self, axis: str) -> dict[Way, Sizes]:
-        estimator, start = self._estimator, getattr(self.given, axis)
-        has_a_head = estimator.outliner.outline(*self.given).logits.heads
+        start = getattr(self.given, axis)
+        has_a_head = self._estimator.outliner.outline(*self.given).logits.heads
         ways = [w for w in self._ways() if has_a_head or w is not Way.TILED_LOSS]
         found = dict.fromkeys(ways, self.given)
         for way in ways if start else ():
             print(
                 f"fit: the largest {axis} for {way.value}", file=sys.stderr, flush=True
             )
-            peak = functools.partial(self._for(way).pass_peak, way)
+            estimator = self._for(way)
+            peak = functools.partial(estimator.pass_peak, way)
             # Each way starts from the last one's answer, which is where ours is traced.
             for _ in range(1 + _MOST_RETRACES):
                 size = self._largest(peak, axis, start)

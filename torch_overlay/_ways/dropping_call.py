@@ -47,6 +47,7 @@ class DroppingCall(KeptCall):
         self._starts: list[Saved] = []  # that only replays need
         self._rereads: Rereads | None = None
         self._held = self._checked = 0
+        self._highest = 0  # of its forward with temporaries, at those checks
         self._rung, self._replay_time = 0, 0.0  # how many are dropped, and at what cost
         self._own_ladder: Ladder | None = None
         self._interval = int(self.scheduler.watch.limit * _CHECKED_SHARE)
@@ -72,6 +73,7 @@ class DroppingCall(KeptCall):
             self._held += source.bytes
             if self._held > self._checked + self._interval:
                 self._checked = self._held
+                self._highest = max(self._highest, tape.most_bytes())
                 self.scheduler.be_cautious(
                     0 if self.is_lean else GRADIENT_COPIES * source.bytes
                 )
@@ -125,8 +127,11 @@ class DroppingCall(KeptCall):
             self.noise = heap.holds_at_most(self._level + tape.most_bytes())
         self._largest = max((each.bytes for each in self._holders), default=0)
         kind.lean_estimate = GRADIENT_COPIES * self._largest
-        kind.forward_estimate = self.most_held + kind.lean_estimate
-        kind.least_need = kind.forward_estimate - self._largest
+        kind.least_need = max(
+            self.most_held + kind.lean_estimate - self._largest, self._highest
+        )
+        # The next call may save more, as one whose input has a gradient does.
+        kind.forward_estimate = kind.least_need + self._largest
         if self._droppable:
             self.is_proven = kind.proven.issuperset(s.facts for s in tape.steps)
             # A checkpoint would read the changed inputs too.
