@@ -10,23 +10,27 @@ with that row's means alone, and if the longer one does not. Otherwise it exits 
 import argparse
 import contextlib
 import io
+import math
 import multiprocessing
+import os
 import sys
 import warnings
 from typing import NamedTuple
 
 from benchmarks.full_size import FAMILIES, GIB, Machine, Model, Way
-from benchmarks.full_size_runs import Loop
+from benchmarks.full_size_runs import Loop, Step
 from race import family_and_layers
 
 import torch
 import torch_overlay
 from torch_overlay._cli import from_config
+from torch_overlay._measure.segments import EXPANDABLE
 from torch_overlay._sizing.answer import WhatFits
 from torch_overlay._sizing.quantized import packing_of
 
 
-_STEPS = 4
+# Our line is cautious until its plans are measured, which takes a few steps.
+_FEWEST_STEPS, _MOST_STEPS = 4, 8
 # Each row's script, and what our line may do for it beyond replays.
 _ROWS = {
     "no recomputation": (Way(), ""),
@@ -68,12 +72,16 @@ def ask(spec: Model, host: str) -> WhatFits:
 def train(spec: Model, row: str) -> Outcome:
     way, allowed = _ROWS[row]
     offload, is_ours = "offloading" in allowed, row.startswith(("memory", "compile"))
-    machine = Machine(_STEPS if is_ours else 2)
+    machine = Machine(_FEWEST_STEPS if is_ours else 2)
     if is_ours:
         torch_overlay.apply(memory_limit="auto", compile=way.compiled, offload=offload)
+    else:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = EXPANDABLE
     with machine.without_values(spec.tokens), contextlib.redirect_stdout(io.StringIO()):
         loop = Loop(spec, way._replace(compiled=False), machine)
         steps = [loop.step() for _ in range(machine.steps)]
+        while is_ours and len(steps) < _MOST_STEPS and not _is_steady(steps):
+            steps.append(loop.step())
     status = torch_overlay.status()
     used = {
         "spans": status.work and status.work.reruns,
@@ -83,6 +91,10 @@ def train(spec: Model, row: str) -> Outcome:
     }
     means = {name for name, is_used in used.items() if is_used}
     return Outcome(max(each.peak for each in steps), steps[-1].seconds, means)
+
+
+def _is_steady(steps: list[Step]) -> bool:
+    return math.isclose(steps[-1].seconds, steps[-2].seconds, rel_tol=0.005)
 
 
 def in_a_new_process(spec: Model, row: str) -> Outcome | None:

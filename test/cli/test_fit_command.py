@@ -50,7 +50,7 @@ def test_it_prints_a_table_and_the_line_to_paste(fit, tmp_path):
     assert "4 batches to a step, one of 2 ranks" in printed
     assert re.search(r"step on an H100\nno recomputation .* \d+\.\d\d s\n", printed)
     assert "batch x 512" in printed and "allows 512 positions" in printed
-    assert printed.endswith('apply(compile=True, memory_limit="912MiB")\n')
+    assert printed.endswith('apply(compile=True, memory_limit="auto")\n')
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -72,3 +72,11 @@ def test_the_readmes_script_fits_with_its_line_and_only_so():
     figures = re.compile(r"[\d.]+|(?<=GiB)[,;] .*")
     assert figures.sub("", result.stdout) == figures.sub("", status), result.stderr
     assert "Warning" not in result.stderr
+
+
+@pytest.mark.slow
+def test_the_length_that_fit_names_trains_and_10_percent_more_does_not():
+    flags = "--model=llama:4", "--adapters=LoRA", "--ways", "memory_limit, tiles"
+    result = python(ROOT / "tools/check_fit.py", *flags, **ONE_GPU, GPU_GIB="4")
+    assert result.returncode == 0, result.stdout + result.stderr[-3000:]
+    assert ", tiles\n" in result.stdout

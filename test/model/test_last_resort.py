@@ -231,7 +231,32 @@ def test_inputs_are_offloaded_before_anything_is_tiled(tmp_path):
     assert found == [IN_TILES, ""]
 
 
-@pytest.mark.parametrize("block", [Wide, Dropping, Mixing])
+def test_a_deep_model_needs_room_for_the_snapshots_of_its_spans():
+    model, x = Stack(Wide, depth=1), batch(ROWS)
+    limit = step(model, x)[1] + 5
+    model = Stack(Wide, depth=20)
+    limit_to(int(limit))
+    gradients(model, model(x).sum())
+    assert tiles() == {IN_TILES}
+
+
+class Adapter(nn.Linear):
+    """Its argument outlives its last use, which saves none of it."""
+
+    def forward(self, x):
+        return super().forward(x.add(1).add(1).add(1)).detach()
+
+
+class Adapted(Wide):
+    def __init__(self, width):
+        super().__init__(width)
+        self.down = Adapter(16 * width, width).requires_grad_(False)
+
+    def forward(self, x):
+        return x * self.down(self.up(x).detach()) + self.up.weight.sum()
+
+
+@pytest.mark.parametrize("block", [Wide, Dropping, Mixing, Adapted])
 def test_a_traces_eager_peak_is_the_allocators(block):
     module, x, found = block(WIDTH), batch(ROWS).requires_grad_(), []
 

@@ -6,7 +6,16 @@ import json
 import counted_blocks
 import pytest
 from support import HELPERS_PATH, live_bytes, python, slow
-from uses import batch, blocks_of, each_checkpointed, gradients, in_turn, NO_ROOM, Stack
+from uses import (
+    batch,
+    Block,
+    blocks_of,
+    each_checkpointed,
+    gradients,
+    in_turn,
+    NO_ROOM,
+    Stack,
+)
 
 import torch
 import torch_overlay
@@ -55,6 +64,20 @@ def test_ample_memory_recomputes_nothing_from_the_first_step(run, compile):
     for _ in range(3):
         gradients(model)
     assert observe(lambda: gradients(model))[1] == expected
+
+
+class Spiking(Block):
+    """It holds far more for a moment than it saves."""
+
+    def forward(self, x):
+        wide = x.detach().repeat(1, 100)
+        return x + self.mlp(x) + wide.mean()
+
+
+def test_a_first_pass_leaves_room_for_the_temporaries_of_the_call_before():
+    model, x = Stack(Spiking, depth=12), batch(2048)
+    torch_overlay.apply(memory_limit=live_bytes() + (room := 150 * x.nbytes))
+    assert observe(lambda: gradients(model, model(x).sum()))[0] <= room
 
 
 def test_ample_memory_needs_no_tape():

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from torch_overlay._schedule.spans import FEW_SWEEPS
 from torch_overlay._schedule.terms import Limit, Machine, Option, Slot, Way
 from torch_overlay._step.agenda import Agenda
 
@@ -32,6 +33,16 @@ def top_of(agenda):
 
 def test_a_schedule_within_the_limit_keeps_half_of_the_slack_free():
     assert top_of(agenda_of([KEEP], Limit(500 * MIB, slack=8 * MIB))) == 496 * MIB
+
+
+@pytest.mark.parametrize("card, peak", [(450, 430), (400, 330)])
+def test_a_limit_out_of_reach_gets_more_sweeps_only_to_fit_the_card(card, peak):
+    def slots(start, compiled, sweeps, guesses):
+        return [Slot([KEEP], 0, 0, 0)] * (4 if sweeps == FEW_SWEEPS else 3)
+
+    menus = SimpleNamespace(machine=Machine(1), slots=slots)
+    agenda = Agenda(menus, 0, Limit(300 * MIB, card=card * MIB), ())
+    assert agenda.schedule.peak == peak * MIB
 
 
 def test_a_small_error_above_a_limit_out_of_reach_frees_nothing():

@@ -169,7 +169,7 @@ def test_it_ends_with_the_line_to_paste_and_can_be_drawn(fits, tmp_path):
     exec(line)
     assert torch_overlay.status().options["memory_limit"] == fits.limit
     names = PLAIN, CHECKPOINTS, TILED, EAGER, f"{EAGER}, spans", OURS, f"{OURS}, spans"
-    assert tuple(fits.ways) == names
+    assert tuple(fits.ways) == (*names, f"{EAGER}, tiles")
     batches = [way.batch for way in fits.ways.values()]
     assert batches == sorted(batches) and f"{batches[-1]:,}" in str(fits)
     plain, checkpoints = fits.ways[PLAIN], fits.ways[CHECKPOINTS]

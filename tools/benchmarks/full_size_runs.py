@@ -26,7 +26,7 @@ _QUIET_STEPS, _MOST_WARM_STEPS = 5, 30
 _UNTIMED_STEPS, _KERNELS_SHOWN = 2, 16
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     seconds: float
     peak: int
     reserved: int
@@ -45,7 +45,7 @@ class Loop:
         self._random = torch.Generator("cuda").manual_seed(1)
         start_afresh("cuda")
 
-    def step(self, share: float = 1) -> _Step:
+    def step(self, share: float = 1) -> Step:
         start, (traced, lowered) = self._clock(), _compile_counts()
         batch = self._spec.draw(self._model, self._random, share)
         with torch.autocast("cuda", torch.bfloat16, self._spec.autocasts):
@@ -57,7 +57,7 @@ class Loop:
         seconds, counts = self._clock() - start, _compile_counts()
         reserved, value = torch.cuda.max_memory_reserved(), loss.item()
         compiled = counts[0] - traced, counts[1] - lowered
-        step = _Step(seconds, take_peak("cuda"), reserved, value, *compiled)
+        step = Step(seconds, take_peak("cuda"), reserved, value, *compiled)
         print(f"length {share:.2f}: {step}", flush=True)
         if not (math.isfinite(value) or self._machine.is_emulated):
             raise ArithmeticError(f"the loss is {value}")
@@ -85,9 +85,9 @@ def timed(spec: Model, way: Way, machine: Machine) -> Iterator[Row]:
             yield {"kernels": kernels}
 
 
-def _warm_up(loop: Loop, way: Way) -> Generator[Row, None, list[_Step]]:
+def _warm_up(loop: Loop, way: Way) -> Generator[Row, None, list[Step]]:
     """A peer's steps are all alike once it has compiled."""
-    steps: list[_Step] = []
+    steps: list[Step] = []
     quiet, needed = 0, 1 if way.limit is None else _QUIET_STEPS
     start = steady = worker.clock()
     while quiet < needed and len(steps) < _MOST_WARM_STEPS:
@@ -125,7 +125,7 @@ def _compile_counts() -> tuple[int, int]:
     return counters["aot_autograd"]["total"], lowered
 
 
-def _totals(steps: list[_Step]) -> Row:
+def _totals(steps: list[Step]) -> Row:
     return {
         "highest": max(step.peak for step in steps),
         "reserved": max(step.reserved for step in steps),

@@ -14,7 +14,7 @@ _RETREAT, _MOST_RETREAT = 1 / 16, 1 / 4
 # Unusable reserved memory is rounded up to the first share of the limit, so that plans
 # repeat between processes. It is capped at the second, since an allocator with room to
 # spare fragments more than a full one.
-_UNUSABLE_GRAIN, _MOST_UNUSABLE = 1 / 128, 1 / 4
+UNUSABLE_GRAIN, _MOST_UNUSABLE = 1 / 128, 1 / 4
 
 
 class Allowance:
@@ -38,7 +38,7 @@ class Allowance:
 
     def note_waste(self, record: StepRecord) -> None:
         self.unusable = max(self.unusable, record.unusable)
-        grain = max(int(self._limit * _UNUSABLE_GRAIN), 1)
+        grain = max(int(self._limit * UNUSABLE_GRAIN), 1)
         wanted = record.unusable + -record.unusable % grain
         if self._is_share:
             most = int(self._limit * _MOST_UNUSABLE)

@@ -14,7 +14,7 @@ import torch
 from .allocator import backend
 
 
-_ON, _OFF = "expandable_segments:True", "expandable_segments:False"
+EXPANDABLE, _OFF = "expandable_segments:True", "expandable_segments:False"
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # The driver's attributes for mapping virtual memory, and for handles that are files.
 _NEEDED_ATTRIBUTES = (102, 103)
@@ -37,16 +37,16 @@ class Preference:
         if not was_in_effect:
             return
         latest = _settings()
-        if latest == _ON or "expandable_segments" not in latest:
+        if latest == EXPANDABLE or "expandable_segments" not in latest:
             _set(_OFF)
             # Each call resets some options, and leaves this one as it is.
-            _set("" if latest == _ON else latest)
+            _set("" if latest == EXPANDABLE else latest)
 
     def _take_effect(self) -> None:
         if not self._is_wanted or any(map(os.environ.get, _VARIABLES)):
             return
         if backend() == "native" and _is_supported() and not _settings():
-            _set(_ON)
+            _set(EXPANDABLE)
             self.is_in_effect = True
 
 

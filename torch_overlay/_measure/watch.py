@@ -1,5 +1,6 @@
 """Measuring passes: when to, what they teach, and what to warn of."""
 
+import math
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from .._schedule.needs import Need, Needs, Part, Sizes
 from .._schedule.terms import Limit
 from . import allocator, marks, meter
 from .allowance import Allowance
+from .capacity import card_bytes
 from .census import Census
 from .credit import Credit, MOST_MARKS
 from .gauges import CpuGauge, gauge_for, GpuGauge
@@ -83,6 +85,7 @@ class Watch:
         self.awaits_state = False  # an optimizer has yet to make its own
         self._allowance = Allowance(device, limit, is_share)
         self.limit, self.slack = limit, self._allowance.slack
+        self._card = card_bytes(device) if device.type == "cuda" else math.inf
         self.gauge = gauge = gauge_for(device)
         self.is_blind = gauge.is_blind
         self.model: Model | None = None
@@ -156,7 +159,7 @@ class Watch:
         slack = self.slack + self.for_paging + (self.heap.reserve if self.heap else 0)
         reached = max(self._record.peak if self._record else 0, self.gauge.highest_read)
         size = self.usable + slack
-        return Limit(size, slack, 0, reached if reached > size else 0)
+        return Limit(size, slack, 0, reached if reached > size else 0, self._card)
 
     def is_due(self, opening: Opening) -> bool:
         return opening.key not in self._fresh

@@ -59,9 +59,7 @@ class Status:
     host: HostUse | None = None
 
     def __str__(self) -> str:
-        if not self.active:
-            return "torch_overlay is not applied"
-        if self.options.get("memory_limit") is None:
+        if not self.active or self.options.get("memory_limit") is None:
             return self.details
         shown = ("memory_limit", "compile", "offload", "peak_limit")
         lines = [_heading({k: self.options[k] for k in shown}), *self._summary()]
@@ -74,6 +72,8 @@ class Status:
     @property
     def details(self) -> str:
         """The same, with every option and each compiled graph."""
+        if not self.active:
+            return "torch_overlay is not applied"
         lines = [_heading(self.options), *self._summary()]
         lines += [f"solver calls: {self.solver_calls}", *map(str, self.graphs)]
         if not (self.graphs or self.models):

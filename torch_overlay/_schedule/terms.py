@@ -59,6 +59,7 @@ class Limit(NamedTuple):
     slack: int = 0  # is kept free, unless that takes offloading or spans, and time
     rest: int = 0  # the peak of the parts of the step in which no call holds
     reached: int = 0  # the highest peak so far, which no schedule can take back
+    card: float = math.inf  # the peak at which the device runs out
 
 
 class Choice(NamedTuple):

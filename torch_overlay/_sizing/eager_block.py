@@ -49,10 +49,12 @@ class Call:
         args, kwargs = tree_map(lambda x: as_it_is_now(x) if is_cache(x) else x, inputs)
         block, tape = self.block, Tape(self.costs, self._label)
         own = (*block.named_parameters(), *block.named_buffers())
-        self.forward_time = 0  # as far as a checkpoint runs it again
+        # As far as a checkpoint runs it again.
+        self.forward_time = self._moments_rerun = 0
 
         def pack(tensor: Tensor) -> Tensor:
             self.forward_time = tape.times.total()
+            self._moments_rerun = len(tape.moments)
             return tensor.detach()
 
         with hollowed(block, own, self.accumulates):
@@ -94,7 +96,8 @@ class Call:
         brief = (now - kept for now, kept in zip(totals[:middle][::-1], lasting))
         self.trial_peak = self.plain.held + largest + max(brief, default=0)
         time = self.plain.time + self.forward_time
-        rerun = BlockCost(0, 0, max(totals, default=0), time, casts)
+        again = totals[: self._moments_rerun] + totals[middle:]
+        rerun = BlockCost(0, 0, max(again, default=0), time, casts)
         self.checkpointed = rerun if self.has_backward else self.plain
 
     @property

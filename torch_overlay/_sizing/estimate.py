@@ -69,9 +69,6 @@ _MOST_EXTRAPOLATED = 0.03
 _MOST_GAIN_UNTRACED = 0.05
 # Measured on the CPU, a pass takes up to this share more than its moments add up to.
 _MARGIN = 0.025
-# CUDA's allocator holds about this much in pages that are partly in use. A small limit
-# is taken to lose no more than the share.
-_WASTE, _MOST_WASTED = 128 * 2**20, 0.025
 # Its times have the host's in them, and it reckons with copies apart.
 _MACHINE = Machine(launch_time=0)
 
@@ -188,8 +185,7 @@ class Estimator:
         return weights + state + trained * (self.accumulate > 1)
 
     def _with_margin(self, peak: int) -> int:
-        waste = min(_WASTE, _MOST_WASTED * self.limit) * is_gpu(self.costs)
-        return peak + int(_MARGIN * (peak - self._rest) + waste)
+        return peak + int(_MARGIN * (peak - self._rest))
 
     def _options(self, way: Way, outline: Outline) -> list[Sequence[BlockCost]]:
         runs = Counter(run.call for run in outline.runs)
@@ -217,6 +213,9 @@ class Estimator:
                     else p
                     for p in plans
                 ]
+            elif way.is_compiled and run is outline.runs[0]:
+                original = run.call.stream_bytes  # the model holds it, beside the copy
+                options[-1] = [p._replace(held=p.held + original) for p in plans]
         return options
 
     def _walk(
@@ -256,10 +255,6 @@ class Estimator:
         away = list(accumulate((run.input_bytes for run in links), initial=0))
         kept = len(links) - inputs_away
         fixed, early, casts, lowest = self._rest + self._gathered(outline), 0, 0, 0
-        if (
-            way.is_compiled and outline.runs
-        ):  # the model holds what the first one copies
-            fixed += outline.runs[0].call.stream_bytes
         levels = Counter[tuple[str, int]]()
         for live, event, index in outline.moments:
             outside, running = live.total() - sum(live[label] for label in absent), 0

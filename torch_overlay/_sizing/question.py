@@ -13,7 +13,9 @@ import torch
 from torch import nn, Tensor
 
 from .._graphs.policy.setting import cost_model
+from .._measure.allowance import SLACK, UNUSABLE_GRAIN
 from .._measure.capacity import automatic_limit, HOST_RESERVE
+from .._measure.segments import EXPANDABLE
 from .._offload.tiers import HOST_SHARE
 from .._options import parse_bytes
 from .._patching import switch
@@ -32,6 +34,9 @@ from .resting import Resting, resting_of
 
 _MOST_RETRACES = 3
 _POINTS_IN_A_CURVE = 10
+# CUDA's allocator holds about this much in pages that are partly in use. A small limit
+# is taken to lose no more than the share.
+_WASTE, _MOST_WASTED = 128 * 2**20, 0.025
 _H100_FLOPS = 680e12  # in a second, of a large matmul in half precision
 
 
@@ -54,16 +59,17 @@ class Question:
         # The search is for the limit that is printed.
         typed = typed_size(automatic_limit(self.size, self.size))
         self._limit = parse_bytes(typed, "size")
+        self._room = self._limit - _set_aside(self._limit) * self._on_gpu
         resting = resting_of(self._models, self.optimizer, self.ranks, self._on_gpu)
         costs = dataclasses.replace(cost_model(), cpu_stands_for_gpu=self._on_gpu)
         adds_in_place = self.accumulate > 1 and self.ranks == 1
         step = functools.partial(_under_autocast, loss, self.traced.autocast)
         self._estimator = Estimator(
             Outliner(self._models, step, costs, adds_in_place),
-            PlannedBlocks(self.traced, self._limit, sum(resting[:3])),
+            PlannedBlocks(self.traced, self._room, sum(resting[:3])),
             resting,
             dataclasses.replace(costs, inductor=self.traced.backend == "inductor"),
-            *(self._limit, self.accumulate, self.ranks),
+            *(self._room, self.accumulate, self.ranks),
             int(HOST_SHARE * (self.host or 0)) // self.ranks,
         )
         self._others: dict[Way, Estimator] = {}
@@ -71,7 +77,7 @@ class Question:
             traced = self.traced._replace(backend="aot_eager")
             self._others[Way.TILES] = dataclasses.replace(
                 self._estimator,
-                planned=PlannedBlocks(traced, self._limit, sum(resting[:3])),
+                planned=PlannedBlocks(traced, self._room, sum(resting[:3])),
                 costs=dataclasses.replace(costs, inductor=False),
             )
         self._on_the_host = None
@@ -167,7 +173,7 @@ class Question:
                 ):
                     break
             first = functools.partial(estimator.first_peak, way)
-            if way.is_compiled and size and first(found[way]) > self._limit:
+            if way.is_compiled and size and first(found[way]) > self._room:
                 size = self._largest(first, axis, size)
                 found[way] = self.given._replace(**{axis: size})
         return found
@@ -184,7 +190,7 @@ class Question:
                     self._refusals[sizes] = str(error) or "an assertion fails"
             return math.inf if sizes in self._refusals else peak(sizes)
 
-        return largest(at, self._limit, [start, getattr(self.given, axis)])
+        return largest(at, self._room, [start, getattr(self.given, axis)])
 
     def _slowdown(self, way: Way, sizes: Sizes) -> float | None:
         """The baseline has the same sizes, on a card that is large enough for them."""
@@ -236,10 +242,12 @@ class Question:
         )
         if all(0 in each for each in batches.values()):
             need = min(self._for(w).peak(w, ours._replace(batch=1)) for w in batches)
-            over = format_bytes(need - self._limit)
+            over = format_bytes(need - self._room)
             yield f"Even a batch of 1 is over the limit by {over}."
         else:
             yield "Times are over no recomputation at the same size, with ample memory."
+        if self._on_gpu and Way.PLAIN in batches:
+            yield f"The stock rows need PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}."
         yield from self._what_rests(batches, lengths)
         if ours.batch:
             start = batches[Way.PLAIN].batch or 1
@@ -276,6 +284,12 @@ class Question:
             above = self.given._replace(**{axis: next_size(size)})
             if cause := self._refusals.get(above):
                 yield f"The search ends at a {axis} of {size:,}. Above it: {cause:.200}"
+
+
+def _set_aside(limit: int) -> int:
+    """Return what a GPU's schedules leave unused of the limit."""
+    waste = min(_WASTE, _MOST_WASTED * limit)
+    return int(waste + (UNUSABLE_GRAIN + SLACK) * limit)
 
 
 def _shape(sizes: Sizes) -> str:

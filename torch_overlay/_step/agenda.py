@@ -65,8 +65,10 @@ class Agenda:
         found = [(schedule(self.slots(tried[0]), machine, limit), tried[0])]
         if tried[0] and found[0][0].peak > limit.bytes:
             found.append((schedule(self.slots(tried[1]), machine, limit), tried[1]))
-        # A limit that is out of reach is not worth a much slower step.
-        self.schedule, sweeps = found[-1 if found[-1][0].peak <= limit.bytes else 0]
+        # A limit that is out of reach is not worth a much slower step. The card is.
+        few, most = found[0][0].peak, found[-1][0].peak
+        is_worth_it = most <= limit.bytes or max(most, limit.card) < few
+        self.schedule, sweeps = found[-1 if is_worth_it else 0]
         options = [each.option for each in self.schedule.choices]
         self.sweeps = sweeps * any(each.is_spanned for each in options)
         self.keeps_all = all(o.way is Way.KEEP and not o.link_bytes for o in options)

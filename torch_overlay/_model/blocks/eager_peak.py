@@ -35,7 +35,7 @@ def eager_peak(module: fx.GraphModule, inputs: Sequence[Any]) -> int:
 class _Run(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, args: Sequence[Any]) -> None:
         super().__init__(module)
-        self.peak = 0
+        self.peak, self.user_to_last_uses = 0, _freed_after(module.graph)
         self._live = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
         self._live.update(dict.fromkeys(_storages_in(args), 0))
 
@@ -51,6 +51,19 @@ class _Run(fx.Interpreter):
         for storage in _storages_in(made):
             self._live.setdefault(storage, storage.nbytes())
         self.peak = max(self.peak, sum(self._live.values()))
+
+
+def _freed_after(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+    """Python holds a module's arguments until it returns, long after their last use."""
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    calls = {node: set(node.meta.get("nn_module_stack", ())) for node in places}
+    ends = {call: node for node in places for call in calls[node]}
+    freed: dict[fx.Node, list[fx.Node]] = {}
+    for node in (each for each in places if each.users):
+        entered = (call for user in node.users for call in calls[user] - calls[node])
+        holders = *node.users, *map(ends.__getitem__, entered)
+        freed.setdefault(max(holders, key=places.__getitem__), []).append(node)
+    return freed
 
 
 def _storages_in(items: Any) -> list[torch.UntypedStorage]:

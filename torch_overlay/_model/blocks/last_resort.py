@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import fx, nn, Tensor
 
+from ..._schedule.spans import fewest_snapshots, MOST_SWEEPS
 from ..._step.passes import Stage
 from ..._step.scheduler import Scheduler
 from ..._ways.kind import Kind
@@ -18,8 +19,6 @@ from .first_pass import FEWEST_STREAMS, need_bound, stream_among, trained_bytes
 from .refusals import CannotCompile, NotCompiled
 
 
-# A block's input and the one before it, from which a span makes the others again.
-_INPUTS_HELD = 2
 # A plan must take less than this share of an eager call's peak.
 _WORTHWHILE = 0.9
 
@@ -77,7 +76,9 @@ class LastResort:
     def _room_of_a_call(self, scheduler: Scheduler, block: nn.Module, room: int) -> int:
         """Where inputs or the model can rest elsewhere, that comes first."""
         if not scheduler.stash.tiers.exist:
-            room -= min(_INPUTS_HELD, self._kind.count) * self._stream
+            count = self._kind.count  # spans keep snapshots, and the running call's
+            inputs = min(fewest_snapshots(count - 1, MOST_SWEEPS) + 1, count)
+            room -= inputs * self._stream
         if (placing := scheduler.guard.placing) is not None and placing.can_move:
             own = sum(each.nbytes for each in block.parameters())
             return room + max(placing.movable - 2 * own, 0)
