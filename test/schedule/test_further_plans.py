@@ -75,6 +75,13 @@ def test_a_plan_is_compiled_only_for_a_gain_that_shows(recomputed, is_wanted):
     )
 
 
+def test_beside_spans_even_a_first_plan_must_show_a_gain():
+    agenda, kind, call = situation(101, frugal())
+    assert plan_requests.further_request(agenda, kind, call, spare=0)
+    agenda.sweeps = 2
+    assert not plan_requests.further_request(agenda, kind, call, spare=0)
+
+
 def test_the_default_plan_is_asked_for_only_with_room_to_spare():
     assert wish_at(1000, frugal()).request is None
     assert isinstance(wish_at(940, frugal()).request, Share)

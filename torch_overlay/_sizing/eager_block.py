@@ -26,7 +26,7 @@ class BlockCost(NamedTuple):
     held: int  # from the forward to the backward, without the outputs
     backward: int  # at its fullest, with what was held
     time: float
-    casts: int = 0  # held besides, by autocast, until the model's forward ends
+    casts: int = 0  # held besides, as by autocast, until the model's forward ends
     cached: int = 0  # held besides, by a cache of keys and values
 
 

@@ -215,7 +215,7 @@ class Estimator:
                 ]
             elif way.is_compiled and run is outline.runs[0]:
                 original = run.call.stream_bytes  # the model holds it, beside the copy
-                options[-1] = [p._replace(held=p.held + original) for p in plans]
+                options[-1] = [p._replace(casts=p.casts + original) for p in plans]
         return options
 
     def _walk(

@@ -80,7 +80,7 @@ def further_request(
     over = [n for n in slots if agenda.schedule.levels[2 * n] > agenda.limit.bytes]
     if is_over and over and not is_first:
         own = {n: chosen[n].link_bytes for n in slots if n <= over[-1]}
-    elif is_first or is_over:
+    elif is_over or (is_first and not agenda.sweeps):  # spans leave no room to spend
         own = own or {n: o.link_bytes for n, o in chosen.items()}
     elif not (gains and own):
         return None
