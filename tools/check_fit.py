@@ -1,6 +1,6 @@
 """Train at each length that ``fit`` names for this GPU, and at 10% more.
 
-    GPU_GIB=22.35 tools/emulator/python tools/check_fit.py
+    GPU_GIB=22.35 GPU_HOST_GIB=256 tools/emulator/python tools/check_fit.py
     GPU_GIB=6 tools/emulator/python tools/check_fit.py --model llama:8 --adapters LoRA
 
 A row holds if the named length stays within the limit in each step, and ends
@@ -24,6 +24,7 @@ from race import family_and_layers
 import torch
 import torch_overlay
 from torch_overlay._cli import from_config
+from torch_overlay._measure.capacity import host_bytes
 from torch_overlay._measure.segments import EXPANDABLE
 from torch_overlay._sizing.answer import WhatFits
 from torch_overlay._sizing.quantized import packing_of
@@ -54,7 +55,7 @@ class Outcome(NamedTuple):
         return f"{self.peak / GIB:.2f} GiB, {self.seconds:.2f} s, {means}"
 
 
-def ask(spec: Model, host: str) -> WhatFits:
+def ask(spec: Model) -> WhatFits:
     """Build the model as the command does, with stand-ins for libraries' layers."""
     with torch.device("meta"):
         config = FAMILIES[spec.family](spec.layers).config
@@ -66,7 +67,7 @@ def ask(spec: Model, host: str) -> WhatFits:
     target = torch_overlay.Target("cuda", autocast=torch.bfloat16)
     with contextlib.redirect_stderr(io.StringIO()):
         card = torch.cuda.mem_get_info()[1]
-        return target.what_fits(model, card, "adamw_torch_fused", host=host)
+        return target.what_fits(model, card, "adamw_torch_fused", host=host_bytes())
 
 
 def train(spec: Model, row: str) -> Outcome:
@@ -115,7 +116,6 @@ def main() -> None:
     add("--model", type=family_and_layers, default="llama-8b:32", metavar="NAME:LAYERS")
     add("--adapters", choices=["LoRA", "QLoRA"], default="QLoRA")
     add("--dropout", type=float, default=0.05)
-    add("--host", default="256GiB")
     add("--ways", nargs="+", choices=_ROWS, default=list(_ROWS), metavar="ROW")
     flags = parser.parse_args()
     if not torch.cuda.is_available():
@@ -123,7 +123,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     family, layers = flags.model
     spec = Model(family, layers, 1, adapters=flags.adapters, dropout=flags.dropout)
-    fits, failures = ask(spec, flags.host), 0
+    fits, failures = ask(spec), 0
     print(f"The limit is {fits.limit / GIB:.2f} GiB.")
     for row in flags.ways:
         named, allowed = fits.ways[row], set(_ROWS[row][1].split())

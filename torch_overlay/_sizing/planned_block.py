@@ -17,7 +17,7 @@ from .._graphs.graph.nodes import tensors_of
 from .._graphs.policy.budget import StockChoice
 from .._graphs.policy.peak import PeakChoice
 from .._graphs.policy.requests import Frugal
-from .._graphs.prediction.profile import MEASURED_MARGIN, TILED_MARGIN
+from .._graphs.prediction.profile import MEASURED_MARGIN
 from .._graphs.prediction.reader import CannotModel
 from .._graphs.rewrites.accumulation import with_accumulation
 from .._graphs.rewrites.own_costs import own_costs
@@ -164,7 +164,7 @@ def _cost(choice: PeakChoice, time: float, costs: CostModel) -> BlockCost:
     given = joint.sizes.storages(joint.inputs)
     ends = joint.sizes.storages([*joint.outputs, *joint.tangents])
     outside = sum(size for storage, size in ends.items() if storage not in given)
-    margin = TILED_MARGIN if WHOLE_BLOCK in choice.rewrite else MEASURED_MARGIN
-    margin = margin if costs.inductor else 0
+    # Where a whole block runs in tiles, Inductor has nothing to fuse at its fullest.
+    margin = MEASURED_MARGIN * (costs.inductor and WHOLE_BLOCK not in choice.rewrite)
     forward, backward = (n + int(margin * (n - held)) for n in (forward, backward))
     return BlockCost(forward, held, backward - outside, time + choice.time)

@@ -16,8 +16,6 @@ from .reader import GraphReader
 # Inductor fuses and reorders, so a half needs more than the simulation says. It has
 # been measured to take up to this share more of what it does not save.
 MEASURED_MARGIN = 0.3
-# Where a whole block runs in tiles, its fullest moment has little for Inductor to fuse.
-TILED_MARGIN = 0.1
 # Without a dry run, a plan must be safe: it gets this share, or the second of all.
 _MARGIN, _LEAST_MARGIN = 0.5, 0.1
 # The second simulation is of a batch this many times smaller.
