@@ -303,8 +303,8 @@ class Estimator:
         if not way.offloads:
             return spanned
         totals = list(accumulate(run.input_bytes for run in links))
-        # The model's own code holds the first, and the running block has its own.
-        return max(min(bisect.bisect(totals, self.host), len(links) - 2), spanned)
+        # The model holds the first, the running block has its own, and one is copied.
+        return max(min(bisect.bisect(totals, self.host), len(links) - 3), spanned)
 
     def _gathered(self, outline: Outline) -> int:
         if self.ranks == 1:
