@@ -1,5 +1,7 @@
 """The census, the meter and a device's capacity."""
 
+import sys
+
 import pytest
 from support import live_bytes
 
@@ -98,3 +100,19 @@ def test_the_cpus_size_and_what_can_be_had(
 def test_a_share_of_an_unknown_machine_is_refused(tmp_path):
     with pytest.raises(ValueError, match="Give a size"):
         capacity._cpu_bytes(tmp_path)
+
+
+def test_no_other_thread_could_run_while_a_census_holds_all_objects():
+    watched, counts = [], set()
+
+    def note(frame, event, _):
+        counts.add(sys.getrefcount(watched))
+        return note
+
+    earlier = sys.gettrace()
+    sys.settrace(note)
+    try:
+        Census(CPU, collects=False)
+    finally:
+        sys.settrace(earlier)
+    assert len(counts) == 1

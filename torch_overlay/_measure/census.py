@@ -3,7 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import compress
+from itertools import chain, compress, starmap
 from typing import Any
 
 import torch
@@ -36,15 +36,7 @@ class Census:
         kinds = [Tensor, torch.optim.Optimizer, DistributedDataParallel]
         for kind in kinds:
             kinds += type.__subclasses__(kind)
-        # isinstance() would wake lazy modules and proxies, and is far slower.
-        objects, is_wanted = gc.get_objects(), set(kinds).__contains__
-        objects += known
-        try:
-            found = list(compress(objects, map(is_wanted, map(type, objects))))
-        except TypeError:  # a metaclass makes its classes unhashable
-            is_wanted = {*map(id, kinds)}.__contains__
-            found = list(compress(objects, map(is_wanted, map(id, map(type, objects)))))
-        objects.clear()  # it holds itself, and so would hold every tensor
+        found = _instances_of(kinds, known)
         self.optimizers = [o for o in found if isinstance(o, torch.optim.Optimizer)]
         self._replicas = [o for o in found if isinstance(o, DistributedDataParallel)]
         self._tensors = {id(o): o for o in found if isinstance(o, Tensor)}
@@ -107,6 +99,20 @@ class Census:
                 p for e in _gradients(self.parameters) for p in parts_of(e, self.device)
             )
             return bytes_of(e for e in found if e.is_cpu or not _is_mapped(e))
+
+
+def _instances_of(kinds: list[type], known: Iterable[Any]) -> list[Any]:
+    """All objects are listed, sifted and let go of in one call that runs no Python.
+
+    So no other thread runs meanwhile. One that is building a tuple would get a
+    ``SystemError``, since Python resizes only a tuple that nothing else holds.
+    """
+    objects, is_wanted = list(known), {*map(id, kinds)}.__contains__
+    listing = map(objects.extend, starmap(gc.get_objects, [()]))
+    # isinstance() would wake lazy modules and proxies, and a class may be unhashable.
+    wanted = compress(objects, map(is_wanted, map(id, map(type, objects))))
+    clearing = starmap(objects.clear, [()])
+    return list(chain(filter(None, listing), wanted, filter(None, clearing)))
 
 
 def _is_mapped(tensor: Tensor) -> bool:

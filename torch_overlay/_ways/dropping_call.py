@@ -73,7 +73,8 @@ class DroppingCall(KeptCall):
             self._held += source.bytes
             if self._held > self._checked + self._interval:
                 self._checked = self._held
-                self._highest = max(self._highest, tape.most_bytes())
+                if self._held < self.scheduler.watch.limit:  # so there are few counts
+                    self._highest = max(self._highest, tape.most_bytes())
                 self.scheduler.be_cautious(
                     0 if self.is_lean else GRADIENT_COPIES * source.bytes
                 )
