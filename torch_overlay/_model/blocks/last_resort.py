@@ -75,12 +75,13 @@ class LastResort:
 
     def _room_of_a_call(self, scheduler: Scheduler, block: nn.Module, room: int) -> int:
         """Where inputs or the model can rest elsewhere, that comes first."""
-        if not scheduler.stash.tiers.exist:
-            count = self._kind.count  # spans keep snapshots, and the running call's
-            inputs = min(fewest_snapshots(count - 1, MOST_SWEEPS) + 1, count)
-            room -= inputs * self._stream
+        count = self._kind.count
+        unit = 0 if scheduler.stash.tiers.exist else self._stream
+        # The first backward is beside the spans' snapshots. The last is beside one of
+        # them, and the other blocks' gradients. Each has its own input too.
+        first = min(fewest_snapshots(count - 1, MOST_SWEEPS) + 1, count) * unit
         if (placing := scheduler.guard.placing) is not None and placing.can_move:
             own = sum(each.nbytes for each in block.parameters())
-            return room + max(placing.movable - 2 * own, 0)
-        others = 0 if scheduler.watch.has_gradients() else self._kind.count - 1
-        return room - others * trained_bytes(block)
+            return room - first + max(placing.movable - 2 * own, 0)
+        others = 0 if scheduler.watch.has_gradients() else count - 1
+        return room - max(first, min(2, count) * unit + others * trained_bytes(block))
