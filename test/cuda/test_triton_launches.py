@@ -457,3 +457,14 @@ def test_a_launch_that_is_given_a_wrapped_tensor_is_no_step():
 
     (kind,) = blocks_of(assert_as_on_stock(trained(around(Wrapping.apply)), REPLAYED))
     assert 0 < kind.recomputed < 1 and "dispatcher" in kind.remark
+
+
+@triton.jit
+def multiplies_by_address(addresses):
+    block = tl.load(tl.load(addresses).to(tl.pointer_type(tl.float16)))
+    tl.dot(block, block)
+
+
+def test_a_kernel_that_is_not_fully_known_still_shows_its_product():
+    access = access_of(multiplies_by_address)
+    assert access.multiplies and not access.is_known

@@ -19,7 +19,7 @@ class _Joins(Protocol):
 V = TypeVar("V", bound=_Joins)
 
 _NOT_FOLLOWED = (ast.Lambda, ast.NamedExpr, ast.comprehension, ast.Starred)
-ABOUT_TYPES = ("dtype", "type", "shape", "numel")
+_ABOUT_TYPES = ("dtype", "type", "shape", "numel")
 WRITERS = ("store", "scatter", "atomic_")
 
 
@@ -57,8 +57,9 @@ class Walk(abc.ABC, Generic[V]):
         tree = cast(ast.FunctionDef, ast.parse(source).body[0])
         own, closure = tree.args, inspect.getclosurevars(function).nonlocals
         # With a pointer's type, an integer may be an address.
-        is_unclear = own.vararg or own.kwarg or "pointer_type" in source
-        if is_unclear or function in self._callers:
+        if own.vararg or own.kwarg or "pointer_type" in source:
+            self.lose_track()
+        if function in self._callers:
             self.lose_track()
             return self.plain
         self._callers += (function,)
@@ -125,7 +126,7 @@ class Walk(abc.ABC, Generic[V]):
         parts = [self._value(each, names) for each in inner]
         if isinstance(node, ast.IfExp):
             self.decides(parts[0])
-        is_a_type = isinstance(node, ast.Attribute) and node.attr in ABOUT_TYPES
+        is_a_type = isinstance(node, ast.Attribute) and node.attr in _ABOUT_TYPES
         return self.plain if is_a_type else self.computed(node, parts)
 
     def _call(self, node: ast.Call, names: dict[str, V]) -> V:
