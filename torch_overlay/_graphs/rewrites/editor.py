@@ -118,9 +118,13 @@ class Editor:
         is_kept = order == sorted(order)
         return node if is_kept else self.emit(_ATEN.permute.default, node, order)
 
-    def contiguous(self, node: fx.Node) -> fx.Node:
+    def is_contiguous(self, node: fx.Node) -> bool:
         value, sizes = node.meta["val"], self.sizes
-        if Layout(sizes.shape(value), sizes.strides(value), value.dtype).is_contiguous:
+        layout = Layout(sizes.shape(value), sizes.strides(value), value.dtype)
+        return layout.is_contiguous
+
+    def contiguous(self, node: fx.Node) -> fx.Node:
+        if self.is_contiguous(node):
             return node
         layout = torch.contiguous_format
         return self.emit(_ATEN.clone.default, node, memory_format=layout)

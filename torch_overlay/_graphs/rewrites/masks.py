@@ -10,7 +10,6 @@ from collections.abc import Iterable
 import torch
 from torch import fx, Tensor
 
-from ..costs.call import Layout
 from ..graph.ops import argument, needed_by, op_name
 from ..rules.draws import is_random
 from .editor import Editor
@@ -52,9 +51,8 @@ def _can_split(editor: Editor, draw: fx.Node) -> bool:
     if op_name(draw) != "aten::native_dropout" or argument(draw, "train") is False:
         return False
     source, sizes, share = draw.all_input_nodes[0], editor.sizes, argument(draw, "p")
-    value = source.meta["val"]
-    layout = Layout(sizes.shape(value), sizes.strides(value), value.dtype)
-    is_plain = layout.is_contiguous and not sizes.of(value.storage_offset())
+    offset = sizes.of(source.meta["val"].storage_offset())
+    is_plain = editor.is_contiguous(source) and not offset
     is_new = op_name(source) != "aten::empty" and editor.in_forward(draw)
     return is_plain and is_new and isinstance(share, float) and 0 < share < 1
 

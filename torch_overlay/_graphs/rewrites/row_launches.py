@@ -15,7 +15,6 @@ import torch
 from torch import fx, Tensor
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 
-from ..costs.call import Layout
 from ..graph.nodes import base_of
 from ..graph.ops import op_name
 from ..kernels.kernel_rows import row_steps
@@ -96,7 +95,7 @@ def _read(editor: Editor, node: fx.Node) -> tuple[_Launch, dict[str, int]] | Non
     widths = row_steps(kernel, tensors.keys(), constants)
     if not widths or not all(widths[each] for each in call["tensors_to_clone"]):
         return None
-    same, sizes = Equality(editor.fake_mode.shape_env), editor.sizes
+    same = Equality(editor.fake_mode.shape_env)
     for name, each in tensors.items():
         value, wanted = each.meta["val"], count * widths[name]
         stored = formula(value.untyped_storage().nbytes())
@@ -104,8 +103,7 @@ def _read(editor: Editor, node: fx.Node) -> tuple[_Launch, dict[str, int]] | Non
         is_whole = same(
             (product(shape_of(each)), stored), (wanted, wanted * value.itemsize)
         )
-        layout = Layout(sizes.shape(value), sizes.strides(value), value.dtype)
-        if not layout.is_contiguous or (widths[name] and not is_whole):
+        if not editor.is_contiguous(each) or (widths[name] and not is_whole):
             return None
     return _Launch(_name_of(kernel), kernel.cache_key, grid, constants, [], {}), widths
 
